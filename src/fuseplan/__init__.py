@@ -1,0 +1,30 @@
+"""fuseplan runs graphs of deep-learning primitives as few, fused kernels, on GPU and CPU."""
+
+from fuseplan import settings as _settings
+from fuseplan.errors import (
+    BindError,
+    DeviceError,
+    Error,
+    GraphError,
+    PlanFileError,
+    UnsupportedError,
+)
+from fuseplan.frontends.fuse import fuse
+from fuseplan.frontends.graph import Graph, reference
+from fuseplan.graph.calls import Tensor
+from fuseplan.graph.ops.activations import *
+from fuseplan.graph.ops.arithmetic import *
+from fuseplan.graph.ops.contractions import *
+from fuseplan.graph.ops.conversion import *
+from fuseplan.graph.ops.elementary import *
+from fuseplan.graph.ops.norms import *
+from fuseplan.graph.ops.pooling import *
+from fuseplan.graph.ops.reductions import *
+from fuseplan.graph.ops.sources import *
+from fuseplan.graph.ops.views import *
+from fuseplan.planning.plan import Plan
+from fuseplan.runtime.stats import stats
+
+__version__ = "0.1.0"
+
+_settings.configure_logging()

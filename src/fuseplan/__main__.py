@@ -1,0 +1,5 @@
+import sys
+
+from fuseplan.frontends.cli.main import main
+
+sys.exit(main())

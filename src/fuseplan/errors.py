@@ -1,0 +1,38 @@
+"""The exceptions that fuseplan raises."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of every fuseplan exception."""
+
+
+class GraphError(Error):
+    """A bad shape, type or attribute, raised by the call that adds the node."""
+
+
+class UnsupportedError(Error):
+    """No engine is left for a part of the graph, or a filter makes no sense."""
+
+
+class BindError(Error):
+    """The arrays do not fit the plan. Nothing was written."""
+
+
+class PlanFileError(Error):
+    """A stored plan cannot be read."""
+
+
+class DeviceError(Error):
+    """A device, its driver or its compiler is missing or has failed."""
+
+
+def suggest(word: object, choices: Iterable[str]) -> str:
+    """The sentence that follows "unknown name": the nearest spelling, or else the choices."""
+    known = list(choices)
+    nearest = difflib.get_close_matches(str(word), known, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    more = ", ..." if len(known) > 16 else "."
+    return f"Choose from: {', '.join(known[:16]) or 'nothing'}{more}"
