@@ -1,0 +1,207 @@
+"""The wrapper that makes a function a public op, and the `Tensor` that ops pass around."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn, ParamSpec, TypeAlias
+
+import numpy as np
+
+from fuseplan.dtypes import BOOL, FLOAT64, INT64, DType
+from fuseplan.errors import GraphError
+from fuseplan.graph.node import NUMBER, Call, Node, current_call, fail
+from fuseplan.layout import Shape
+
+# A tensor or a number; or an array, in which case the op runs at once. Parameters that carry
+# this annotation are an op's operands, and all others are its attributes.
+Operand: TypeAlias = Any
+
+P = ParamSpec("P")
+
+
+@dataclass(frozen=True, eq=False)
+class PublicOp:
+    name: str
+    function: Callable[..., Any]
+    signature: inspect.Signature
+    operands: frozenset[str]
+    ports: tuple[str, ...]  # the names of its results
+
+
+class Registry:
+    """Every public op, by name."""
+
+    ops: ClassVar[dict[str, PublicOp]] = {}
+    # The front end sets this: it runs an op that was called on arrays.
+    run_on_arrays: ClassVar[Callable[[PublicOp, tuple[Any, ...], dict[str, Any]], Any]]
+
+
+def public(*ports: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
+    """Register an op. It returns a node or tensor, or a tuple of them named by `ports`."""
+
+    def register(function: Callable[P, Any]) -> Callable[P, Any]:
+        name = function.__name__.strip("_")
+
+        @functools.wraps(function)
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+            if current_call.get() is not None:
+                return _as_tensors(function(*args, **kwargs), None)
+            if _runs_at_once(*args, *kwargs.values()):
+                return Registry.run_on_arrays(op, args, kwargs)
+            return _record(op, function, args, kwargs)
+
+        signature = inspect.signature(function)
+        parameters = signature.parameters.values()
+        operands = frozenset(p.name for p in parameters if "Operand" in str(p.annotation))
+        op = Registry.ops[name] = PublicOp(name, wrapper, signature, operands, ports or ("y",))
+        return wrapper
+
+    return register
+
+
+def _record(
+    op: PublicOp, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    call = Call(op.name, _frozen(args), {key: _frozen(value) for key, value in kwargs.items()})
+    token = current_call.set(call)
+    try:
+        return _as_tensors(function(*call.args, **call.kwargs), call)
+    finally:
+        current_call.reset(token)
+
+
+def _frozen(value: Any) -> Any:
+    """Lists as tuples, so that the record outlives a caller who reuses them."""
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
+def _as_tensors(result: Any, call: Call | None) -> Any:
+    if isinstance(result, tuple):
+        return tuple(Tensor(node_of(item), call, port) for port, item in enumerate(result))
+    return Tensor(node_of(result), call)
+
+
+def is_array(value: object) -> bool:
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+
+
+def _runs_at_once(*values: Any) -> bool:
+    """Whether there are arrays among these arguments, and no tensors."""
+    arrays = False
+    for value in values:
+        for item in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(item, Tensor):
+                return False
+            arrays = arrays or is_array(item)
+    return arrays
+
+
+def node_of(operand: Operand) -> Node:
+    """The node behind a tensor, or a new one for a number."""
+    if isinstance(operand, Tensor):
+        return operand.node
+    if isinstance(operand, Node):
+        return operand
+    if isinstance(operand, np.generic):
+        operand = operand.item()
+    if isinstance(operand, bool | int | float):
+        dtype = BOOL if type(operand) is bool else INT64 if isinstance(operand, int) else FLOAT64
+        if dtype is INT64 and not -(2**63) <= operand < 2**63:
+            raise fail(f"the integer {operand} does not fit in int64. Write it as a float.")
+        return Node(NUMBER, (), (), dtype, {"value": operand}, weak=True)
+    if is_array(operand):
+        raise fail(
+            f"an array of shape {tuple(getattr(operand, 'shape', ()))} was captured from outside"
+            " the graph. Pass it as an argument of the fused function, or declare it with"
+            " Graph.input_like or Graph.constant."
+        )
+    raise fail(f"expected a tensor or a number, got {type(operand).__name__} {operand!r:.60}.")
+
+
+def tensor_of(operand: Operand) -> Tensor:
+    return Tensor(node_of(operand))
+
+
+def _method(op: str) -> Callable[..., Tensor]:
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return Registry.ops[op].function(self, *args, **kwargs)
+
+    return method
+
+
+def _binary(op: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """An operator and its reflection."""
+    return _method(op), lambda self, other: Registry.ops[op].function(other, self)
+
+
+class Tensor:
+    """A value in a graph. It has a shape and a type, and no data until a plan runs."""
+
+    __slots__ = ("call", "node", "port")
+    __array_ufunc__ = None  # NumPy defers to the reflected operators below
+
+    def __init__(self, node: Node, call: Call | None = None, port: int = 0) -> None:
+        self.node = node
+        self.call = call
+        self.port = port
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.shape)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    def reshape(self, *shape: Any) -> Any:
+        return Registry.ops["reshape"].function(self, shape[0] if len(shape) == 1 else shape)
+
+    def __repr__(self) -> str:
+        return f"Tensor(shape={self.node.shape}, dtype={self.dtype!r})"
+
+    def _has_no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise GraphError(
+            f"{self!r} has no value while a graph is described, so Python cannot test, convert"
+            " or loop over it. Use fp.where to choose between values, and fuseplan's ops to"
+            " compute. (A float argument of a fused function is such a tensor too.)"
+        )
+
+    __bool__ = __float__ = __int__ = __array__ = _has_no_value
+
+    def __iter__(self) -> Iterator[Tensor]:
+        self._has_no_value()
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    __add__, __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("subtract")
+    __mul__, __rmul__ = _binary("multiply")
+    __truediv__, __rtruediv__ = _binary("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide")
+    __mod__, __rmod__ = _binary("remainder")
+    __pow__, __rpow__ = _binary("pow")
+    __matmul__, __rmatmul__ = _binary("matmul")
+    __and__, __rand__ = _binary("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor")
+    __lt__, __le__ = _method("less"), _method("less_equal")
+    __gt__, __ge__ = _method("greater"), _method("greater_equal")
+    __eq__ = _method("equal")  # type: ignore[assignment]
+    __ne__ = _method("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __neg__, __abs__, __invert__ = _method("negative"), _method("abs"), _method("invert")
+    __getitem__ = _method("slice")
+    astype, transpose = _method("cast"), _method("transpose")
+    sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")

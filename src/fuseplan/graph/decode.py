@@ -1,0 +1,290 @@
+"""Builds a graph from plain data: a list of ops in any order, wired by name."""
+
+import base64
+import binascii
+import heapq
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from fuseplan.errors import GraphError, suggest
+from fuseplan.graph.calls import PublicOp, Registry, Tensor
+from fuseplan.graph.encode import FORMAT, VERSION
+from fuseplan.graph.graph import Graph
+
+MAX_NESTING = 4  # of the lists in an attribute
+INPUT_KEYS = ("shape", "dtype", "layout", "strides", "alignment", "scalar", "data")
+OP_KEYS = ("name", "op", "inputs", "attrs", "factors", "dtype")
+OUTPUT_KEYS = ("tensor", "dtype", "layout", "strides", "alignment")
+SHORT_NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"}
+
+
+def parse(text: str | bytes) -> Any:
+    """JSON in any Unicode encoding. A repeated key is an error, not a silent overwrite."""
+
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in found:
+                raise GraphError(f"the JSON has the key {key!r} twice in one object. Rename one.")
+            found[key] = value
+        return found
+
+    if not isinstance(text, str | bytes | bytearray):
+        raise GraphError(f"expected JSON text, got a {type(text).__name__}.")
+    try:
+        unmarked = text.removeprefix("\ufeff") if isinstance(text, str) else text
+        return json.loads(unmarked, object_pairs_hook=without_repeats)
+    except (ValueError, RecursionError) as error:
+        raise GraphError(f"the graph is not valid JSON: {error}.") from None
+
+
+def decode(graph: Graph, data: Any) -> None:
+    """Fill an empty graph from what `encode` made, or a person wrote."""
+    if not isinstance(data, Mapping) or data.get("format", FORMAT) != FORMAT:
+        raise GraphError("this is not a fuseplan graph: an object with inputs, ops and outputs.")
+    version = data.get("version", VERSION)
+    if type(version) is not int or version != VERSION:
+        raise GraphError(
+            f"the graph has format version {version!r}, and this release reads version {VERSION}."
+            " If it comes from a later release, upgrade fuseplan."
+        )
+    _check_keys(data, ("format", "version", "inputs", "ops", "outputs"), "the graph")
+    build(graph, data.get("inputs", {}), data.get("ops", []), data.get("outputs", {}))
+
+
+def build(graph: Graph, inputs: Any, ops: Any, outputs: Any) -> None:
+    if not isinstance(inputs, Mapping) or not isinstance(outputs, Mapping) or not _is_list(ops):
+        raise GraphError("inputs and outputs must be dicts by name, and ops must be a list.")
+    wires = Wires({name: _input(graph, name, spec) for name, spec in inputs.items()})
+    for number, entry in enumerate(ops):
+        wires.declare(number, entry)
+    for entry in wires.in_order():
+        with _within(f"op {entry['name']!r}"):
+            wires.results[entry["name"]] = _call(entry, wires)
+    for name, spec in outputs.items():
+        options = dict(spec) if isinstance(spec, Mapping) else {"tensor": spec}
+        _check_keys(options, OUTPUT_KEYS, f"output {name!r}")
+        with _within(f"output {name!r}"):
+            tensor = wires.find(options.pop("tensor", None))
+        graph.output(name, tensor, **options)
+
+
+class Wires:
+    """The tensors that names refer to."""
+
+    def __init__(self, inputs: dict[str, Tensor]) -> None:
+        self.inputs = inputs
+        self.entries: dict[str, Mapping[str, Any]] = {}
+        self.results: dict[str, tuple[Tensor, ...]] = {}
+
+    def declare(self, number: int, entry: Any) -> None:
+        name = entry.get("name") if isinstance(entry, Mapping) else None
+        if not isinstance(name, str) or not name or ":" in name:
+            raise GraphError(f"entry {number} of ops needs a 'name': some text with no colon.")
+        if name in self.entries or name in self.inputs:
+            raise GraphError(f"op {name!r} (entry {number}) repeats a name. Give each its own.")
+        _check_keys(entry, OP_KEYS, f"op {name!r}")
+        self.entries[name] = entry
+
+    def _producer(self, reference: Any) -> str | None:
+        """The op that a reference names; None for an input."""
+        if not isinstance(reference, str):
+            raise GraphError(f"expected the name of an input or an op, got {reference!r:.60}.")
+        if reference in self.inputs:
+            return None
+        name = reference.partition(":")[0]
+        if name not in self.entries:
+            known = [*self.inputs, *self.entries]
+            raise GraphError(f"{reference!r} names no input and no op. {suggest(name, known)}")
+        return name
+
+    def find(self, reference: Any) -> Tensor:
+        name = self._producer(reference)
+        if name is None:
+            return self.inputs[reference]
+        results = self.results[name]
+        ports = _op(self.entries[name]).ports[: len(results)]
+        port = reference.partition(":")[2]
+        if port in ports:
+            return results[ports.index(port)]
+        if reference != name and port != "y":
+            raise GraphError(f"op {name!r} has no result {port!r}. {suggest(port, ports)}")
+        return results[0]
+
+    def in_order(self) -> Iterator[Mapping[str, Any]]:
+        """Producers before their users, and otherwise as listed."""
+        names = list(self.entries)
+        waiting: dict[str, set[str]] = {}
+        users = defaultdict(list)
+        for number, (name, entry) in enumerate(self.entries.items()):
+            with _within(f"op {name!r}"):
+                producers = map(self._producer, _references(entry.get("inputs")))
+                waiting[name] = {producer for producer in producers if producer}
+            for producer in waiting[name]:
+                users[producer].append(number)
+        ready = [number for number, name in enumerate(names) if not waiting[name]]
+        while ready:
+            name = names[heapq.heappop(ready)]
+            del waiting[name]
+            yield self.entries[name]
+            for user in users[name]:
+                waiting[names[user]].remove(name)
+                if not waiting[names[user]]:
+                    heapq.heappush(ready, user)
+        if waiting:
+            raise GraphError(f"the ops form a cycle: {_cycle(waiting)}. No op may feed itself.")
+
+
+def _cycle(waiting: Mapping[str, set[str]]) -> str:
+    path: dict[str, None] = {}
+    name = next(iter(waiting))
+    while name not in path:
+        path[name] = None
+        name = min(waiting[name])
+    names = list(path)
+    return " reads ".join(map(repr, [*names[names.index(name) :][:12], name]))
+
+
+def _references(operands: Any) -> Iterator[str]:
+    listed = operands.values() if isinstance(operands, Mapping) else operands if _is_list(operands) else [operands]
+    for operand in listed:
+        yield from (item for item in (operand if _is_list(operand) else [operand]) if isinstance(item, str))
+
+
+def _op(entry: Mapping[str, Any]) -> PublicOp:
+    name = entry.get("op")
+    op = Registry.ops.get(SHORT_NAMES.get(name, name)) if isinstance(name, str) else None
+    if op is None:
+        raise GraphError(f"unknown op {name!r}. {suggest(name, sorted(Registry.ops))}")
+    return op
+
+
+def _call(entry: Mapping[str, Any], wires: Wires) -> tuple[Tensor, ...]:
+    op = _op(entry)
+    operands = {key: _operand(value, wires) for key, value in _by_name(op, entry.get("inputs", [])).items()}
+    attrs = entry.get("attrs", {})
+    if not isinstance(attrs, Mapping):
+        raise GraphError(f"'attrs' must be a dict by name, got {attrs!r:.60}.")
+    _check_keys(attrs, [name for name in op.signature.parameters if name not in operands], "its attrs")
+    arguments = _scaled(operands, entry.get("factors"))
+    arguments |= {key: _index(v) if key == "index" else _plain(v) for key, v in attrs.items()}
+    for name, parameter in op.signature.parameters.items():
+        if parameter.default is parameter.empty and name not in arguments:
+            raise GraphError(f"{op.name} needs {name!r} among its {'inputs' if name in op.operands else 'attrs'}.")
+
+    returned = op.function(**arguments)
+    first, *rest = returned if isinstance(returned, tuple) else (returned,)
+    first.call.name = entry["name"]
+    if entry.get("dtype") is not None:
+        first = first.astype(_plain(entry["dtype"]))
+    return first, *rest
+
+
+def _by_name(op: PublicOp, given: Any) -> dict[str, Any]:
+    """The operands in the order of the op's parameters."""
+    ports = [name for name in op.signature.parameters if name in op.operands]
+    if isinstance(given, Mapping):
+        _check_keys(given, ports, "its inputs")
+        return {name: given[name] for name in ports if name in given}
+    listed = list(given) if _is_list(given) else [given]
+    if ports == ["tensors"] and not any(map(_is_list, listed)):
+        listed = [listed]
+    if len(listed) > len(ports):
+        raise GraphError(f"it has {len(listed)} inputs, but {op.name} takes {ports}.")
+    return dict(zip(ports, listed, strict=False))
+
+
+def _operand(value: Any, wires: Wires) -> Any:
+    def single(item: Any) -> Any:
+        return wires.find(item) if isinstance(item, str) else _plain(item)
+
+    return [single(item) for item in value] if _is_list(value) else single(value)
+
+
+def _scaled(operands: dict[str, Any], factors: Any) -> dict[str, Any]:
+    if factors is None:
+        return operands
+    count = sum(len(value) if _is_list(value) else 1 for value in operands.values())
+    if not _is_list(factors) or len(factors) > count:
+        raise GraphError(f"'factors' must list a number for each of its {count} inputs, got {factors!r:.60}.")
+    remaining = iter(factors)
+
+    def scale(operand: Any) -> Any:
+        factor = _plain(next(remaining, 1))
+        is_one = isinstance(factor, int | float) and factor == 1
+        return operand if is_one else Registry.ops["multiply"].function(operand, factor)
+
+    return {key: [*map(scale, v)] if _is_list(v) else scale(v) for key, v in operands.items()}
+
+
+def _plain(value: Any, depth: int = 0) -> Any:
+    if _is_list(value):
+        if depth > MAX_NESTING:
+            raise GraphError(f"its lists are nested more than {MAX_NESTING} deep.")
+        return tuple(_plain(item, depth + 1) for item in value)
+    if isinstance(value, Mapping):
+        if list(value) != ["float"] or value["float"] not in ("inf", "-inf", "nan"):
+            raise GraphError(f'{value!r:.60} is no value. Infinity is written {{"float": "inf"}}.')
+        return float(value["float"])
+    return value
+
+
+def _index(value: Any) -> Any:
+    """A slice's index: integers, null, "..." and "start:stop:step"."""
+
+    def entry(item: Any) -> Any:
+        if not isinstance(item, str):
+            return item
+        bounds = item.replace(" ", "").split(":")
+        if 2 <= len(bounds) <= 3 and all(re.fullmatch(r"(-?[0-9]{1,19})?", b) for b in bounds):
+            return slice(*(int(bound) if bound else None for bound in bounds))
+        return ... if item == "..." else item
+
+    return tuple(map(entry, value)) if _is_list(value) else entry(value)
+
+
+def _input(graph: Graph, name: str, spec: Any) -> Tensor:
+    where = f"input {name!r}"
+    if not isinstance(spec, Mapping) or not (spec.get("scalar") or "shape" in spec):
+        raise GraphError(f"{where} must be a dict with a 'shape', or with 'scalar': true.")
+    if spec.get("scalar"):
+        _check_keys(spec, ("scalar", "dtype"), where)
+        return graph.scalar(name, spec.get("dtype"))
+    _check_keys(spec, INPUT_KEYS, where)
+    tensor = graph.input(name, **{k: v for k, v in spec.items() if k not in ("scalar", "data")})
+    if "data" in spec:
+        size = tensor.dtype.size
+        try:
+            raw = base64.b64decode(spec["data"], validate=True)
+        except (binascii.Error, TypeError, ValueError):
+            raise GraphError(f"{where}: 'data' must be base64 text.") from None
+        if len(raw) != math.prod(tensor.shape) * size:
+            raise GraphError(f"{where}: {len(raw)} bytes of data do not fill {tensor!r}.")
+        values = np.frombuffer(raw, f"<u{size}").astype(f"u{size}").view(tensor.dtype.numpy)
+        graph.hold(name, values.reshape(tensor.shape))
+    return tensor
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _check_keys(given: Mapping[Any, Any], known: Sequence[str], where: str) -> None:
+    for key in given:
+        if key not in known:
+            raise GraphError(f"{where}: unknown key {key!r}. {suggest(key, known)}")
+
+
+@contextmanager
+def _within(where: str) -> Iterator[None]:
+    try:
+        yield
+    except GraphError as error:
+        raise GraphError(f"{where}: {error}") from None

@@ -1,0 +1,199 @@
+"""A graph's boundary: its inputs, scalars, constants and outputs."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fuseplan import layout as layouts
+from fuseplan.dtypes import FLOAT64, DType, as_dtype
+from fuseplan.errors import GraphError, suggest
+from fuseplan.graph import checks
+from fuseplan.graph.calls import Tensor, node_of
+from fuseplan.graph.node import INPUT, SCALAR, Call, Node
+from fuseplan.graph.ops.conversion import retype
+from fuseplan.layout import Order, Shape, Strides
+
+ROW_MAJOR_NAMES = ("row_major", "contiguous", "ncw", "nchw", "ncdhw")
+CHANNELS_LAST_NAMES = ("channels_last", "nwc", "nhwc", "ndhwc")
+
+
+@dataclass(frozen=True, eq=False)
+class Port:
+    """An array that a graph takes or gives."""
+
+    name: str
+    tensor: Tensor  # as the user holds it
+    node: Node  # in the array's type
+    strides: Strides
+    alignment: int  # bytes
+
+    @property
+    def shape(self) -> Shape:
+        return self.node.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+
+class Graph:
+    """A computation, described by calling ops on the tensors that `input` and `scalar` return."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, Port] = {}  # constants too
+        self.scalars: dict[str, Tensor] = {}
+        self.constants: dict[str, np.ndarray[Any, Any]] = {}
+        self.outputs: dict[str, Port] = {}
+
+    def input(
+        self,
+        name: str,
+        shape: Any,
+        dtype: Any = "float32",
+        *,
+        layout: str | None = None,
+        strides: Any = None,
+        alignment: int = 16,
+    ) -> Tensor:
+        """Declare an array that each call passes. Strides count elements; alignment, bytes."""
+        where = self._claim("input", name)
+        dtype = as_dtype(dtype, where)
+        shape = checks.shape(shape, f"{where}: shape")
+        strides = _strides(where, shape, layout, strides, default=None)
+        order = layouts.memory_order(shape, strides)
+        node = Node(INPUT, (), shape, dtype, {"name": name}, order=order)
+        node.graph = self
+        tensor = Tensor(node)
+        self.inputs[name] = Port(name, tensor, node, strides, _alignment(where, alignment, dtype))
+        return tensor
+
+    def scalar(self, name: str, dtype: Any = None) -> Tensor:
+        """Declare a host number that each call passes. Like a Python number, it has no say in
+        the width of a result."""
+        where = self._claim("scalar", name)
+        dtype = FLOAT64 if dtype is None else as_dtype(dtype, where)
+        node = Node(SCALAR, (), (), dtype, {"name": name}, weak=True)
+        node.graph = self
+        self.scalars[name] = Tensor(node)
+        return self.scalars[name]
+
+    def output(
+        self,
+        name: str,
+        tensor: Tensor,
+        dtype: Any = None,
+        *,
+        layout: str | None = None,
+        strides: Any = None,
+        alignment: int = 16,
+    ) -> None:
+        """Declare a result. By default its layout follows the first input of its rank."""
+        where = self._claim("output", name)
+        if not isinstance(tensor, Tensor):
+            raise GraphError(
+                f"{where} must be a tensor of this graph, got {type(tensor).__name__}."
+                " Use fp.full for a number, and pass arrays in as inputs."
+            )
+        node = node_of(tensor)
+        if node.graph not in (None, self):
+            raise GraphError(f"{where} was computed from the inputs of another graph.")
+        if dtype is not None:
+            node = retype(node, as_dtype(dtype, where)).node
+        strides = _strides(where, node.shape, layout, strides, self._default_order(node))
+        if layouts.may_overlap_itself(node.shape, strides):
+            raise GraphError(
+                f"{where}: with strides {strides}, elements of shape {node.shape} may share an"
+                " address. Each stride must step over all the smaller ones."
+            )
+        aligned = _alignment(where, alignment, node.dtype)
+        self.outputs[name] = Port(name, tensor, node, strides, aligned)
+
+    def hold(self, name: str, values: np.ndarray[Any, Any]) -> None:
+        """Make an input a constant, with a copy of these values."""
+        port = self.inputs[name]
+        if not layouts.is_dense(port.shape, port.strides):
+            raise GraphError(f"constant {name!r}: strides {port.strides} leave gaps or overlap.")
+        steps = [stride * port.dtype.size for stride in port.strides]
+        memory = np.empty(values.size, values.dtype)
+        self.constants[name] = np.ndarray(port.shape, values.dtype, memory, strides=steps)
+        self.constants[name][...] = values
+
+    def snapshot(self) -> "Graph":
+        """A copy that later declarations do not change."""
+        copy = Graph()
+        copy.inputs, copy.scalars = dict(self.inputs), dict(self.scalars)
+        copy.constants, copy.outputs = dict(self.constants), dict(self.outputs)
+        return copy
+
+    def call_names(self) -> dict[Call, str]:
+        """The calls that the outputs depend on, in the order they were made, each with the name
+        it was given or else its op's: "add", "add_2" and so on."""
+        found: set[Call] = set()
+        pending: list[Any] = [port.tensor for port in self.outputs.values()]
+        while pending:
+            item = pending.pop()
+            if isinstance(item, tuple):
+                pending += item
+            elif isinstance(item, Tensor) and item.call and item.call not in found:
+                found.add(item.call)
+                pending += [item.call.args, *item.call.kwargs.values()]
+
+        taken = {*self.inputs, *self.scalars, *(call.name for call in found)}
+        counts: Counter[str] = Counter()
+        names = {}
+        for call in sorted(found, key=lambda call: call.serial):
+            name = call.name
+            while name is None or (name in taken and not call.name):
+                counts[call.op] += 1
+                name = call.op if counts[call.op] == 1 else f"{call.op}_{counts[call.op]}"
+            names[call] = name
+        return names
+
+    def _claim(self, kind: str, name: object) -> str:
+        """Check that a name is free, and return how errors refer to it."""
+        if not isinstance(name, str) or not name:
+            raise GraphError(f"{kind}: the first argument is a name, such as 'x'; got {name!r}.")
+        if name in self.inputs or name in self.scalars or name in self.outputs:
+            raise GraphError(f"{kind} {name!r}: the graph already has this name. Choose another.")
+        return f"{kind} {name!r}"
+
+    def _default_order(self, node: Node) -> Order | None:
+        # A transposed operand says how to read a matrix, not how to write the product.
+        if node.after_matmul:
+            return None
+        for port in self.inputs.values():
+            if len(port.shape) == len(node.shape) and port.node.order:
+                return port.node.order
+        return None
+
+
+def _strides(where: str, shape: Shape, layout: Any, strides: Any, default: Order | None) -> Strides:
+    if strides is not None:
+        if layout is not None:
+            raise GraphError(f"{where}: give a layout or strides, not both.")
+        given = checks.integers(strides, f"{where}: strides")
+        low, high = layouts.reach(shape, given) if len(given) == len(shape) else (0, 2**63)
+        if high - low > 2**59:
+            raise GraphError(f"{where}: strides {given} do not fit shape {shape}.")
+        return given
+    if layout is None:
+        return layouts.dense_strides(shape, default)
+    word = str(layout).strip().lower().replace("-", "_")
+    if word in ROW_MAJOR_NAMES:
+        return layouts.dense_strides(shape)
+    if word in CHANNELS_LAST_NAMES:
+        return layouts.dense_strides(shape, layouts.channels_last(len(shape)))
+    known = ROW_MAJOR_NAMES + CHANNELS_LAST_NAMES
+    raise GraphError(f"{where}: unknown layout {layout!r}. {suggest(word, known)}")
+
+
+def _alignment(where: str, alignment: Any, dtype: DType) -> int:
+    alignment = checks.integer(alignment, f"{where}: alignment", least=1)
+    if alignment & (alignment - 1) or alignment < dtype.size:
+        raise GraphError(
+            f"{where}: alignment {alignment} must be a power of two, and at least the"
+            f" {dtype.size} bytes of one {dtype}."
+        )
+    return alignment

@@ -1,0 +1,140 @@
+"""Primitive ops, and the nodes that apply them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from fuseplan.dtypes import DType
+from fuseplan.errors import GraphError
+from fuseplan.layout import Order, Shape
+
+MAX_RANK = 16
+MAX_ELEMENTS = 2**62
+
+
+class Kind(Enum):
+    """How fusion treats an op."""
+
+    SOURCE = auto()
+    POINTWISE = auto()
+    VIEW = auto()
+    ASSEMBLY = auto()  # its operands are written into parts of one buffer
+    CONTRACTION = auto()
+    REDUCTION = auto()
+    WINDOW = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """A primitive. `reference` takes NumPy arrays and the node's attributes.
+
+    `lower` is what fusion needs: a pointwise op's scalar formula, or a view's map of strides.
+    """
+
+    name: str
+    kind: Kind
+    reference: Callable[..., Any] | None = None
+    lower: Callable[..., Any] | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    """One call of a public op, as the user wrote it."""
+
+    op: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    name: str | None = None
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
+current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+_serials = itertools.count()
+
+
+def fail(problem: str) -> GraphError:
+    """The error for bad arguments to the op that is being called."""
+    call = current_call.get()
+    return GraphError(problem if call is None else f"{call.op}: {problem}")
+
+
+class Node:
+    """One primitive with one result."""
+
+    __slots__ = (
+        "after_matmul",
+        "attrs",
+        "call",
+        "dtype",
+        "graph",
+        "inputs",
+        "op",
+        "operand_types",
+        "order",
+        "serial",
+        "shape",
+        "weak",
+    )
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: tuple[Node, ...],
+        shape: Shape,
+        dtype: DType,
+        attrs: dict[str, Any] | None = None,
+        *,
+        weak: bool = False,
+        order: Order | None = None,
+        operand_types: tuple[DType, ...] = (),
+    ) -> None:
+        if len(shape) > MAX_RANK:
+            raise fail(f"shape {shape} has {len(shape)} axes; the limit is {MAX_RANK}.")
+        self.op = op
+        self.inputs = inputs
+        self.shape = shape
+        self.dtype = dtype
+        self.attrs = attrs or {}
+        self.weak = weak  # a number, which takes the type of the array beside it
+        self.operand_types = operand_types  # what a pointwise op converts its operands to
+        self.order = order  # the memory order to prefer, should the value be stored
+        self.after_matmul: bool = op.name == "matmul"
+        self.graph: object = None  # None as long as no input or scalar takes part
+        self.call = current_call.get()
+        self.serial = next(_serials)
+        for operand in inputs:
+            self._inherit(operand)
+
+    def _inherit(self, operand: Node) -> None:
+        if self.graph is None:
+            self.graph = operand.graph
+        elif operand.graph is not None and operand.graph is not self.graph:
+            raise fail("its operands belong to different graphs. Declare each input in one graph.")
+        if self.order is None and len(operand.shape) == len(self.shape):
+            self.order = operand.order
+        if operand.after_matmul and self.op.kind is not Kind.CONTRACTION:
+            self.after_matmul = True
+
+
+def ancestors(roots: Iterable[Node]) -> list[Node]:
+    """These nodes and all that they depend on, in the order they were made."""
+    found = set(roots)
+    pending = list(found)
+    while pending:
+        for operand in pending.pop().inputs:
+            if operand not in found:
+                found.add(operand)
+                pending.append(operand)
+    return sorted(found, key=lambda node: node.serial)
+
+
+# Leaves. The reference and fusion know each by name.
+INPUT = Op("input", Kind.SOURCE)
+SCALAR = Op("scalar", Kind.SOURCE)
+NUMBER = Op("number", Kind.SOURCE)
+INDEX = Op("index", Kind.SOURCE)  # each element's position in row-major order

@@ -1,0 +1,1 @@
+"""The ops, one module a family. Each declaration holds its shape rule and NumPy reference."""

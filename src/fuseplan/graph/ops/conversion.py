@@ -1,0 +1,65 @@
+"""Changes of type."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fuseplan.dtypes import BFLOAT16, BOOL, DType
+from fuseplan.graph import checks
+from fuseplan.graph.calls import Operand, Tensor, node_of, public
+from fuseplan.graph.node import Node
+from fuseplan.graph.ops.declare import declare
+from fuseplan.scalar import casts
+from fuseplan.scalar.expr import Expr
+
+__all__ = ["cast"]
+
+
+def cast_array(x: Any, dtype: DType) -> Any:
+    """The reference's cast. Floats come back as float64, and integers as int64."""
+    if dtype is BOOL:
+        return x != 0
+    if dtype is BFLOAT16:
+        # ml_dtypes would round twice, by way of float32.
+        x = np.asarray(x, np.float64)
+        step = np.ldexp(1.0, np.maximum(np.frexp(x)[1], -125) - 8)
+        return (np.rint(x / step) * step).astype(np.float32).astype(np.float64)
+    if dtype.is_float:
+        return x.astype(dtype.numpy).astype(np.float64)
+    low, high = dtype.limits
+    if x.dtype.kind != "f":
+        return np.clip(x.astype(np.int64), low, high)
+    too_large = x >= float(high + 1)
+    safe = np.where(too_large | np.isnan(x), 0, np.maximum(x, low))
+    return np.where(too_large, high, safe.astype(np.int64))
+
+
+def _cast(x: Expr, dtype: DType) -> Expr:
+    return casts.cast(x, dtype)
+
+
+def _retype(x: Expr, dtype: DType) -> Expr:
+    return casts.hold(x, dtype)
+
+
+CAST = declare(_cast, cast_array)
+RETYPE = declare(_retype, lambda x, dtype: x.astype(np.float64))
+
+
+@public()
+def cast(x: Operand, dtype: Any) -> Node:
+    """To a float type, round to nearest even. To an integer type, truncate and saturate."""
+    node, dtype = node_of(x), checks.dtype(dtype)
+    return Node(CAST, (node,), node.shape, dtype, {"dtype": dtype}, operand_types=(node.dtype,))
+
+
+def retype(x: Operand, dtype: DType) -> Tensor:
+    """Give `x` another type. Unlike a cast, a float stays wide until it is stored."""
+    node = node_of(x)
+    if node.dtype is dtype and not node.weak:
+        return Tensor(node)
+    op = RETYPE if dtype.is_float else CAST
+    attrs = {"dtype": dtype}
+    return Tensor(Node(op, (node,), node.shape, dtype, attrs, operand_types=(node.dtype,)))

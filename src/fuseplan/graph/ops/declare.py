@@ -1,0 +1,137 @@
+"""`@pointwise`, which turns a scalar formula into a public op, and the rules of promotion."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fuseplan.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, promote
+from fuseplan.graph import checks
+from fuseplan.graph.calls import node_of, public
+from fuseplan.graph.node import NUMBER, Kind, Node, Op, fail
+from fuseplan.scalar.expr import Expr
+
+# From the operands: the types that they are converted to, and the type of the result.
+Rule = Callable[[Sequence[Node]], tuple[tuple[DType, ...], DType]]
+
+POINTWISE_OPS: dict[str, Op] = {}
+
+
+def common_type(nodes: Sequence[Node], *, weak: bool = False) -> DType:
+    """PyTorch's promotion: arrays outrank 0-d arrays, which outrank numbers.
+
+    A lower tier matters only if its category (bool, integer, float) is higher. `weak` says
+    that the result is itself a number, and so keeps 64 bits.
+    """
+    tiers: list[DType | None] = [None, None, None]
+    for node in nodes:
+        dtype = node.dtype
+        if node.weak:
+            dtype = (BOOL, INT64, FLOAT64 if weak else FLOAT32)[dtype.category]
+        tier = 2 if node.weak else 0 if node.shape else 1
+        tiers[tier] = promote(tiers[tier] or dtype, dtype)
+    return max((dtype for dtype in tiers if dtype), key=lambda dtype: dtype.category)
+
+
+def _common(nodes: Sequence[Node]) -> DType:
+    return common_type(nodes, weak=all(node.weak for node in nodes))
+
+
+def same(nodes: Sequence[Node]) -> tuple[tuple[DType, ...], DType]:
+    """The common type. Booleans are computed as integers, and any nonzero result is true."""
+    dtype = _common(nodes)
+    return (INT32 if dtype is BOOL else dtype,) * len(nodes), dtype
+
+
+def numeric(nodes: Sequence[Node]) -> tuple[tuple[DType, ...], DType]:
+    if _common(nodes) is BOOL:
+        raise fail("it is not defined for bool. Use a logical op, or cast to a number type.")
+    return same(nodes)
+
+
+def floating(nodes: Sequence[Node]) -> tuple[tuple[DType, ...], DType]:
+    dtype = _common(nodes)
+    if not dtype.is_float:
+        dtype = FLOAT64 if all(node.weak for node in nodes) else FLOAT32
+    return (dtype,) * len(nodes), dtype
+
+
+def comparison(nodes: Sequence[Node]) -> tuple[tuple[DType, ...], DType]:
+    return same(nodes)[0], BOOL
+
+
+def logical(nodes: Sequence[Node]) -> tuple[tuple[DType, ...], DType]:
+    return (BOOL,) * len(nodes), BOOL
+
+
+def bitwise(nodes: Sequence[Node]) -> tuple[tuple[DType, ...], DType]:
+    dtype = _common(nodes)
+    if dtype.is_float:
+        raise fail(f"it takes bool or integers, got {dtype}. Compare or cast the operands first.")
+    return (dtype,) * len(nodes), dtype
+
+
+def selection(nodes: Sequence[Node]) -> tuple[tuple[DType, ...], DType]:
+    dtype = common_type(nodes[1:], weak=all(node.weak for node in nodes))
+    return (BOOL, dtype, dtype), dtype
+
+
+def declare(formula: Callable[..., Expr], reference: Callable[..., Any]) -> Op:
+    name = formula.__name__.strip("_")
+    POINTWISE_OPS[name] = Op(name, Kind.POINTWISE, reference, formula)
+    return POINTWISE_OPS[name]
+
+
+def pointwise(
+    reference: Callable[..., Any], rule: Rule = floating, **choices: tuple[str, ...]
+) -> Callable[[Callable[..., Expr]], Callable[..., Any]]:
+    """Declare a public op by its scalar formula and its NumPy reference.
+
+    The formula's parameters are the op's. Those named in `choices` are attributes that take
+    one of the given words; the others are operands, which broadcast and promote by `rule`.
+    """
+
+    def register(formula: Callable[..., Expr]) -> Callable[..., Any]:
+        op = declare(formula, reference)
+        signature = inspect.signature(formula)
+
+        def function(*args: Any, **kwargs: Any) -> Node:
+            if kwargs or choices or len(args) != len(signature.parameters):
+                bound = signature.bind(*args, **kwargs)
+                bound.apply_defaults()
+                attrs = {key: _chosen(key, bound.arguments.pop(key), choices) for key in choices}
+                return apply(op, rule, list(bound.arguments.values()), attrs)
+            return apply(op, rule, args, {})
+
+        parameters = [
+            parameter.replace(annotation="str" if name in choices else "Operand")
+            for name, parameter in signature.parameters.items()
+        ]
+        function.__dict__["__signature__"] = inspect.Signature(parameters)
+        function.__name__ = function.__qualname__ = op.name
+        function.__doc__ = formula.__doc__
+        function.__module__ = formula.__module__
+        return public()(function)
+
+    return register
+
+
+def _chosen(key: str, word: object, choices: dict[str, tuple[str, ...]]) -> object:
+    if not isinstance(word, str) or word not in choices[key]:
+        raise fail(f"{key} must be {' or '.join(map(repr, choices[key]))}, got {word!r}.")
+    return word
+
+
+def apply(op: Op, rule: Rule, operands: Sequence[Any], attrs: dict[str, Any]) -> Node:
+    nodes = tuple(map(node_of, operands))
+    shape = checks.broadcast([node.shape for node in nodes])
+    types, dtype = rule(nodes)
+    for node, held in zip(nodes, types, strict=True):
+        if node.op is NUMBER and held.compute is INT32:
+            low, high = INT32.limits
+            if not low <= node.attrs["value"] <= high:
+                raise fail(
+                    f"the number {node.attrs['value']} does not fit beside {held}."
+                    " Cast the tensor to int64."
+                )
+    weak = all(node.weak for node in nodes)
+    return Node(op, nodes, shape, dtype, attrs, weak=weak, operand_types=types)

@@ -1,0 +1,51 @@
+"""Tensors made from nothing."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from fuseplan.dtypes import BOOL, FLOAT32, INT64
+from fuseplan.graph import checks
+from fuseplan.graph.calls import Operand, Tensor, node_of, public
+from fuseplan.graph.node import INDEX, Node, fail
+from fuseplan.graph.ops.conversion import cast, retype
+from fuseplan.graph.ops.views import broadcast_to
+from fuseplan.layout import Shape
+
+__all__ = ["arange", "full"]
+
+
+def positions(shape: Shape) -> Tensor:
+    """0, 1, 2, ... in row-major order."""
+    return Tensor(Node(INDEX, (), shape, INT64))
+
+
+@public()
+def full(shape: Any, value: Operand, dtype: Any = None) -> Any:
+    """A tensor filled with a number or a run-time scalar."""
+    node = node_of(value)
+    default = (BOOL, INT64, FLOAT32)[node.dtype.category] if node.weak else node.dtype
+    return broadcast_to(cast(node, default if dtype is None else dtype), shape)
+
+
+@public()
+def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any = None) -> Any:
+    """start, start + step, ... up to but without stop. arange(n) counts from 0."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    start, stop, step = (x.item() if isinstance(x, np.generic) else x for x in bounds)
+    if not all(isinstance(x, int | float) and math.isfinite(x) for x in (start, stop, step)):
+        raise fail(f"start, stop and step must be finite numbers, got {bounds}.")
+    if step == 0:
+        raise fail("step must not be 0.")
+    exact = all(isinstance(x, int) for x in (start, stop, step))
+    count = -((start - stop) // step) if exact else np.ceil((stop - start) / step)
+    values = positions(checks.shape(int(min(max(count, 0), 2**63)), "the length"))
+    if not exact:
+        values = cast(values, "float64")
+    if (start, step) != (0, 1):
+        values = values * step + start
+    default = INT64 if exact else FLOAT32
+    return retype(values, default if dtype is None else checks.dtype(dtype))

@@ -1,0 +1,51 @@
+"""Runs a graph in plain NumPy: float64, exact integers, and rounding only at casts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fuseplan.dtypes import BOOL, DType
+from fuseplan.graph.graph import Graph
+from fuseplan.graph.node import INDEX, INPUT, NUMBER, SCALAR, Node, ancestors
+from fuseplan.graph.ops.conversion import cast_array
+
+
+def evaluate(graph: Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
+    """The outputs, from NumPy arrays and numbers that the caller has checked."""
+    results: dict[Node, Any] = {}
+    with np.errstate(all="ignore"):
+        for node in ancestors(output.node for output in graph.outputs.values()):
+            operands = [results[operand] for operand in node.inputs]
+            results[node] = _widen(_compute(node, operands, values), node.dtype)
+    return {
+        name: np.array(results[out.node], np.float64 if out.dtype.is_float else out.dtype.numpy)
+        for name, out in graph.outputs.items()
+    }
+
+
+def _compute(node: Node, operands: list[Any], values: Mapping[str, Any]) -> Any:
+    if node.op is INPUT:
+        return values[node.attrs["name"]]
+    if node.op is SCALAR:
+        return cast_array(np.asarray(values[node.attrs["name"]]), node.dtype)
+    if node.op is NUMBER:
+        return node.attrs["value"]
+    if node.op is INDEX:
+        return np.arange(np.prod(node.shape, dtype=np.int64)).reshape(node.shape)
+    for position, dtype in enumerate(node.operand_types):
+        operands[position] = _widen(operands[position], dtype.compute)
+        if node.dtype is BOOL and node.inputs[position].weak and dtype.is_float:
+            # A comparison sees a number as the compute type holds it: float32(0.1) == 0.1.
+            operands[position] = cast_array(operands[position], dtype.compute)
+    assert node.op.reference is not None
+    return node.op.reference(*operands, **node.attrs)
+
+
+def _widen(value: Any, dtype: DType) -> np.ndarray[Any, Any]:
+    """Floats as float64; integers as int64, after wrapping into their own type."""
+    array = np.asarray(value)
+    if dtype.is_float:
+        return array.astype(np.float64, copy=False)
+    array = array.astype(dtype.numpy, copy=False)
+    return array if dtype is BOOL else array.astype(np.int64, copy=False)
