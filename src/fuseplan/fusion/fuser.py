@@ -1,0 +1,304 @@
+"""Walks a graph in order, and works out for each node how its elements are obtained.
+
+Pointwise ops and views only build terms; nothing is stored until an output, a contraction or
+a change of iteration space needs it. Whether a node stays in its producer's kernel is decided
+by its strides alone, never by its name.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fuseplan.dtypes import BOOL
+from fuseplan.fusion.groups import Value, row_major
+from fuseplan.fusion.problems import Access
+from fuseplan.fusion.schedule import Schedule
+from fuseplan.fusion.terms import Term, tidy, walk
+from fuseplan.graph.graph import Graph, Port
+from fuseplan.graph.node import INDEX, INPUT, SCALAR, Kind, Node, Op, ancestors
+from fuseplan.graph.ops.pooling import SCATTER
+from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE
+from fuseplan.layout import Shape, dense_strides, restride
+
+MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
+
+
+def slot_names(graph: Graph) -> list[str]:
+    """The names of the slots that a caller fills. Temporary buffers are numbered after them."""
+    return [*graph.inputs, *graph.outputs, *graph.scalars]
+
+
+class Fuser:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.slots = {name: slot for slot, name in enumerate(slot_names(graph))}
+        self.schedule = Schedule(len(self.slots))
+        self.terms = self.schedule.terms
+        self.values: dict[Node, Value] = {}
+        self.unwritten: dict[Node, list[Access]] = {}  # outputs
+        self.written: dict[Node, Access] = {}
+        for port in graph.outputs.values():
+            self.unwritten.setdefault(port.node, []).append(self._access(port))
+
+    def run(self) -> Schedule:
+        lower = {
+            Kind.SOURCE: self._source,
+            Kind.POINTWISE: self._pointwise,
+            Kind.VIEW: self._view,
+            Kind.ASSEMBLY: self._assembly,
+            Kind.CONTRACTION: self._contraction,
+            Kind.REDUCTION: self._reduction,
+            Kind.WINDOW: self._window,
+        }
+        for node in ancestors(self.unwritten):
+            value = self._filled(node, 0) if 0 in node.shape else lower[node.op.kind](node)
+            self.values[node] = value
+            for target in self.unwritten.pop(node, []):
+                self.schedule.write(value, target)
+                self.written[node] = target
+            if value.group is None and len(walk([value.term])) > MAX_FREE_TERMS:
+                self._stored(node)
+        return self.schedule
+
+    def _access(self, port: Port) -> Access:
+        return Access(self.slots[port.name], port.dtype, 0, port.strides, port.alignment)
+
+    def _filled(self, node: Node, number: int) -> Value:
+        return _made_by(node, Value(self.terms.number(number, node.dtype), node.shape))
+
+    def _free(self, node: Node) -> Value:
+        return self.schedule.free(self.values[node], node.order)
+
+    def _stored(self, node: Node) -> Value:
+        if node in self.written:
+            value = self.schedule.load(self.written[node], node.shape)
+        else:
+            value = self.schedule.store(self.values[node], node.order)
+        if self.values[node].group is None:
+            self.values[node] = value
+        return value
+
+    def _source(self, node: Node) -> Value:
+        if node.op is INPUT:
+            access = self._access(self.graph.inputs[node.attrs["name"]])
+            return self.schedule.load(access, node.shape)
+        if node.op is INDEX:
+            return _made_by(node, self.schedule.load(row_major(node.shape), node.shape))
+        if node.op is SCALAR:
+            slot = self.slots[node.attrs["name"]]
+            return Value(self.terms.make("scalar", node.dtype, value=slot), ())
+        return Value(self.terms.number(node.attrs["value"], node.dtype), ())
+
+    # Views
+
+    def _view(self, node: Node) -> Value:
+        (source,) = node.inputs
+        value = self.values[source]
+        moved = self._seen_through(value, node.op, node.shape, node.attrs)
+        if moved is not None:
+            return _made_by(node, moved)
+        if node.op is RESHAPE:
+            return self._copy_reshaped(node, value)
+        moved = self._seen_through(self._free(source), node.op, node.shape, node.attrs)
+        assert moved is not None
+        return _made_by(node, moved)
+
+    def _seen_through(
+        self, value: Value, view: Op, shape: Shape, attrs: dict[str, Any]
+    ) -> Value | None:
+        """The value after a view, unless that would take it out of its group or need a copy."""
+        move = _mover(view, value.shape, shape, attrs)
+        if value.group is None:
+            term = self.terms.move(value.term, move)
+            return None if term is None else value._replace(term=term, shape=shape)
+        place = None if view is SLICE else move(value.place)
+        if place is None:
+            return None
+        if math.prod(shape) == math.prod(value.shape):
+            return value._replace(shape=shape, place=place)
+
+        # A reduction's result may spread back over the row that it came from.
+        group = value.group
+        is_row = group.kind is Kind.REDUCTION and shape == group.shape
+        if is_row and place == row_major(group.kept) and group.rows_fit_one_kernel():
+            return value._replace(shape=shape, place=row_major(shape), space=shape)
+        return None
+
+    def _broadcast(self, value: Value, shape: Shape) -> Value | None:
+        if value.shape == shape:
+            return value
+        return self._seen_through(value, BROADCAST, shape, {"shape": shape})
+
+    def _free_broadcast(self, node: Node, shape: Shape) -> Value:
+        value = self._broadcast(self._free(node), shape)
+        assert value is not None
+        return value
+
+    # Buffers that are written in parts, or through another shape
+
+    def _destination(self, node: Node, fits: Callable[[Access], bool] = lambda _: True) -> Access:
+        """Where to build a node: in its output array, or else in a new buffer."""
+        targets = self.unwritten.get(node)
+        if targets and fits(targets[-1]):
+            return targets.pop()
+        wanted = row_major(node.shape).moved(dense_strides(node.shape, node.order))
+        return self.schedule.allocate(node.shape, node.dtype, node.order if fits(wanted) else None)
+
+    def _copy_reshaped(self, node: Node, value: Value) -> Value:
+        back = _mover(RESHAPE, node.shape, value.shape, {"shape": value.shape})
+        target = self._destination(node, lambda access: back(access) is not None)
+        through = back(target)
+        assert through is not None
+        self.schedule.write(_made_by(node, value), through)
+        return self.schedule.load(target, node.shape)
+
+    def _assembly(self, node: Node) -> Value:
+        target = self._destination(node)
+        if node.op is CONCATENATE:
+            axis, start = node.attrs["axis"], 0
+            for part in node.inputs:
+                window = target.moved(target.strides, by=start * target.strides[axis])
+                self.schedule.write(_made_by(node, self.values[part]), window)
+                start += part.shape[axis]
+        else:
+            self._repeat(node, target)
+        return self.schedule.load(target, node.shape)
+
+    def _repeat(self, node: Node, target: Access) -> None:
+        """Split each axis into (element, copy), and write the source with no step over copies."""
+        value = self._free(node.inputs[0])
+        split = tuple(n for pair in zip(value.shape, node.attrs["scale"], strict=True) for n in pair)
+        term = self.terms.move(
+            value.term, lambda access: access.moved([n for s in access.strides for n in (s, 0)])
+        )
+        strides = restride(node.shape, target.strides, split)
+        assert term is not None and strides is not None
+        self.schedule.write(
+            _made_by(node, value._replace(term=term, shape=split)), target.moved(strides)
+        )
+
+    # Pointwise ops
+
+    def _pointwise(self, node: Node) -> Value:
+        values = [self._broadcast(self.values[operand], node.shape) for operand in node.inputs]
+        bound = [(value.group.index, value) for value in values if value and value.group]
+        if bound:
+            joined = self._join(node, values, host=max(bound, key=lambda pair: pair[0])[1])
+            if joined is not None:
+                return joined
+        free = [
+            value if value and not value.group else self._free_broadcast(operand, node.shape)
+            for operand, value in zip(node.inputs, values, strict=True)
+        ]
+        term = self._apply(node, [value.term for value in free])
+        return _made_by(node, Value(term, node.shape), *free)
+
+    def _join(self, node: Node, values: list[Value | None], host: Value) -> Value | None:
+        """The node computed in the host's group, if each operand can be had there."""
+        assert host.group is not None
+        terms, used = [], []
+        for operand, value in zip(node.inputs, values, strict=True):
+            term: Term | None
+            if value and (value.group, value.place, value.space) == host[4:]:
+                term = value.term
+            else:
+                if not value or value.group:
+                    value = self._free_broadcast(operand, node.shape)
+                is_ready = value.after < host.group.index
+                term = self.terms.move(value.term, host.to_group) if is_ready else None
+            if term is None:
+                return None
+            terms.append(term)
+            used.append(value)
+        result = self._apply(node, terms)
+        if not host.group.admit(result):
+            return None
+        return _made_by(node, host._replace(term=result), *used)
+
+    def _apply(self, node: Node, args: list[Term]) -> Term:
+        attrs = tuple(node.attrs.items())
+        return self.terms.make(node.op.name, node.dtype, tuple(args), attrs, node.operand_types)
+
+    # Anchors
+
+    def _contraction(self, node: Node) -> Value:
+        if any(0 in operand.shape for operand in node.inputs):
+            return self._filled(node, 0)
+        a, b = (self._stored(operand) for operand in node.inputs)
+        anchor = (node, a.term.value, b.term.value)
+        group = self.schedule.begin(node.shape, Kind.CONTRACTION, anchor, max(a.after, b.after))
+        term = self.terms.make("accumulator", node.dtype)
+        value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
+        return _made_by(node, value, a, b)
+
+    def _reduction(self, node: Node) -> Value:
+        shape, combiner = node.inputs[0].shape, node.attrs["combiner"]
+        axes = tuple(axis for axis in node.attrs["axes"] if shape[axis] != 1)
+        if 0 in shape:
+            return self._filled(node, int(combiner == "prod"))
+        if not axes:
+            return _made_by(node, self.values[node.inputs[-1]])
+
+        def fold(values: list[Value]) -> Term:
+            return self.terms.make("reduce", node.dtype, tuple(v.term for v in values), combiner)
+
+        values = [self.values[operand] for operand in node.inputs]
+        group = values[0].group
+        stays = (
+            group is not None
+            and (group.kind, group.anchor, group.shape) == (Kind.REDUCTION, axes, shape)
+            and (values[0].shape, values[0].place) == (shape, row_major(shape))
+            and group.admit(fold(values))
+        )
+        if not stays:
+            values = [self._free(operand) for operand in node.inputs]
+            group = self.schedule.place(fold(values), values[0].after, shape, Kind.REDUCTION, axes)
+        place = row_major(node.shape)
+        value = Value(fold(values), node.shape, group=group, place=place, space=node.shape)
+        return _made_by(node, value, *values)
+
+    def _window(self, node: Node) -> Value:
+        if 0 in node.inputs[0].shape:
+            return self._filled(node, 0)
+        rank, transposed = len(node.shape), node.op is SCATTER
+        every = dict(enumerate(node.attrs["windows"], rank - len(node.attrs["windows"])))
+        sliding = {a: w for a, w in every.items() if w[1:] != (w.size, 1, 1, 1, 0)}
+        sliding = sliding or {rank - 1: every[rank - 1]}
+
+        def to_source(access: Access) -> Access:
+            """Strides along the windows move behind the output's axes."""
+            staying = [0 if axis in sliding else step for axis, step in enumerate(access.strides)]
+            return access.moved(staying + [access.strides[axis] for axis in sliding])
+
+        values = [self._free(operand) for operand in node.inputs]
+        moved = [self.terms.move(value.term, to_source) for value in values[:2]]
+        args = [term for term in moved if term is not None]
+        if transposed and len(values) == 3:  # dy counts only where its index names this element
+            args = [self._if_equal(args[1], values[2].term, args[0])]
+        term = self.terms.make("reduce", node.dtype, tuple(args), node.attrs.get("combiner", "sum"))
+        after = max(value.after for value in values)
+        group = self.schedule.place(term, after, node.shape, Kind.WINDOW, (sliding, transposed))
+        value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
+        return _made_by(node, value, *values)
+
+    def _if_equal(self, a: Term, b: Term, then: Term) -> Term:
+        matches = self.terms.make("equal", BOOL, (a, b), (), (a.dtype, b.dtype))
+        args = (matches, then, self.terms.number(0, then.dtype))
+        return self.terms.make("where", then.dtype, args, (), (BOOL, then.dtype, then.dtype))
+
+
+def _mover(
+    view: Op, source: Shape, shape: Shape, attrs: dict[str, Any]
+) -> Callable[[Access], Access | None]:
+    def move(access: Access) -> Access | None:
+        assert view.lower is not None
+        moved = view.lower(source, access.strides, **attrs)
+        return None if moved is None else tidy(access.moved(moved[1], by=moved[0]), shape)
+
+    return move
+
+
+def _made_by(node: Node, value: Value, *operands: Value) -> Value:
+    """The value, credited with the node's call and with all that its operands depend on."""
+    calls = value.calls.union([node.call] if node.call else [], *(v.calls for v in operands))
+    return value._replace(calls=calls, after=max(v.after for v in (value, *operands)))

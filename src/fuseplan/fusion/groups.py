@@ -1,0 +1,111 @@
+"""Groups, and the values that live in them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fuseplan.dtypes import INT64
+from fuseplan.fusion.problems import POSITION, Access
+from fuseplan.fusion.terms import Term, tidy, walk
+from fuseplan.graph.node import Call, Kind
+from fuseplan.layout import Order, Shape, dense_strides, restride
+
+MAX_TERMS = 192  # bounds a kernel's compile time and its arguments
+
+
+@dataclass(eq=False)
+class Group:
+    """One kernel's work: an anchor, and the terms to store at each point of `shape`.
+
+    Groups run in the order of `index`, and each loads only what earlier ones stored.
+    """
+
+    index: int
+    shape: Shape
+    kind: Kind
+    anchor: Any  # a contraction's node and operands; the reduced axes; or the windows
+    after: int  # the last group whose stores its first work needed, or -1
+    stores: list[tuple[Term, Access]] = field(default_factory=list)
+    terms: set[Term] = field(default_factory=set)
+    calls: set[Call] = field(default_factory=set)
+
+    @property
+    def kept(self) -> Shape:
+        """The shape of a reduction's results."""
+        return tuple(1 if axis in self.anchor else size for axis, size in enumerate(self.shape))
+
+    @property
+    def operands(self) -> tuple[Access, ...]:
+        """Those of a contraction."""
+        return self.anchor[1:] if self.kind is Kind.CONTRACTION else ()
+
+    def reads(self) -> list[Access]:
+        terms = walk(term for term, _ in self.stores)
+        loads = [term.value for term in terms if term.op == "load"]
+        return [*self.operands, *(load for load in loads if load.buffer != POSITION)]
+
+    def admit(self, *roots: Term) -> bool:
+        """Take on these terms, if there is room."""
+        new = [term for term in walk(roots) if term not in self.terms]
+        if self.terms and new and len(self.terms) + len(new) > MAX_TERMS:
+            return False
+        self.terms.update(new)
+        return True
+
+    def rows_fit_one_kernel(self) -> bool:
+        """Whether a kernel should finish each row and then sweep it again.
+
+        A few very long rows would leave most cores idle. Those are better reduced in pieces, and
+        used by a later kernel.
+        """
+        rows = math.prod(self.kept)
+        length = math.prod(self.shape) // rows
+        if length <= 2**14:
+            return True
+        loads = [term.value for term in self.terms if term.op == "load"]
+        strides = [[load.strides[axis] for axis in self.anchor] for load in loads]
+        contiguous = all(1 in map(abs, steps) for steps in strides if all(steps))
+        return contiguous and (length <= 2**18 or rows >= 128)
+
+
+def row_major(shape: Shape) -> Access:
+    """Each element's position in row-major order."""
+    return tidy(Access(POSITION, INT64, 0, dense_strides(shape)), shape)
+
+
+class Value(NamedTuple):
+    """How to get a tensor's elements.
+
+    A free value has no group: its loads run over its own shape, and any kernel can compute it.
+    A bound value depends on a group's anchor. Its loads run over the group's shape, and `place`
+    says which point of `space` gives each of its elements; every point gives just one.
+    """
+
+    term: Term
+    shape: Shape
+    calls: frozenset[Call] = frozenset()
+    after: int = -1  # the last group whose stores it loads
+    group: Group | None = None
+    place: Access = row_major(())
+    space: Shape = ()  # the group's shape, or that of its reduced results
+
+    @property
+    def order(self) -> Order:
+        """This value's axes in the order in which they tile the space."""
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.place.strides[axis]))
+
+    def to_group(self, access: Access) -> Access | None:
+        """An access over this value's shape as one over the group's, if strides can say it."""
+        order = self.order
+        shape = tuple([self.shape[axis] for axis in order])
+        strides = restride(shape, tuple([access.strides[axis] for axis in order]), self.space)
+        return None if strides is None else tidy(access.moved(strides), self.space)
+
+    def from_group(self, access: Access) -> Access | None:
+        order = self.order
+        strides = restride(self.space, access.strides, tuple([self.shape[axis] for axis in order]))
+        if strides is None:
+            return None
+        return tidy(access.moved([strides[order.index(a)] for a in range(len(order))]), self.shape)

@@ -1,0 +1,226 @@
+"""What engines see: a kernel's work as sizes, strides and a scalar program. No size is zero."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from fuseplan.dtypes import DType
+from fuseplan.graph.windows import Window
+from fuseplan.layout import Shape, Strides, alignment_of, collapse
+
+POSITION = -1  # in place of a buffer: an element's value is its own offset
+
+
+class Access(NamedTuple):
+    """Where each element of an iteration space lies in a buffer."""
+
+    buffer: int
+    dtype: DType
+    offset: int
+    strides: Strides
+    base_alignment: int = 16  # bytes, of the buffer's start
+
+    def moved(self, strides: Sequence[int], by: int = 0) -> Access:
+        return Access(self.buffer, self.dtype, self.offset + by, tuple(strides), self[4])
+
+    def run_alignment(self, axis: int) -> int:
+        """The alignment in bytes of each contiguous run along an axis; 0 if it has gaps."""
+        if self.strides[axis] != 1 or self.buffer == POSITION:
+            return 0
+        others = list(self.strides)
+        del others[axis]
+        return alignment_of(self.base_alignment, math.gcd(self.offset, *others) * self.dtype.size)
+
+
+class Instruction(NamedTuple):
+    """One step of a program. `args` are the numbers of earlier instructions.
+
+    `op` names a pointwise op, whose operands are converted to `operand_types`, or is one of:
+    "load" or "scalar" (`value` numbers it), "number" (`value` is its repr), "accumulator" (a
+    contraction's sum) and "reduce" (`value` names the combiner).
+    """
+
+    op: str
+    dtype: DType
+    args: tuple[int, ...] = ()
+    value: Any = None  # for a pointwise op, its attributes as (name, value) pairs
+    operand_types: tuple[DType, ...] = ()
+
+
+class Program(NamedTuple):
+    """What to compute for one element. It holds no size or address, so binaries key on it."""
+
+    instructions: tuple[Instruction, ...]
+    results: tuple[int, ...]  # the instruction that each output stores
+    rough: bool = False  # every output is a 16-bit float, so cheap approximations cannot show
+
+
+class Body(NamedTuple):
+    """A program with the memory that it reads and writes."""
+
+    program: Program
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    scalars: tuple[int, ...] = ()  # slots, numbered along with the buffers
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return self.inputs + self.outputs
+
+    def with_accesses(self, accesses: Sequence[Access]) -> Body:
+        count = len(self.inputs)
+        return Body(self.program, tuple(accesses[:count]), tuple(accesses[count:]), self.scalars)
+
+    def remap(self, move: Callable[[Access], Access]) -> Body:
+        return self.with_accesses([move(access) for access in self.accesses])
+
+    def traffic(self, shape: Shape) -> int:
+        """The bytes that it reads and writes over this space."""
+        return sum(distinct_bytes(access, shape) for access in self.accesses)
+
+
+def distinct_bytes(access: Access, shape: Shape) -> int:
+    if access.buffer == POSITION:
+        return 0
+    sizes = (size for size, stride in zip(shape, access.strides, strict=True) if stride)
+    return math.prod(sizes) * access.dtype.size
+
+
+def regroup(
+    shape: Shape, accesses: Sequence[Access], *parts: Sequence[int]
+) -> tuple[list[Shape], list[Access]]:
+    """Rearrange a space into these lists of axes, and collapse each list as far as it goes."""
+    shapes = []
+    strides: list[Strides] = [() for _ in accesses]
+    for axes in parts:
+        views = [tuple([access.strides[axis] for axis in axes]) for access in accesses]
+        sizes, merged = collapse(tuple([shape[axis] for axis in axes]), views)
+        shapes.append(sizes)
+        strides = [old + new for old, new in zip(strides, merged, strict=True)]
+    return shapes, [access.moved(new) for access, new in zip(accesses, strides, strict=True)]
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """The body at each point of `shape`. The first output is densest along the last axis."""
+
+    shape: Shape
+    body: Body
+
+    def with_runs_beside_last(self) -> tuple[Pointwise, bool]:
+        """If an input runs along another axis than the output, make that axis the last but one."""
+        strided = (x for x in self.body.inputs if x.buffer != POSITION and abs(x.strides[-1]) > 1)
+        run = next((x.strides.index(1) for x in strided if 1 in x.strides), None)
+        if run is None:
+            return self, False
+        last = len(self.shape) - 1
+        order = [*(axis for axis in range(last) if axis != run), run, last]
+        body = self.body.remap(lambda x: x.moved([x.strides[axis] for axis in order]))
+        return Pointwise(tuple(self.shape[axis] for axis in order), body), True
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Strides run over `kept + reduced`; the program's "reduce" steps fold the reduced axes.
+
+    An access whose reduced strides are all 0 has one element a row. Both shapes have at least
+    one axis, and the largest input is densest along the last axis of one of them.
+    """
+
+    kept: Shape
+    reduced: Shape
+    body: Body
+    along_rows: bool  # that densest axis is a reduced one
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.kept)
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.reduced)
+
+
+@dataclass(frozen=True)
+class Windowed:
+    """The body at each point of `shape`; the program's "reduce" steps fold a window's taps.
+
+    `windows[i]` slides along axis `axes[i]`. Strides run over `shape`, then the coordinate that
+    a tap reads on each window, then the tap's own number on each window. Taps in the padding
+    are skipped. If `transposed`, the points are elements, and taps read the positions that
+    cover them.
+    """
+
+    shape: Shape
+    axes: tuple[int, ...]
+    windows: tuple[Window, ...]
+    transposed: bool
+    body: Body
+
+    @property
+    def source_sizes(self) -> Shape:
+        return tuple(w.count if self.transposed else w.size for w in self.windows)
+
+    @property
+    def space(self) -> Shape:
+        return self.shape + self.source_sizes + tuple(w.taps for w in self.windows)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Matmul and every convolution: a sum over taps and channels of a times b.
+
+    Strides of `a` run over (batch..., image, spatial..., channel); of `b`, over (batch...,
+    column, taps..., channel); and of the body, over (batch..., image, positions..., column).
+    A matmul has no windows: its rows are the images. A convolution's groups are its batch.
+    """
+
+    batch: Shape
+    images: int
+    columns: int
+    channels: int
+    windows: tuple[Window, ...]
+    a: Access
+    b: Access
+    body: Body
+
+    @property
+    def rows(self) -> int:
+        return self.images * math.prod(window.count for window in self.windows)
+
+    @property
+    def taps(self) -> int:
+        return math.prod(window.taps for window in self.windows)
+
+    @property
+    def depth(self) -> int:
+        return self.taps * self.channels
+
+    @property
+    def shape(self) -> Shape:
+        return (*self.batch, self.images, *(w.count for w in self.windows), self.columns)
+
+    @property
+    def accumulator(self) -> DType:
+        return self.a.dtype.compute
+
+    def operand(self, name: str) -> tuple[Access, Shape]:
+        """Operand "a" or "b", with the sizes that its strides run over."""
+        if name == "a":
+            sizes = (self.images, *(window.size for window in self.windows))
+            return self.a, (*self.batch, *sizes, self.channels)
+        sizes = (self.columns, *(window.taps for window in self.windows))
+        return self.b, (*self.batch, *sizes, self.channels)
+
+    def with_operand(self, name: str, access: Access) -> Contraction:
+        return replace(self, a=access) if name == "a" else replace(self, b=access)
+
+    def traffic(self) -> int:
+        operands = sum(distinct_bytes(*self.operand(name)) for name in "ab")
+        return operands + self.body.traffic(self.shape)
+
+
+Problem = Pointwise | Reduction | Windowed | Contraction

@@ -1,0 +1,114 @@
+"""Other ways to state a problem, which engines may choose: in two stages, or as a window."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fuseplan.fusion import describe
+from fuseplan.fusion.problems import Access, Body, Contraction, Reduction, Windowed
+from fuseplan.fusion.terms import Term, Terms, body_of, stores_of, tidy
+from fuseplan.layout import dense_strides, round_up
+
+
+class Stages(NamedTuple):
+    """Each piece of a long sum stores its own result; a reduction then joins them in order."""
+
+    first: Body  # its strides have one more axis, the pieces, in front
+    second: Reduction
+    workspace: int
+
+
+def _behind(body: Body, axes: int = 1) -> Body:
+    return body.remap(lambda access: access.moved((0,) * axes + access.strides))
+
+
+def _with_accumulator(body: Body, terms: Terms, total: Term) -> Body:
+    return body_of(stores_of(body, terms, lambda t: total if t.op == "accumulator" else t))
+
+
+def split_contraction(
+    problem: Contraction, pieces: int, workspace: int, order: Sequence[int] | None = None
+) -> Stages:
+    """`order` lays out each piece's partial sums, by the axes of the problem's shape."""
+    terms, dtype = Terms(), problem.accumulator
+    shape = (pieces, *problem.shape)
+    layout = None if order is None else (0, *(axis + 1 for axis in order))
+    partial = tidy(Access(workspace, dtype, 0, dense_strides(shape, layout)), shape)
+    first = body_of([(terms.make("accumulator", dtype), partial)])
+    total = terms.make("reduce", dtype, (terms.load(partial),), "sum")
+    second = describe.reduction(shape, (0,), _with_accumulator(_behind(problem.body), terms, total))
+    return Stages(first, second, math.prod(shape) * dtype.size)
+
+
+def split_reduction(problem: Reduction, pieces: int, workspace: int) -> Stages:
+    """For a problem whose reductions do not depend on one another."""
+    terms = Terms()
+    kept, rank = (pieces, *problem.kept), len(problem.kept) + 1
+    # Pieces lie side by side when the rows are few, so that the second stage reads runs too.
+    order = (*range(1, rank), 0) if problem.along_rows else None
+    strides = dense_strides(kept, order) + (0,) * len(problem.reduced)
+    partials: list[tuple[Term, Access]] = []
+    size = 0
+
+    def partial(term: Term) -> Term:
+        nonlocal size
+        dtype = term.dtype.compute
+        access = Access(workspace, dtype, size // dtype.size, strides)
+        size += round_up(math.prod(kept) * dtype.size, 16)
+        partials.append((term, access))
+        return terms.load(access)
+
+    def join(term: Term) -> Term:
+        if term.op != "reduce":
+            return term
+        states = [term]
+        if len(term.args) == 2:  # a position travels with the value that it belongs to
+            value = term.args[0]
+            states.insert(0, terms.make("reduce", value.dtype, (value,), term.value[3:]))
+        return terms.make("reduce", term.dtype, tuple(map(partial, states)), term.value)
+
+    stores = stores_of(_behind(problem.body), terms, join)
+    first = body_of(partials + [(term, to) for term, to in stores if any(to.strides[rank:])])
+    second = body_of([(term, to) for term, to in stores if not any(to.strides[rank:])])
+    second = second.remap(lambda access: access.moved(access.strides[:rank]))
+    return Stages(first, describe.reduction(kept, (0,), second), size)
+
+
+def as_windowed(problem: Contraction, body: Body) -> Windowed:
+    """A convolution as a fold over taps alone, with each channel a point of its own.
+
+    The body's strides run over the channels, then over the problem's shape.
+    """
+    terms, dtype = Terms(), problem.accumulator
+    rank, count = len(problem.batch), len(problem.windows)
+    still = (0,) * count
+    *batch, image = problem.a.strides[: rank + 1]
+    *spatial, channel = problem.a.strides[rank + 1 :]
+    a = problem.a.moved([channel, *batch, image, *still, 0, *spatial])
+    *batch, column = problem.b.strides[: rank + 1]
+    *taps, channel = problem.b.strides[rank + 1 :]
+    b = problem.b.moved([channel, *batch, 0, *still, column, *still, *taps])
+
+    product = terms.make("multiply", dtype, (terms.load(a), terms.load(b)), (), (dtype, dtype))
+    total = terms.make("reduce", dtype, (product,), "sum")
+    sliding = dict(enumerate(problem.windows, rank + 2))
+    shape = (problem.channels, *problem.shape)
+    return describe.windowed(shape, sliding, False, _with_accumulator(body, terms, total))
+
+
+class Depthwise(NamedTuple):
+    window: Windowed
+    then: Stages | None  # a filter gradient still has to sum over the images
+
+
+def depthwise(problem: Contraction, workspace: int) -> Depthwise | None:
+    """A convolution with one channel a group, or its filter gradient, for the window engines."""
+    if not problem.windows or problem.columns > 4:
+        return None
+    if problem.channels == 1:
+        return Depthwise(as_windowed(problem, _behind(problem.body)), None)
+    if problem.images > 1 or not problem.batch:
+        return None
+    order = describe.outermost_first(range(len(problem.shape)), problem.a)
+    stages = split_contraction(problem, problem.channels, workspace, order)
+    return Depthwise(as_windowed(problem, stages.first), stages)

@@ -1,0 +1,112 @@
+"""Terms: the expression that gives one element of a tensor, down to strided loads."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fuseplan.dtypes import DType
+from fuseplan.fusion.problems import Access, Body, Instruction, Program
+from fuseplan.layout import Shape
+
+
+@dataclass(eq=False, slots=True)
+class Term:
+    """As `Instruction`, but `value` is a load's `Access` or a scalar's slot."""
+
+    op: str
+    dtype: DType
+    args: tuple["Term", ...]
+    value: Any
+    operand_types: tuple[DType, ...]
+
+
+def walk(roots: Iterable[Term]) -> list[Term]:
+    """Each distinct term under these roots, operands first."""
+    done: dict[Term, None] = {}
+    pending = list(roots)[::-1]
+    while pending:
+        missing = [arg for arg in pending[-1].args if arg not in done]
+        if missing:
+            pending.extend(reversed(missing))
+        else:
+            done[pending.pop()] = None
+    return list(done)
+
+
+def tidy(access: Access, shape: Shape) -> Access:
+    """With stride 0 on axes of size 1, so that equal accesses compare equal."""
+    if 1 not in shape:
+        return access
+    pairs = zip(shape, access.strides, strict=True)
+    return access.moved([0 if size == 1 else stride for size, stride in pairs])
+
+
+class Terms:
+    """Makes each distinct term once, so that a shared subexpression is computed once."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[Any, ...], Term] = {}
+
+    def make(
+        self,
+        op: str,
+        dtype: DType,
+        args: tuple[Term, ...] = (),
+        value: Any = None,
+        operand_types: tuple[DType, ...] = (),
+    ) -> Term:
+        key = (op, dtype, args, value, operand_types)
+        if key not in self._known:
+            self._known[key] = Term(*key)
+        return self._known[key]
+
+    def number(self, value: float, dtype: DType) -> Term:
+        # The repr keeps every digit, and tells -0.0 from 0.0.
+        return self.make("number", dtype, value=repr(value))
+
+    def load(self, access: Access) -> Term:
+        return self.make("load", access.dtype, value=access)
+
+    def move(self, root: Term, move: Callable[[Access], Access | None]) -> Term | None:
+        """The term with each load moved, or None if one of them cannot be."""
+        moved: dict[Term, Term] = {}
+        for term in walk([root]):
+            value = term.value
+            if term.op == "load" and (value := move(value)) is None:
+                return None
+            args = tuple([moved[arg] for arg in term.args])
+            moved[term] = self.make(term.op, term.dtype, args, value, term.operand_types)
+        return moved[root]
+
+
+def body_of(stores: list[tuple[Term, Access]]) -> Body:
+    """Number the terms, and part the program from the memory that it works on."""
+    numbers: dict[Term, int] = {}
+    instructions = []
+    listed: dict[str, list[Any]] = {"load": [], "scalar": []}
+    for term in walk(term for term, _ in stores):
+        value = term.value
+        if term.op in listed:
+            value = len(listed[term.op])
+            listed[term.op].append(term.value)
+        numbers[term] = len(instructions)
+        args = tuple([numbers[arg] for arg in term.args])
+        instructions.append(Instruction(term.op, term.dtype, args, value, term.operand_types))
+
+    outputs = tuple(access for _, access in stores)
+    rough = all(access.dtype.is_half for access in outputs)
+    program = Program(tuple(instructions), tuple(numbers[term] for term, _ in stores), rough)
+    return Body(program, tuple(listed["load"]), outputs, tuple(listed["scalar"]))
+
+
+def stores_of(
+    body: Body, terms: Terms, replace: Callable[[Term], Term] = lambda term: term
+) -> list[tuple[Term, Access]]:
+    """The inverse of `body_of`. Each term passes through `replace` before its users are made."""
+    made: list[Term] = []
+    listed = {"load": body.inputs, "scalar": body.scalars}
+    for step in body.program.instructions:
+        value = listed[step.op][step.value] if step.op in listed else step.value
+        args = tuple(made[arg] for arg in step.args)
+        made.append(replace(terms.make(step.op, step.dtype, args, value, step.operand_types)))
+    return [(made[result], to) for result, to in zip(body.program.results, body.outputs, strict=True)]

@@ -1,0 +1,84 @@
+"""The result of fusion, as planning sees it."""
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from fuseplan.fusion import describe
+from fuseplan.fusion.contractions import contractions
+from fuseplan.fusion.fuser import Fuser
+from fuseplan.fusion.groups import Group
+from fuseplan.fusion.problems import Access, Problem
+from fuseplan.fusion.terms import body_of
+from fuseplan.graph.graph import Graph
+from fuseplan.graph.node import Kind
+
+
+class Task(NamedTuple):
+    """One fused group."""
+
+    nodes: tuple[str, ...]
+    reason: str  # why it is not part of an earlier one
+    problems: list[Problem]  # one launch each; more than one only for a strided data gradient
+    reads: dict[int, list[Access]]  # by buffer
+    writes: frozenset[int]
+
+
+class Work(NamedTuple):
+    tasks: list[Task]  # in running order
+    temporaries: dict[int, int]  # bytes, by buffer
+    in_place: frozenset[tuple[int, int]]  # the (input, output) slots that may be one array
+
+
+def split(graph: Graph) -> Work:
+    schedule = Fuser(graph).run()
+    groups = schedule.live_groups()
+    numbers = {group.index: number for number, group in enumerate(groups)}
+    names = graph.call_names()
+    tasks = []
+    for group in groups:
+        reads = defaultdict(list)
+        for access in group.reads():
+            reads[access.buffer].append(access)
+        writes = frozenset(access.buffer for _, access in group.stores)
+        nodes = tuple(names[call] for call in sorted(group.calls, key=lambda call: call.serial))
+        reason = _reason(group, numbers.get(group.after))
+        tasks.append(Task(nodes or ("copy",), reason, _problems(group), dict(reads), writes))
+    return Work(tasks, schedule.temporaries, _in_place(graph, groups, tasks))
+
+
+def _reason(group: Group, after: int | None) -> str:
+    if group.kind is Kind.CONTRACTION:
+        return "a contraction begins a kernel, and reads both operands from memory"
+    if after is not None:
+        return f"it reads a result of kernel {after} in an order which that kernel cannot feed"
+    if group.kind is Kind.POINTWISE:
+        return "no earlier kernel sweeps the same shape and has room for it"
+    return f"no earlier kernel makes the same {group.kind.name.lower()}"
+
+
+def _problems(group: Group) -> list[Problem]:
+    body = body_of(group.stores)
+    if group.kind is Kind.CONTRACTION:
+        node, a, b = group.anchor
+        return contractions(node, a, b, body)
+    if group.kind is Kind.REDUCTION:
+        return [describe.reduction(group.shape, group.anchor, body)]
+    if group.kind is Kind.WINDOW:
+        sliding, transposed = group.anchor
+        return [describe.windowed(group.shape, sliding, transposed, body)]
+    return [describe.pointwise(group.shape, body)]
+
+
+def _in_place(graph: Graph, groups: list[Group], tasks: list[Task]) -> frozenset[tuple[int, int]]:
+    """An output may overwrite an input that its kernel is the last to read, element by element."""
+    last_reader = {buffer: task for task in tasks for buffer in task.reads}
+    writers = Counter(access.buffer for group in groups for _, access in group.stores)
+    inputs, outputs = len(graph.inputs), len(graph.inputs) + len(graph.outputs)
+    pairs = set()
+    for group, task in zip(groups, tasks, strict=True):
+        targets = [to for _, to in group.stores if to.buffer < outputs and writers[to.buffer] == 1]
+        for buffer, (load, *others) in task.reads.items():
+            if buffer < inputs and last_reader[buffer] is task and not others and load not in group.operands:
+                place = (load.offset, load.strides)
+                pairs.update((buffer, to.buffer) for to in targets if (to.offset, to.strides) == place)
+    return frozenset(pairs)
