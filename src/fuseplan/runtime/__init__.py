@@ -1,0 +1,1 @@
+"""The runtime: reads arrays, compiles and loads kernels, and launches steps. It knows no graph."""

@@ -1,0 +1,89 @@
+"""Finds an array's framework, and copies arrays to and from NumPy."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from fuseplan.errors import BindError
+from fuseplan.runtime.arrays.foreign import FOREIGN
+from fuseplan.runtime.arrays.form import Form, Framework
+from fuseplan.runtime.arrays.host import NUMPY, address_of, view_of
+from fuseplan.runtime.devices import CPU, Device
+
+_by_type: dict[type, Framework] = {np.ndarray: NUMPY}
+
+
+def framework_of(array: object) -> Framework | None:
+    """The adapter for an array; None for anything else."""
+    framework = _by_type.get(type(array)) or _find(array)
+    if framework not in (None, FOREIGN):  # a foreign object may have the protocol by itself
+        _by_type[type(array)] = framework
+    return framework
+
+
+def _find(array: object) -> Framework | None:
+    def is_a(module: str, kind: str) -> bool:
+        return isinstance(array, getattr(sys.modules.get(module), kind, ()))
+
+    if is_a("numpy.ma", "MaskedArray"):
+        raise BindError("a masked array would lose its mask. Pass array.filled(value).")
+    if isinstance(array, np.ndarray):
+        return NUMPY
+    if is_a("torch", "Tensor"):
+        from fuseplan.runtime.arrays.pytorch import PYTORCH
+
+        return PYTORCH
+    if is_a("cupy", "ndarray"):
+        from fuseplan.runtime.arrays.cupy_arrays import CUPY
+
+        return CUPY
+    if is_a("jax", "Array"):
+        from fuseplan.runtime.arrays.jax_arrays import JAX
+
+        return JAX
+    if hasattr(array, "__dlpack__") or hasattr(array, "__cuda_array_interface__"):
+        return FOREIGN
+    return None
+
+
+def read(name: str, array: object) -> tuple[int, Form]:
+    """An array's address and form. `name` is how an error refers to it."""
+    try:
+        framework = _by_type.get(type(array)) or framework_of(array)
+        if framework is None:
+            raise BindError(
+                f"it is a {type(array).__name__}. Pass an array: NumPy, PyTorch, CuPy, JAX, or"
+                " anything with DLPack or the CUDA array interface."
+            )
+        return framework.read(array)
+    except BindError as error:
+        raise BindError(f"{name!r}: {error}") from error.__cause__
+
+
+def to_numpy(name: str, array: object) -> np.ndarray[Any, Any]:
+    """Any array in NumPy. A host array is viewed, and a GPU array is copied."""
+    address, form = read(name, array)
+    if form.device == CPU:
+        return view_of(address, form, owner=array).view(form.dtype.numpy)
+    from fuseplan.runtime.cuda import driver
+
+    copy: np.ndarray[Any, Any]
+    copy, first = NUMPY.empty(form.shape, form.strides, form.dtype, CPU)
+    if copy.size:
+        driver.download(form.device.ordinal, first + form.low, address + form.low, form.high - form.low)
+    return copy
+
+
+def from_numpy(array: np.ndarray[Any, Any], device: Device) -> Any:
+    """The array on a device, with the same strides, and with no framework's help."""
+    if device == CPU:
+        return array
+    from fuseplan.runtime.cuda import driver
+
+    _, form = NUMPY.read(array)
+    copy, first = FOREIGN.empty(form.shape, form.strides, form.dtype, device)
+    if array.size:
+        source = address_of(array) + form.low
+        driver.upload(device.ordinal, first + form.low, source, form.high - form.low)
+    return copy

@@ -1,0 +1,49 @@
+"""CuPy arrays."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import cupy
+
+from fuseplan.dtypes import UINT8, DType
+from fuseplan.layout import Shape, Strides, reach
+from fuseplan.runtime.arrays.form import Form, Framework, make_form
+from fuseplan.runtime.devices import Device
+
+
+class CuPy(Framework):
+    name = "CuPy"
+
+    def read(self, array: Any) -> tuple[int, Form]:
+        data = array.data
+        device = Device("cuda", data.device_id)
+        return data.ptr, make_form(self, array.shape, array.strides, array.dtype, device, True, None, True)
+
+    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+        low, high = (offset * dtype.size for offset in reach(shape, strides))
+        lead = -low + low % 256
+        with cupy.cuda.Device(device.ordinal):
+            memory = cupy.cuda.alloc(lead + high)
+        first = memory + lead if lead else memory
+        steps = tuple(stride * dtype.size for stride in strides)
+        return cupy.ndarray(shape, dtype.numpy, first, steps), first.ptr
+
+    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:
+        if stream is None or stream == self.current_stream(device):
+            return self.empty((size,), (1,), UINT8, device)
+        # The pool reuses freed memory in the order of the stream that it was taken on.
+        with cupy.cuda.Device(device.ordinal), _wrapped(stream):
+            return self.empty((size,), (1,), UINT8, device)
+
+    def current_stream(self, device: Device) -> int:
+        stream: int = cupy.cuda.get_current_stream(device.ordinal).ptr
+        return stream
+
+
+def _wrapped(stream: int) -> Any:
+    if hasattr(cupy.cuda.Stream, "from_external"):  # since CuPy 14
+        return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
+    return cupy.cuda.ExternalStream(stream)
+
+
+CUPY = CuPy()

@@ -1,0 +1,65 @@
+"""The structures inside a DLPack capsule."""
+
+import ctypes
+from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from fuseplan.dtypes import BFLOAT16, BOOL, UINT8, DType
+
+HOST_DEVICES = (1, 3)  # plain and pinned memory
+CUDA_DEVICES = (2, 13)  # plain and managed memory
+TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+READ_ONLY, COPIED = 1, 2
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+class Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", c_uint32 * 2),
+        ("context", c_void_p),
+        ("deleter", c_void_p),
+        ("flags", c_uint64),
+        ("tensor", Tensor),
+    )
+
+
+_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_pointer_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def contents(capsule: Any) -> tuple[Tensor, int]:
+    """The tensor and its flags. The capsule stays unconsumed, so it frees them itself."""
+    name = _name_of(capsule)
+    address = _pointer_in(capsule, name)
+    if name == b"dltensor":
+        return Tensor.from_address(address), 0
+    versioned = Versioned.from_address(address)
+    return versioned.tensor, versioned.flags
+
+
+def type_name(tensor: Tensor) -> str:
+    kind = TYPE_CODES.get(tensor.code, f"DLPack type {tensor.code} of width ")
+    name = kind if kind == "bool" else f"{kind}{tensor.bits}"
+    return name if tensor.lanes == 1 else f"{name}x{tensor.lanes}"
+
+
+def type_code(dtype: DType) -> int:
+    return {BOOL: 6, UINT8: 1, BFLOAT16: 4}.get(dtype, 2 if dtype.is_float else 0)

@@ -1,0 +1,131 @@
+"""Any array with DLPack or the CUDA array interface, and the GPU array that we return for it."""
+
+from typing import Any
+
+from fuseplan.dtypes import BFLOAT16, DType, find_dtype
+from fuseplan.errors import BindError
+from fuseplan.layout import Shape, Strides, dense_strides
+from fuseplan.runtime import devices
+from fuseplan.runtime.arrays import dlpack
+from fuseplan.runtime.arrays.form import Form, Framework, make_form
+from fuseplan.runtime.arrays.host import NUMPY, view_of
+from fuseplan.runtime.devices import CPU, Device
+
+LEGACY_STREAM = 1
+
+
+class DeviceArray:
+    """A GPU result for a caller with no framework that we know. Hand it to any library through
+    DLPack or the CUDA array interface."""
+
+    def __init__(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> None:
+        from fuseplan.runtime.cuda import driver
+
+        self.shape, self.dtype = shape, dtype
+        self.form = make_form(FOREIGN, shape, strides, dtype, device, True, LEGACY_STREAM)
+        lead = -self.form.low + self.form.low % 256
+        self._memory = driver.Memory(device.ordinal, lead + self.form.high, LEGACY_STREAM)
+        self.address = self._memory.address + lead
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "data": (self.address, False),
+            "shape": self.shape,
+            "strides": tuple(stride * self.dtype.size for stride in self.form.strides),
+            "typestr": "<V2" if self.dtype is BFLOAT16 else self.dtype.numpy.str,
+            "stream": LEGACY_STREAM,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA_DEVICES[0], self.form.device.ordinal
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        from fuseplan.runtime.cuda import driver
+
+        if stream not in (None, -1):
+            driver.order(self.form.device.ordinal, LEGACY_STREAM, stream or 0)
+        # NumPy builds the capsule and its deleter, and never reads the memory.
+        capsule = view_of(self.address, self.form, owner=self).__dlpack__()
+        tensor, _ = dlpack.contents(capsule)
+        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        tensor.code = dlpack.type_code(self.dtype)
+        return capsule
+
+
+class Foreign(Framework):
+    """Kernels go on the default stream, after the work that each producer has queued."""
+
+    name = "DLPack"
+
+    def read(self, array: Any) -> tuple[int, Form]:
+        if isinstance(array, DeviceArray):
+            return array.address, array.form
+        if hasattr(array, "__dlpack__"):
+            return self._read_dlpack(array)
+        return self._read_interface(array.__cuda_array_interface__)
+
+    def _read_dlpack(self, array: Any) -> tuple[int, Form]:
+        try:
+            kind, ordinal = array.__dlpack_device__()
+            if kind not in dlpack.HOST_DEVICES + dlpack.CUDA_DEVICES:
+                raise BindError(f"it is on DLPack device type {kind}. Move it to CPU or CUDA.")
+            stream = LEGACY_STREAM if kind in dlpack.CUDA_DEVICES else None
+            try:
+                capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+            except TypeError:  # a producer from before DLPack 1.0
+                capsule = array.__dlpack__(stream=stream) if stream else array.__dlpack__()
+        except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+            raise BindError(f"it cannot be exported through DLPack: {error}") from error
+
+        tensor, flags = dlpack.contents(capsule)
+        if flags & dlpack.COPIED:
+            raise BindError("it exports only a copy of itself. Convert it to an array first.")
+        shape = tuple(tensor.shape[: tensor.ndim])
+        strides = dense_strides(shape)
+        if tensor.strides:
+            # Some producers divide a negative stride in bytes as if it had no sign.
+            size = max(tensor.bits // 8, 1)
+            signed = ((s * size + 2**63) % 2**64 - 2**63 for s in tensor.strides[: tensor.ndim])
+            strides = tuple(stride // size for stride in signed)
+        device = Device("cuda", ordinal) if stream else CPU
+        writable = not (flags & dlpack.READ_ONLY or self.is_immutable)
+        form = make_form(self, shape, strides, dlpack.type_name(tensor), device, writable, stream)
+        return (tensor.data or 0) + tensor.byte_offset, form
+
+    def _read_interface(self, interface: dict[str, Any]) -> tuple[int, Form]:
+        import numpy as np
+
+        if reason := devices.why_no_gpu():
+            raise BindError(f"it is a GPU array, but {reason}")
+        from fuseplan.runtime.cuda import driver
+
+        if interface.get("mask") is not None:
+            raise BindError("it is masked. Pass its data, with the masked elements filled.")
+        address, read_only = interface["data"]
+        shape, typestr = tuple(interface["shape"]), interface["typestr"]
+        dtype = BFLOAT16 if typestr[1:] == "V2" else np.dtype(typestr)
+        size = (find_dtype(dtype) or BFLOAT16).size
+        strides = interface.get("strides") or [stride * size for stride in dense_strides(shape)]
+        device = Device("cuda", driver.ordinal_of(address))
+        stream = interface.get("stream")
+        form = make_form(self, shape, tuple(strides), dtype, device, not read_only, stream, True)
+        return address, form
+
+    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+        if device == CPU:
+            return NUMPY.empty(shape, strides, dtype, device)
+        array = DeviceArray(shape, strides, dtype, device)
+        return array, array.address
+
+    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:
+        if device == CPU:
+            return NUMPY.workspace(size, device, stream)
+        from fuseplan.runtime.cuda import driver
+
+        memory = driver.Memory(device.ordinal, size, stream)
+        return memory, memory.address
+
+
+FOREIGN = Foreign()

@@ -1,0 +1,78 @@
+"""What an adapter says of an array, and what it must be able to do."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fuseplan.dtypes import UINT8, DType, find_dtype
+from fuseplan.errors import BindError
+from fuseplan.layout import Shape, Strides, reach
+from fuseplan.runtime.devices import Device
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Form:
+    """All about an array but its address. Equal forms are usually one object, so that a check
+    once passed can be remembered by identity."""
+
+    framework: "Framework"
+    shape: Shape
+    strides: Strides
+    dtype: DType
+    device: Device
+    writable: bool
+    stream: int | None  # where its producer's work is queued, if the framework has no current one
+    low: int  # bytes from the address to the lowest element
+    high: int  # and to just past the highest
+
+
+@functools.lru_cache(4096)
+def make_form(
+    framework: "Framework",
+    shape: Sequence[int],
+    strides: Strides,
+    dtype: Any,
+    device: Device,
+    writable: bool = True,
+    stream: int | None = None,
+    in_bytes: bool = False,
+) -> Form:
+    known = find_dtype(dtype)
+    if known is None:
+        raise BindError(f"its dtype is {dtype}. Convert it to one of: {', '.join(DType)}.")
+    shape = tuple(shape)
+    if in_bytes:
+        if any(stride % known.size for size, stride in zip(shape, strides, strict=True) if size > 1):
+            raise BindError(f"its byte strides {strides} split {known} elements. Pass a copy.")
+        strides = tuple(stride // known.size for stride in strides)
+    low, high = (offset * known.size for offset in reach(shape, strides))
+    return Form(framework, shape, strides, known, device, writable, stream, low, high)
+
+
+class Framework(ABC):
+    """An adapter. Results are of the kind of the call's first array."""
+
+    name: str
+    is_immutable = False
+
+    @abstractmethod
+    def read(self, array: Any) -> tuple[int, Form]:
+        """The address of the first element, and the form."""
+
+    @abstractmethod
+    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+        """A new array for the current stream, and its address."""
+
+    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:
+        """Memory that stays valid, in this stream's order, while its owner lives. With no
+        stream, it may be used on any."""
+        return self.empty((size,), (1,), UINT8, device)
+
+    def current_stream(self, device: Device) -> int:
+        return 0
+
+    def finish(self, results: list[Any], device: Device, used: Any) -> list[Any]:
+        """The arrays from `empty` as the caller gets them, once their kernels are launched."""
+        return results

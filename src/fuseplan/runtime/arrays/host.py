@@ -1,0 +1,56 @@
+"""NumPy arrays."""
+
+import ctypes
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from fuseplan.dtypes import DType
+from fuseplan.layout import Shape, Strides, reach
+from fuseplan.runtime.arrays.form import Form, Framework, make_form
+from fuseplan.runtime.devices import CPU, Device
+
+CACHE_LINE = 64
+
+# An array's data pointer follows the object header; NumPy's C API fixes that. Reading it there
+# is five times as fast as `array.ctypes.data`.
+_DATA_FIELD = object.__basicsize__
+_pointer_at = ctypes.c_size_t.from_address
+
+
+def address_of(array: np.ndarray[Any, Any]) -> int:
+    return _pointer_at(id(array) + _DATA_FIELD).value
+
+
+class NumPy(Framework):
+    name = "NumPy"
+
+    def read(self, array: Any) -> tuple[int, Form]:
+        writable = array.flags.writeable
+        form = make_form(self, array.shape, array.strides, array.dtype, CPU, writable, None, True)
+        return address_of(array), form
+
+    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+        low, high = reach(shape, strides)
+        memory = np.empty((high - low) * dtype.size + CACHE_LINE, np.uint8)
+        base = address_of(memory)
+        start = -low * dtype.size
+        start += -(base + start) % CACHE_LINE
+        steps = [stride * dtype.size for stride in strides]
+        return np.ndarray(shape, dtype.numpy, memory, start, steps), base + start
+
+
+NUMPY = NumPy()
+
+
+def view_of(address: int, form: Form, owner: Any = None) -> np.ndarray[Any, Any]:
+    """A NumPy array over this memory, with unsigned elements of the right size."""
+    interface = {
+        "version": 3,
+        "data": (address or CACHE_LINE, False),  # an empty array may have no address
+        "shape": form.shape,
+        "strides": tuple(stride * form.dtype.size for stride in form.strides),
+        "typestr": f"u{form.dtype.size}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))

@@ -1,0 +1,82 @@
+"""JAX arrays. They are immutable, so results are written first and imported afterwards."""
+
+from collections import deque
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from fuseplan.dtypes import DType
+from fuseplan.errors import BindError
+from fuseplan.layout import Shape, Strides, is_dense
+from fuseplan.runtime.arrays.foreign import LEGACY_STREAM, Foreign
+from fuseplan.runtime.arrays.form import Form
+from fuseplan.runtime.arrays.host import NUMPY
+from fuseplan.runtime.devices import CPU, Device
+from fuseplan.runtime.locks import state_lock
+
+
+class Result:
+    """JAX's own memory, which our kernels fill. Importing it makes JAX wait for them."""
+
+    def __init__(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> None:
+        self._ordinal = device.ordinal
+        self._order = sorted(range(len(shape)), key=lambda axis: (-strides[axis], -shape[axis]))
+        if not is_dense(shape, strides):
+            raise BindError(f"JAX holds only compact arrays, not strides {strides} of {shape}.")
+        stored = [shape[axis] for axis in self._order]
+        gpus = [gpu for gpu in jax.local_devices(backend="cuda") if gpu.local_hardware_id == device.ordinal]
+        self.memory = jnp.zeros(stored, dtype.numpy, device=gpus[0])
+
+    def __dlpack_device__(self) -> Any:
+        return self.memory.__dlpack_device__()
+
+    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+        from fuseplan.runtime.cuda import driver
+
+        driver.order(self._ordinal, LEGACY_STREAM, stream or 0)
+        return self.memory.__dlpack__(stream=LEGACY_STREAM)
+
+    def imported(self) -> Any:
+        array = jax.dlpack.from_dlpack(self)
+        back = [self._order.index(axis) for axis in range(array.ndim)]
+        return array if back == sorted(back) else array.transpose(back)
+
+
+class Jax(Foreign):
+    name = "JAX"
+    is_immutable = True
+
+    def __init__(self) -> None:
+        # JAX would reuse an input's memory without regard to our stream, so we hold on to it.
+        self._in_use: deque[tuple[Any, Any]] = deque()
+
+    def read(self, array: Any) -> tuple[int, Form]:
+        if isinstance(array, jax.core.Tracer):
+            raise BindError("it is a JAX tracer. Call fuseplan outside jit, grad and vmap.")
+        return super().read(array)
+
+    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+        if dtype.bits == 64 and not jax.config.jax_enable_x64:
+            raise BindError(
+                f"a result is {dtype}, which JAX would silently narrow. Cast it to 32 bits, or"
+                " call jax.config.update('jax_enable_x64', True)."
+            )
+        if device == CPU:
+            return NUMPY.empty(shape, strides, dtype, device)
+        result = Result(shape, strides, dtype, device)
+        return result, self.read(result.memory)[0]
+
+    def finish(self, results: list[Any], device: Device, used: Any) -> list[Any]:
+        if device == CPU:
+            return [jax.device_put(result, jax.devices("cpu")[0]) for result in results]
+        from fuseplan.runtime.cuda import driver
+
+        with state_lock:
+            while self._in_use and self._in_use[0][0].is_reached():
+                self._in_use.popleft()
+            self._in_use.append((driver.Event(device.ordinal).record(LEGACY_STREAM), (used, results)))
+        return [result.imported() for result in results]
+
+
+JAX = Jax()

@@ -1,0 +1,171 @@
+"""Checks a call's arrays and numbers against a plan, before anything is written."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuseplan.dtypes import BOOL, DType
+from fuseplan.errors import BindError, suggest
+from fuseplan.layout import Shape, Strides, alignment_of, dense_strides, same_elements
+from fuseplan.runtime.arrays import adapters
+from fuseplan.runtime.arrays.form import Form
+from fuseplan.runtime.arrays.host import view_of
+from fuseplan.runtime.devices import Device
+
+OVERLAP_EFFORT = 100_000  # steps that NumPy may spend on proving interleaved arrays disjoint
+
+_pack_float, _unpack_word = struct.Struct("d").pack, struct.Struct("Q").unpack
+
+Seen = tuple[int, Form]  # an array's address and form
+
+
+class Parameter(NamedTuple):
+    """An array that a plan expects."""
+
+    name: str
+    shape: Shape
+    strides: Strides
+    dtype: DType
+    alignment: int
+    is_output: bool = False
+
+
+class Signature(NamedTuple):
+    """What a plan takes. Slots are numbered: inputs, outputs, scalars, then the workspace."""
+
+    inputs: tuple[Parameter, ...]
+    outputs: tuple[Parameter, ...]
+    scalars: tuple[tuple[str, DType], ...]
+    in_place: frozenset[tuple[int, int]]  # the (input, output) slots that may be one array
+
+
+def check_names(given: Any, expected: Sequence[str]) -> None:
+    if not isinstance(given, Mapping):
+        raise BindError(f"pass arrays by name, as in {{'x': x}}; got a {type(given).__name__}.")
+    for name in given:
+        if name not in expected:
+            raise BindError(f"{name!r} is not among the names that this call takes. {suggest(name, expected)}")
+    missing = [name for name in expected if name not in given]
+    if missing:
+        raise BindError(f"missing {', '.join(map(repr, missing))}; this call takes {list(expected)}.")
+
+
+def check_contents(parameter: Parameter, form: Form) -> None:
+    name = parameter.name
+    if form.dtype is not parameter.dtype:
+        raise BindError(
+            f"{name!r} is {form.dtype}, but the graph declares {parameter.dtype}."
+            " Convert the array, or declare that type."
+        )
+    if form.shape != parameter.shape:
+        raise BindError(
+            f"{name!r} has shape {form.shape}, but the graph declares {parameter.shape}."
+            " Build for that shape, or use @fuse, which adapts to each call."
+        )
+
+
+def check_form(parameter: Parameter, form: Form, device: Device) -> None:
+    name = parameter.name
+    if form.device != device:
+        raise BindError(
+            f"{name!r} is on {form.device}, but the plan runs on {device}."
+            f" Move the array, or build for '{form.device}'."
+        )
+    check_contents(parameter, form)
+    if parameter.is_output and not form.writable:
+        why = "JAX arrays are immutable" if form.framework.is_immutable else "it is read-only"
+        raise BindError(f"{name!r} cannot be an output: {why}. Let the call allocate its results.")
+    if not same_elements(form.shape, form.strides, parameter.strides):
+        raise BindError(
+            f"{name!r} has strides {form.strides}, but the plan was built for {parameter.strides}"
+            " (in elements). Declare the array's strides or layout, or pass a copy that has these."
+        )
+
+
+def misaligned(parameter: Parameter, address: int) -> BindError:
+    return BindError(
+        f"{parameter.name!r} starts at an address aligned to {alignment_of(address)} bytes, but the"
+        f" plan was built for {parameter.alignment}. Declare a smaller alignment, or pass a copy."
+    )
+
+
+def scalar_word(name: str, dtype: DType, value: Any) -> int:
+    """A number's 64 bits: a float as a double, anything else as an integer."""
+    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.shape):
+        value = value.item()
+    if not isinstance(value, int | float):
+        raise BindError(f"{name!r} is a scalar and takes a number, got {type(value).__name__}.")
+    if dtype.is_float:
+        if isinstance(value, int) and value.bit_length() > 1023:
+            raise BindError(f"{name!r} is too large for a float.")
+        word: int = _unpack_word(_pack_float(value))[0]
+        return word
+    low, high = (0, 1) if dtype is BOOL else dtype.limits
+    if not (low <= value <= high and value == int(value)):
+        raise BindError(f"{name!r} is declared {dtype}, which cannot hold {value!r}.")
+    return int(value)
+
+
+def check_overlap(signature: Signature, seen: Sequence[Seen]) -> None:
+    """No output may share memory with another array, unless the plan allows that pair."""
+    for target in range(len(signature.inputs), len(seen)):
+        address, form = seen[target]
+        low, high = address + form.low, address + form.high
+        for slot in range(target):
+            other, other_form = seen[slot]
+            if other + other_form.low < high and low < other + other_form.high:
+                _check_pair(signature, slot, target, seen[slot], seen[target])
+
+
+def _check_pair(signature: Signature, slot: int, target: int, a: Seen, b: Seen) -> None:
+    if a[0] == b[0] and a[1].dtype.size == b[1].dtype.size and (slot, target) in signature.in_place:
+        return
+    try:
+        if not np.shares_memory(view_of(*a), view_of(*b), max_work=OVERLAP_EFFORT):
+            return
+    except np.exceptions.TooHardError:
+        pass
+    parameters = signature.inputs + signature.outputs
+    raise BindError(
+        f"the output {parameters[target].name!r} overlaps {parameters[slot].name!r}. An output may"
+        " only be the very array that its own kernel reads element by element. Pass a separate one."
+    )
+
+
+def check_workspace(
+    workspace: Any, size: int, device: Device, signature: Signature, seen: Sequence[Seen]
+) -> int:
+    """The address of a caller's workspace."""
+    address, form = adapters.read("workspace", workspace)
+    if not size:
+        return address
+    remedy = f"Pass {size} contiguous, writable bytes on {device}, aligned to 16; or None."
+    if form.device != device:
+        raise BindError(f"the workspace is on {form.device}. {remedy}")
+    if not form.writable or not same_elements(form.shape, form.strides, dense_strides(form.shape)):
+        raise BindError(f"the workspace is read-only or has gaps. {remedy}")
+    if form.high < size or address % 16:
+        raise BindError(
+            f"the workspace has {form.high} bytes, aligned to {alignment_of(address)}. {remedy}"
+        )
+    for parameter, (other, its) in zip(signature.inputs + signature.outputs, seen, strict=True):
+        if its.high and other + its.low < address + size and address < other + its.high:
+            raise BindError(f"the workspace overlaps {parameter.name!r}. Give it its own memory.")
+    return address
+
+
+def stream_handle(stream: Any) -> int:
+    """A raw handle, from any framework's stream."""
+    if type(stream) is int and stream >= 0:
+        return stream
+    if hasattr(stream, "__cuda_stream__"):
+        described = stream.__cuda_stream__
+        return int((described() if callable(described) else described)[1])
+    for name in ("cuda_stream", "ptr"):
+        if hasattr(stream, name):
+            return int(getattr(stream, name))
+    if type(stream).__name__ in ("CUstream", "cudaStream_t"):
+        return int(stream)
+    raise BindError(f"stream must be a CUDA stream or its handle, got {stream!r}.")

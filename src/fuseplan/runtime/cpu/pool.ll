@@ -1,0 +1,197 @@
+; The thread pool. A kernel is void(ptr arguments, i64 task, ptr scratch).
+;
+; A caller publishes a job by setting `left`, and everyone claims tasks by counting it down. So
+; the caller never waits for a worker that is asleep, only for tasks that have been started.
+; Hot counters have a cache line each. pool.py mirrors these layouts and defines @relax.
+
+%Job = type { ptr, ptr, i64 }                        ; kernel, arguments, tasks
+%Pool = type {
+  i64, [15 x i64],                                   ; 0: tasks left to claim
+  i64, [15 x i64],                                   ; 2: tasks not yet finished
+  %Job, i64,                                         ; 4: the job; 5: whether a caller holds the pool
+  i64, ptr                                           ; 6: the number of workers; 7: their array
+}
+%Worker = type { i64, ptr, ptr, ptr, [12 x i64] }    ; asleep, lock, scratch, its stand-in's scratch
+
+; CPython's own locks put a thread to sleep on every platform, and need no interpreter lock.
+declare i32 @PyThread_acquire_lock(ptr, i32)
+declare void @PyThread_release_lock(ptr)
+
+; Run tasks until none is left to claim.
+define internal void @drain(ptr %pool, ptr %scratch) nounwind {
+entry:
+  %unfinished = getelementptr %Pool, ptr %pool, i32 0, i32 2
+  %job_at = getelementptr %Pool, ptr %pool, i32 0, i32 4
+  br label %look
+look:
+  %left = load atomic i64, ptr %pool seq_cst, align 8
+  %none = icmp eq i64 %left, 0
+  br i1 %none, label %done, label %claim
+claim:
+  %fewer = sub i64 %left, 1
+  %attempt = cmpxchg ptr %pool, i64 %left, i64 %fewer seq_cst seq_cst
+  %won = extractvalue { i64, i1 } %attempt, 1
+  br i1 %won, label %work, label %look
+work:
+  ; The job is read only now: holding one of its tasks keeps it from being replaced.
+  %job = load %Job, ptr %job_at
+  %kernel = extractvalue %Job %job, 0
+  %arguments = extractvalue %Job %job, 1
+  %tasks = extractvalue %Job %job, 2
+  %task = sub i64 %tasks, %left
+  call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
+  %ignored = atomicrmw sub ptr %unfinished, i64 1 seq_cst
+  br label %look
+done:
+  ret void
+}
+
+; A worker's whole life: drain, spin for a while in case another job follows, then sleep.
+define void @work(ptr %pool, ptr %worker) nounwind {
+entry:
+  %fields = load { i64, ptr, ptr }, ptr %worker
+  %lock = extractvalue { i64, ptr, ptr } %fields, 1
+  %scratch = extractvalue { i64, ptr, ptr } %fields, 2
+  br label %again
+again:
+  call void @drain(ptr %pool, ptr %scratch)
+  br label %spin
+spin:
+  %spins = phi i64 [ 0, %again ], [ %more, %idle ]
+  %left = load atomic i64, ptr %pool seq_cst, align 8
+  %none = icmp eq i64 %left, 0
+  br i1 %none, label %idle, label %again
+idle:
+  call void @relax()
+  %more = add i64 %spins, 1
+  %patient = icmp ult i64 %more, 4000
+  br i1 %patient, label %spin, label %announce
+announce:
+  store atomic i64 1, ptr %worker seq_cst, align 8
+  %late = load atomic i64, ptr %pool seq_cst, align 8
+  %quiet = icmp eq i64 %late, 0
+  br i1 %quiet, label %sleep, label %retract
+retract:
+  ; A job came meanwhile. If its caller saw the flag, the lock is being released: take it.
+  %unseen = atomicrmw xchg ptr %worker, i64 0 seq_cst
+  %seen = icmp eq i64 %unseen, 0
+  br i1 %seen, label %sleep, label %again
+sleep:
+  %ignored = call i32 @PyThread_acquire_lock(ptr %lock, i32 1)
+  br label %again
+}
+
+define internal void @wake(ptr %pool, i64 %wanted) nounwind {
+entry:
+  %count_at = getelementptr %Pool, ptr %pool, i32 0, i32 6
+  %workers_at = getelementptr %Pool, ptr %pool, i32 0, i32 7
+  %count = load i64, ptr %count_at
+  %workers = load ptr, ptr %workers_at
+  %limit = call i64 @llvm.umin.i64(i64 %count, i64 %wanted)
+  br label %check
+check:
+  %index = phi i64 [ 0, %entry ], [ %next, %visit ], [ %next, %release ]
+  %finished = icmp eq i64 %index, %limit
+  br i1 %finished, label %done, label %visit
+visit:
+  %next = add i64 %index, 1
+  %worker = getelementptr %Worker, ptr %workers, i64 %index
+  %asleep = atomicrmw xchg ptr %worker, i64 0 seq_cst
+  %awake = icmp eq i64 %asleep, 0
+  br i1 %awake, label %check, label %release
+release:
+  %lock_at = getelementptr %Worker, ptr %worker, i32 0, i32 1
+  %lock = load ptr, ptr %lock_at
+  call void @PyThread_release_lock(ptr %lock)
+  br label %check
+done:
+  ret void
+}
+
+; A member of OpenMP's team stands in for a worker, which may still be awake and helping. The
+; caller is member 0.
+define internal void @member(ptr %team) nounwind {
+entry:
+  %fields = load { ptr, ptr, ptr }, ptr %team
+  %pool = extractvalue { ptr, ptr, ptr } %fields, 0
+  %own = extractvalue { ptr, ptr, ptr } %fields, 1
+  %ask = extractvalue { ptr, ptr, ptr } %fields, 2
+  %number = call i32 %ask()
+  %leads = icmp eq i32 %number, 0
+  br i1 %leads, label %run, label %borrow
+borrow:
+  %workers_at = getelementptr %Pool, ptr %pool, i32 0, i32 7
+  %workers = load ptr, ptr %workers_at
+  %index = sub i32 %number, 1
+  %scratch_at = getelementptr %Worker, ptr %workers, i32 %index, i32 3
+  %borrowed = load ptr, ptr %scratch_at
+  br label %run
+run:
+  %scratch = phi ptr [ %own, %entry ], [ %borrowed, %borrow ]
+  call void @drain(ptr %pool, ptr %scratch)
+  ret void
+}
+
+; Run every task of a job. `openmp` is null, or holds GOMP_parallel and omp_get_thread_num.
+define void @run(ptr %pool, ptr %job_at, ptr %scratch, ptr %openmp) nounwind {
+entry:
+  %team = alloca { ptr, ptr, ptr }
+  %job = load %Job, ptr %job_at
+  %kernel = extractvalue %Job %job, 0
+  %arguments = extractvalue %Job %job, 1
+  %tasks = extractvalue %Job %job, 2
+  %unfinished = getelementptr %Pool, ptr %pool, i32 0, i32 2
+  %held = getelementptr %Pool, ptr %pool, i32 0, i32 5
+  %single = icmp eq i64 %tasks, 1
+  br i1 %single, label %alone, label %take
+take:
+  %was_held = atomicrmw xchg ptr %held, i64 1 seq_cst
+  %free = icmp eq i64 %was_held, 0
+  br i1 %free, label %publish, label %alone
+alone:
+  %task = phi i64 [ 0, %entry ], [ 0, %take ], [ %next, %alone ]
+  call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
+  %next = add i64 %task, 1
+  %more = icmp ult i64 %next, %tasks
+  br i1 %more, label %alone, label %done
+publish:
+  %shared_job = getelementptr %Pool, ptr %pool, i32 0, i32 4
+  store %Job %job, ptr %shared_job
+  store atomic i64 %tasks, ptr %unfinished seq_cst, align 8
+  store atomic i64 %tasks, ptr %pool seq_cst, align 8
+  %ours = icmp eq ptr %openmp, null
+  br i1 %ours, label %with_workers, label %with_openmp
+with_workers:
+  %others = sub i64 %tasks, 1
+  call void @wake(ptr %pool, i64 %others)
+  call void @drain(ptr %pool, ptr %scratch)
+  br label %wait
+with_openmp:
+  %entries = load { ptr, ptr }, ptr %openmp
+  %parallel = extractvalue { ptr, ptr } %entries, 0
+  %ask = extractvalue { ptr, ptr } %entries, 1
+  %with_pool = insertvalue { ptr, ptr, ptr } poison, ptr %pool, 0
+  %with_scratch = insertvalue { ptr, ptr, ptr } %with_pool, ptr %scratch, 1
+  %whole = insertvalue { ptr, ptr, ptr } %with_scratch, ptr %ask, 2
+  store { ptr, ptr, ptr } %whole, ptr %team
+  %count_at = getelementptr %Pool, ptr %pool, i32 0, i32 6
+  %count = load i64, ptr %count_at
+  %workers = trunc i64 %count to i32
+  %members = add i32 %workers, 1
+  call void %parallel(ptr @member, ptr %team, i32 %members, i32 0)
+  br label %wait
+wait:
+  %pending = load atomic i64, ptr %unfinished seq_cst, align 8
+  %finished = icmp eq i64 %pending, 0
+  br i1 %finished, label %give_back, label %idle
+idle:
+  call void @relax()
+  br label %wait
+give_back:
+  store atomic i64 0, ptr %held seq_cst, align 8
+  br label %done
+done:
+  ret void
+}
+
+declare i64 @llvm.umin.i64(i64, i64)

@@ -1,0 +1,160 @@
+"""The native thread pool of pool.ll, and its stand-in: PyTorch's OpenMP team.
+
+OpenMP threads spin for a while after each PyTorch op. Threads of our own would have to share
+cores with them, so while PyTorch is loaded our tasks run on its team.
+"""
+
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import threading
+from ctypes import c_int64, c_void_p
+from pathlib import Path
+from typing import Any
+
+from fuseplan.runtime import binaries, devices
+from fuseplan.runtime.cpu import compiler
+from fuseplan.runtime.locks import llvm_lock
+from fuseplan.runtime.steps import CPU_SCRATCH
+
+RELAX = {
+    "x86_64": ("void @llvm.x86.sse2.pause()", "void @llvm.x86.sse2.pause()"),
+    "aarch64": ("void @llvm.aarch64.isb(i32)", "void @llvm.aarch64.isb(i32 15)"),
+}
+FORKED_WITHOUT_EXEC = 0x40  # a flag in Linux's /proc/self/stat
+
+
+class Worker(ctypes.Structure):
+    _fields_ = (
+        ("asleep", c_int64),
+        ("lock", c_void_p),
+        ("scratch", c_void_p),
+        ("team_scratch", c_void_p),
+        ("padding", c_int64 * 12),
+    )
+
+
+class State(ctypes.Structure):
+    _fields_ = (("native", c_int64 * 36), ("worker_count", c_int64), ("workers", c_void_p))
+
+
+class Scratch:
+    """One thread's working memory. Pages that no kernel touches cost nothing."""
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, CPU_SCRATCH, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+
+
+class CallerScratch(Scratch, threading.local):
+    pass
+
+
+def source(triple: str) -> str:
+    nothing = "void @llvm.donothing()"
+    family = triple.split("-")[0].replace("arm64", "aarch64")
+    declared, called = RELAX.get(family, (nothing, nothing))
+    relax = f"declare {declared}\ndefine internal void @relax() {{\n  call {called}\n  ret void\n}}\n"
+    return (Path(__file__).parent / "pool.ll").read_text() + relax
+
+
+@functools.cache
+def _library() -> Any:
+    target = devices.target_of(devices.CPU)
+    names = ("PyThread_acquire_lock", "PyThread_release_lock")
+    imports = {name: compiler.address_of(ctypes.pythonapi, name) for name in names}
+    code = binaries.binary(source(target.triple), target, counted=False)
+    return _immortal(compiler.link(code, ("run", "work"), imports))
+
+
+def _immortal(thing: Any) -> Any:
+    """Workers outlive the interpreter's teardown, and so must all that they touch."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
+
+
+class Pool:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._caller = CallerScratch()
+        self._scratches = [(Scratch(), Scratch()) for _ in range(threads - 1)]
+        self._openmp: Any = None
+        self._run = ctypes.CFUNCTYPE(None, *[c_void_p] * 4)(_library()["run"])
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        """Begin with no threads: a forked child has none of its parent's."""
+        self._workers = _immortal((Worker * len(self._scratches))())
+        for worker, (own, lent) in zip(self._workers, self._scratches, strict=True):
+            worker.scratch, worker.team_scratch = own.address, lent.address
+        state = State(worker_count=len(self._workers), workers=ctypes.addressof(self._workers))
+        self._state = ctypes.addressof(_immortal(state))
+        self._started = False
+        self._may_borrow = self._threads > 1 and not _is_forked()
+
+    def run(self, job: int, tasks: int) -> None:
+        """Run the job at this address: a kernel, its arguments and its number of tasks."""
+        self._run(self._state, job, self._caller.address, self._helpers() if tasks > 1 else None)
+
+    def _helpers(self) -> Any:
+        """OpenMP's entry points; or None, with our own workers started."""
+        if self._may_borrow and _torch_threads() == self._threads:
+            self._openmp = self._openmp or _find_openmp()
+            if self._openmp:
+                return self._openmp
+            self._may_borrow = False
+        if not self._started:
+            self._start()
+        return None
+
+    def _start(self) -> None:
+        with llvm_lock:
+            if self._started:
+                return
+            self._started = True
+            new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+            work = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(_library()["work"])
+            for worker in self._workers:
+                worker.lock = new_lock()
+                ctypes.pythonapi.PyThread_acquire_lock(c_void_p(worker.lock), 1)
+                arguments = (self._state, ctypes.addressof(worker))
+                threading.Thread(target=work, args=arguments, name="fuseplan", daemon=True).start()
+
+
+def _torch_threads() -> int:
+    count = getattr(sys.modules.get("torch"), "get_num_threads", None)
+    return 0 if count is None else int(count())
+
+
+def _find_openmp() -> Any:
+    """GOMP_parallel and omp_get_thread_num, from the library that PyTorch itself is linked to."""
+    try:
+        library = ctypes.CDLL(sys.modules["torch._C"].__file__)
+        names = ("GOMP_parallel", "omp_get_thread_num")
+        return (c_void_p * 2)(*(compiler.address_of(library, name) for name in names))
+    except (AttributeError, KeyError, OSError):
+        return None
+
+
+def _is_forked() -> bool:
+    """OpenMP hangs in a forked child, even one that was forked before we were imported."""
+    try:
+        flags = Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6]
+    except OSError:
+        return True
+    return bool(int(flags) & FORKED_WITHOUT_EXEC)
+
+
+_pools: list[Pool] = []
+
+
+def shared_pool() -> Pool:
+    if not _pools:
+        _library()  # takes a file lock, which must not wait under LLVM's
+        with llvm_lock:
+            if not _pools:
+                _pools.append(_immortal(Pool(devices.target_of(devices.CPU).cores)))
+    return _pools[0]

@@ -1,0 +1,62 @@
+"""CUDA C++ to machine code. It needs NVRTC, and no GPU."""
+
+import functools
+from typing import Any
+
+from fuseplan import settings
+from fuseplan.errors import DeviceError
+from fuseplan.runtime.steps import Target
+
+REMEDY = "Install fuseplan's CUDA extra. In its checkout, run: pip install '.[cu13]' (or '.[cu12]')."
+
+
+@functools.cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except Exception as error:  # the loader's exceptions vary with its version
+        raise DeviceError(f"NVRTC, the GPU compiler, is missing. {REMEDY}") from error
+    return nvrtc
+
+
+def version() -> tuple[int, int]:
+    _, major, minor = _nvrtc().nvrtcVersion()
+    return major, minor
+
+
+def _options(target: Target) -> list[str]:
+    arch = "sm_90a" if target.arch == "sm_90" else target.arch  # wgmma needs the suffix
+    # Contracting a * b + c on its own could make x * x - x * x negative.
+    common = ["-std=c++17", "--minimal", "-default-device", "--ptxas-options=-v"]
+    return [f"-arch={arch}", "--fmad=false", *common]
+
+
+def identity(target: Target) -> str:
+    return f"NVRTC {version()} {_options(target)}"
+
+
+def compile_source(source: str, target: Target) -> bytes:
+    code, report = compile_with_report(source, target)
+    settings.log.debug("%s", report)
+    return code
+
+
+def compile_with_report(source: str, target: Target) -> tuple[bytes, str]:
+    """The binary, and the compiler's report on registers and spills."""
+    nvrtc = _nvrtc()
+    options = [option.encode() for option in _options(target)]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+        report = log.rstrip(b"\0").decode(errors="replace").strip()
+        if status:
+            raise DeviceError(f"NVRTC {version()} failed for {target.arch}:\n{report[:4000]}")
+        code = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, code)
+        return bytes(code), report
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,112 @@
+"""A bounded folder of cache entries that many processes can share."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from fuseplan import settings
+
+LOCK_TIMEOUT = 120  # seconds; after that the work is simply done twice
+PRUNE_EVERY = 64  # writes, as the entries' own hashes decide
+
+_warned: set[Path] = set()
+
+
+def digest(*parts: str | bytes) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        data = part.encode() if isinstance(part, str) else part
+        total.update(len(data).to_bytes(8, "little"))
+        total.update(data)
+    return total.hexdigest()
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
+    """The file appears whole or not at all."""
+    handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            file.write(data)
+        os.chmod(temporary, mode)
+        os.replace(temporary, path)
+    except BaseException:
+        Path(temporary).unlink(missing_ok=True)
+        raise
+
+
+class Folder:
+    """Entries by key. Trouble with the disk costs a warning, never the run."""
+
+    def __init__(self, name: str, suffix: str, limit: int) -> None:
+        self.name = name
+        self.suffix = suffix
+        self.limit = limit  # bytes
+
+    @property
+    def path(self) -> Path:
+        return settings.cache_dir() / self.name
+
+    def read(self, key: str) -> bytes | None:
+        path = self.path / (key + self.suffix)
+        try:
+            data = path.read_bytes()
+        except OSError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)  # pruning goes by this time
+        return data
+
+    def write(self, key: str, data: bytes) -> None:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            write_atomically(self.path / (key + self.suffix), data)
+        except OSError as error:
+            self._warn(error)
+        if int(key[:4], 16) % PRUNE_EVERY == 0:
+            self.prune(self.limit)
+
+    @contextlib.contextmanager
+    def locked(self, key: str) -> Iterator[None]:
+        """Keep other processes and threads from making the same entry meanwhile."""
+        import filelock
+
+        # Keys share a bounded set of lock files, which therefore never need deleting.
+        lock = filelock.FileLock(self.path / "locks" / key[:3], timeout=LOCK_TIMEOUT)
+        with contextlib.ExitStack() as stack:
+            try:
+                self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (self.path / "locks").mkdir(exist_ok=True)
+                stack.enter_context(lock)
+            except (OSError, NotImplementedError) as error:
+                self._warn(error)
+            yield
+
+    def entries(self) -> list[tuple[Path, os.stat_result]]:
+        """The most recently used first. What a killed writer left behind counts too."""
+        found = []
+        with contextlib.suppress(OSError):
+            for path in self.path.iterdir():
+                with contextlib.suppress(OSError):
+                    if path.suffix in (self.suffix, ".part"):
+                        found.append((path, path.stat()))
+        return sorted(found, key=lambda entry: -entry[1].st_mtime)
+
+    def prune(self, limit: int) -> None:
+        total = 0
+        for path, status in self.entries():
+            total += max(status.st_size, 1)
+            if total > limit:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+    def _warn(self, error: Exception) -> None:
+        if self.path.parent not in _warned:
+            _warned.add(self.path.parent)
+            settings.log.warning(
+                "cannot write to the cache (%s), so later processes will compile again."
+                " Point FUSEPLAN_CACHE_DIR at a writable folder.",
+                error,
+            )

@@ -1,0 +1,154 @@
+"""Steps loaded on a device, with the three ways to call them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+from fuseplan.errors import BindError
+from fuseplan.runtime import binder
+from fuseplan.runtime.arrays import adapters
+from fuseplan.runtime.arrays.foreign import FOREIGN
+from fuseplan.runtime.arrays.form import Form, Framework
+from fuseplan.runtime.binder import Parameter, Seen, Signature
+from fuseplan.runtime.devices import Device
+from fuseplan.runtime.steps import Step
+
+
+class Launcher(Protocol):
+    def prepare(self, slots: Sequence[int]) -> list[Any]:
+        """The steps with these addresses and numbers filled in."""
+
+    def launch(self, prepared: list[Any], stream: int, /) -> None: ...
+
+
+def load(steps: Sequence[Step], binaries: Mapping[str, bytes], device: Device) -> Launcher:
+    if device.kind == "cpu":
+        from fuseplan.runtime.cpu.launcher import CpuLauncher
+
+        return CpuLauncher(steps, binaries)
+    from fuseplan.runtime.cuda.launcher import CudaLauncher
+
+    return CudaLauncher(steps, binaries, device.ordinal)
+
+
+class Executable:
+    """It holds nothing of any one call, so threads can share it."""
+
+    def __init__(
+        self,
+        signature: Signature,
+        launcher: Launcher,
+        device: Device,
+        workspace_size: int,
+        constants: Mapping[str, Any],  # the inputs that the plan supplies, on this device
+    ) -> None:
+        self.signature = signature
+        self.device = device
+        self._launcher = launcher
+        self._on_gpu = device.kind == "cuda"
+        self._workspace_size = workspace_size
+        self._constant_arrays = constants
+        self._constants = {name: adapters.read(name, array) for name, array in constants.items()}
+        self._arrays = signature.inputs + signature.outputs
+        given = [slot for slot, p in enumerate(self._arrays) if p.name not in constants]
+        self._lead = given[0] if given else 0  # the array whose framework the call follows
+        scalars = [name for name, _ in signature.scalars]
+        self._call_names = [p.name for p in signature.inputs if p.name not in constants] + scalars
+        self._execute_names = self._call_names + [p.name for p in signature.outputs]
+        self._passed: dict[str, Form] = {}  # the last form that passed each parameter's checks
+
+    def call(self, given: Mapping[str, Any]) -> list[Any]:
+        """Run on these inputs, and return new outputs."""
+        seen, words = self._read(given, self._call_names, self.signature.inputs)
+        return self.run_new(seen, words, given)
+
+    def execute(self, given: Mapping[str, Any], workspace: Any, stream: Any) -> None:
+        seen, words = self._read(given, self._execute_names, self._arrays)
+        self.run_into(seen, words, workspace, stream)
+
+    def bind(self, given: Mapping[str, Any], workspace: Any) -> Callable[..., None]:
+        seen, words = self._read(given, self._execute_names, self._arrays)
+        binder.check_overlap(self.signature, seen)
+        framework = self._framework(seen)
+        workspace, address = self._workspace(workspace, framework, None, seen)
+        prepared = self._launcher.prepare([*(address for address, _ in seen), *words, address])
+        launch, choose = self._launcher.launch, self._stream
+        producers = [item for item in seen if item[1].stream is not None]
+
+        def run(stream: Any = None) -> None:
+            launch(prepared, choose(stream, framework, producers))
+
+        run.__dict__["keeps_alive"] = (dict(given), workspace)
+        return run
+
+    def run_new(self, seen: list[Seen], words: list[int], arrays: Any) -> list[Any]:
+        """Allocate the outputs and run. The inputs are known to fit."""
+        framework, device = self._framework(seen), self.device
+        slots = [address for address, _ in seen]
+        results = []
+        for output in self.signature.outputs:
+            array, address = framework.empty(output.shape, output.strides, output.dtype, device)
+            results.append(array)
+            slots.append(address)
+        stream = self._stream(None, framework, seen)
+        _keeps_alive, address = self._workspace(None, framework, stream, seen)
+        self._launcher.launch(self._launcher.prepare([*slots, *words, address]), stream)
+        return framework.finish(results, device, arrays)
+
+    def run_into(self, seen: list[Seen], words: list[int], workspace: Any, stream: Any) -> None:
+        """Run into the caller's outputs. Each array is known to fit."""
+        binder.check_overlap(self.signature, seen)
+        framework = self._framework(seen)
+        stream = self._stream(stream, framework, seen)
+        _keeps_alive, address = self._workspace(workspace, framework, stream, seen)
+        slots = [address for address, _ in seen]
+        self._launcher.launch(self._launcher.prepare([*slots, *words, address]), stream)
+
+    def _read(
+        self, given: Mapping[str, Any], names: list[str], parameters: Sequence[Parameter]
+    ) -> tuple[list[Seen], list[int]]:
+        if type(given) is not dict or len(given) != len(names):
+            binder.check_names(given, names)
+        passed, constants = self._passed, self._constants
+        seen = []
+        try:
+            for parameter in parameters:
+                name = parameter.name
+                item = constants.get(name) or adapters.read(name, given[name])
+                address, form = item
+                if passed.get(name) is not form:
+                    binder.check_form(parameter, form, self.device)
+                    passed[name] = form
+                if address % parameter.alignment and form.high:
+                    raise binder.misaligned(parameter, address)
+                seen.append(item)
+            scalars = self.signature.scalars
+            return seen, [binder.scalar_word(name, dtype, given[name]) for name, dtype in scalars]
+        except KeyError:
+            binder.check_names(given, names)
+            raise
+
+    def _framework(self, seen: Sequence[Seen]) -> Framework:
+        return seen[self._lead][1].framework if self._lead < len(seen) else FOREIGN
+
+    def _stream(self, given: Any, framework: Framework, seen: Sequence[Seen]) -> int:
+        """The stream to launch on, made to wait for the producers of foreign arrays."""
+        if not self._on_gpu:
+            if given is not None and given != 0:
+                raise BindError(f"the plan runs on the CPU, which has no stream; got {given!r}.")
+            return 0
+        device = self.device
+        stream = framework.current_stream(device) if given is None else binder.stream_handle(given)
+        for _, form in seen:
+            if form.stream is not None:
+                from fuseplan.runtime.cuda import driver
+
+                driver.order(device.ordinal, form.stream, stream)
+        return stream
+
+    def _workspace(
+        self, given: Any, framework: Framework, stream: int | None, seen: Sequence[Seen]
+    ) -> tuple[Any, int]:
+        size = self._workspace_size
+        if given is not None:
+            return given, binder.check_workspace(given, size, self.device, self.signature, seen)
+        return framework.workspace(size, self.device, stream) if size else (None, 0)

@@ -1,0 +1,68 @@
+"""What a plan is made of: kernels, and launches whose arguments come from a closed set."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Target:
+    """A kind of processor, as plain data: engines plan for it with no device at hand."""
+
+    kind: str  # "cpu" or "cuda"
+    arch: str  # LLVM's name for a CPU, or "sm_90"
+    cores: int  # threads, or multiprocessors
+    shared_memory: int = 0  # bytes that one GPU block may have
+    triple: str = ""
+    features: str = ""  # of a CPU, as LLVM lists them
+
+    @property
+    def capability(self) -> int:
+        """90 for compute capability 9.0."""
+        return int(self.arch.removeprefix("sm_"))
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}," in self.features + ","
+
+
+class Address(NamedTuple):
+    """A pointer into the array or workspace that a call puts in this slot."""
+
+    slot: int
+    offset: int = 0  # bytes
+
+
+class Scalar(NamedTuple):
+    """The 64 bits of the number that a call puts in this slot."""
+
+    slot: int
+
+
+class TensorMap(NamedTuple):
+    """The recipe of a Hopper tensor map of 16-bit elements. Axes run from the innermost."""
+
+    address: Address
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # bytes, of all axes but the first
+    box: tuple[int, ...]  # a tile's sizes; for im2col, its channels and pixels
+    # For im2col, on each spatial axis: the lower and upper corner, and the stride.
+    corners: tuple[tuple[int, int, int], ...] = ()
+
+
+# Each fills 64 bits of the one structure that a kernel takes; a tensor map fills 128 bytes.
+Argument = int | Address | Scalar | TensorMap
+
+CPU_SCRATCH = 2 << 20  # bytes that each CPU thread's task may use
+
+
+class Step(NamedTuple):
+    """One launch."""
+
+    purpose: str  # such as "cuda.wgmma", or "layout copy"
+    source: str  # CUDA C++ or LLVM IR, with a function named `kernel`
+    arguments: tuple[Argument, ...]
+    blocks: int  # GPU blocks, or CPU tasks
+    threads: int = 1
+    shared_memory: int = 0
+
+    def __repr__(self) -> str:
+        return f"Step({self.purpose!r}, blocks={self.blocks}, threads={self.threads})"
