@@ -1,0 +1,316 @@
+"""The code of cpu.gemm. gemm.py describes the design and chooses the block sizes."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from fuseplan.engines.cpu.expressions import TYPES, Vectors, stored_type
+from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
+from fuseplan.engines.cpu.kernel import Kernel, Spec
+from fuseplan.runtime.steps import CPU_SCRATCH
+
+DEEPEST_BYTES = 4608  # of one row in a block of depth
+MOST_TAPS = 256
+MOST_ROWS = 4096
+PACKED_BYTES = 384 << 10  # of `b`; it should stay in a core's L2 cache
+PARTIAL_BYTES = 512 << 10  # of sums that wait for the next block of depth
+ROW_LANES = 8  # no tile has more rows
+ROW_PITCH = DEEPEST_BYTES + 64  # of `a` after conversion
+UNROLL = 4
+
+# The parts of scratch memory. Tables have one array for offsets and one for each of three guards.
+_SIZES = {
+    "packed": 3 * PACKED_BYTES // 2,  # a single panel may be larger, and packing overshoots
+    "partial": PARTIAL_BYTES,
+    "rows": 4 * 8 * (MOST_ROWS + ROW_LANES),
+    "taps": 5 * 8 * MOST_TAPS,  # the fifth is `b`'s offsets
+    "pointers": 8 * ROW_LANES * MOST_TAPS,
+    "zeros": DEEPEST_BYTES,
+    "a": ROW_LANES * ROW_PITCH,
+}
+_STARTS = dict(zip(_SIZES, itertools.accumulate(_SIZES.values(), initial=0), strict=False))
+assert sum(_SIZES.values()) <= CPU_SCRATCH and DEEPEST_BYTES * 64 + 4096 <= _SIZES["packed"]
+
+
+class Feed(Enum):
+    """How a tile gets the elements of `a`."""
+
+    DIRECT = auto()  # through row pointers
+    CONVERTED = auto()  # the same, once widened into scratch memory
+    ACROSS_ROWS = auto()  # gathered into scratch memory, since channels are not contiguous
+
+
+class Knobs(NamedTuple):
+    rows: int
+    vectors: int
+    feed: Feed
+
+
+def write(spec: Spec) -> Kernel:
+    dtype = dict(spec.operands)["a"].dtype
+    kernel = Kernel(spec, spec.machine.lanes(dtype.compute.size))
+    f, share = kernel.f, kernel.number("share")
+    with f.loop(f.task * share, f.least((f.task + 1) * share, kernel.number("count"))) as block:
+        Block(kernel, spec.knobs, block).write()
+    return kernel
+
+
+class Block:
+    """A block of rows and columns of one matrix of the batch."""
+
+    def __init__(self, kernel: Kernel, knobs: Knobs, number: Value) -> None:
+        self.kernel, self.knobs, self.f = kernel, knobs, kernel.f
+        f = self.f
+        self.a, self.b = kernel.operands["a"], kernel.operands["b"]
+        self.dtype = self.a.spec.dtype
+        self.element = TYPES[self.dtype.compute]
+        self.type = vector(self.element, kernel.lanes)
+        self.panel = knobs.vectors * kernel.lanes  # columns
+        self.scratch = {name: f.at(f.scratch, start) for name, start in _STARTS.items()}
+        self.guards = len(kernel.numbers("guard_sizes"))
+
+        self.all_rows, all_columns, self.all_taps, self.all_channels = kernel.numbers("sizes")
+        height, width, self.most_taps, self.most_channels = kernel.numbers("block")
+        self.batch, down, across = kernel.unflatten(number, kernel.numbers("grid"))
+        self.top, self.left = down * height, across * width
+        self.rows = f.least(height, self.all_rows - self.top)
+        self.columns = f.least(width, all_columns - self.left)
+        self.partial_pitch = width
+
+    def write(self) -> None:
+        f = self.f
+        self._list_rows()
+        if self.guards and self.knobs.feed is not Feed.ACROSS_ROWS:
+            with f.loop(0, self.most_channels, self.kernel.lanes) as channel:
+                f.store(f.constant("zeroinitializer", self.type), f.at(self.scratch["zeros"], channel, self.element))
+        with (
+            f.loop(0, self.all_taps, self.most_taps) as first_tap,
+            f.loop(0, self.all_channels, self.most_channels) as self.channel,
+        ):
+            self.taps = f.least(self.most_taps, self.all_taps - first_tap)
+            self.channels = f.least(self.most_channels, self.all_channels - self.channel)
+            self.depth = self.taps * self.channels
+            is_first = (first_tap | self.channel).equals(0)
+            is_last = (first_tap + self.taps).equals(self.all_taps)
+            is_last = is_last & (self.channel + self.channels).equals(self.all_channels)
+            self._list_taps(first_tap)
+            self._pack_b()
+            with f.loop(0, self.rows, self.knobs.rows) as row:
+                self._feed_a(row)
+                with f.loop(0, self.columns, self.panel) as column:
+                    self._finish(self._multiply(column), row, column, is_first, is_last)
+
+    # Tables of offsets, and of the coordinates that say what is padding
+
+    def _locate(self, walk: str, at: Sequence[Value]) -> list[Value]:
+        steps = self.kernel.numbers(f"{walk}_steps")
+        totals = []
+        for start in range(0, len(steps), len(at)):
+            terms = (coordinate * step for coordinate, step in zip(at, steps[start:], strict=False))
+            totals.append(sum(terms, self.f.constant(0)))
+        return totals
+
+    def _walk(self, walk: str, flat: Value) -> list[Value]:
+        return self._locate(walk, self.kernel.unflatten(flat, self.kernel.numbers(f"{walk}_sizes")))
+
+    def _row_entry(self, array: int, row: Integer) -> Value:
+        return self.f.at(self.scratch["rows"], row + array * (MOST_ROWS + ROW_LANES), "i64")
+
+    def _tap_entry(self, array: int, tap: Value) -> Value:
+        return self.f.at(self.scratch["taps"], tap + array * MOST_TAPS, "i64")
+
+    def _list_rows(self) -> None:
+        kernel, f = self.kernel, self.f
+        origins = [*self._walk("a_batch", self.batch), *kernel.numbers("guard_starts")]
+        row = Variable(f.constant(0))
+        with (
+            kernel.runs(self.top, self.top + self.rows, kernel.numbers("a_rows_sizes")) as (at, length),
+            f.loop(at[-1], at[-1] + length) as last,
+        ):
+            for array, place in enumerate(self._locate("a_rows", [*at[:-1], last])):
+                f.store(origins[array] + place, self._row_entry(array, row.get()))
+            row.set(row.get() + 1)
+        # Rows past the end repeat the last. Their results are never stored.
+        for array in range(1 + self.guards):
+            repeated = f.spread(f.load("i64", self._row_entry(array, self.rows - 1)), ROW_LANES)
+            f.store(repeated, self._row_entry(array, self.rows))
+
+    def _list_taps(self, first: Value) -> None:
+        with self.f.loop(0, self.taps) as tap:
+            for array, place in enumerate(self._walk("a_taps", first + tap)):
+                self.f.store(place, self._tap_entry(array, tap))
+            self.f.store(self._walk("b_taps", first + tap)[0], self._tap_entry(4, tap))
+
+    # Operands
+
+    def _packed(self, column: Value, depth: Integer) -> Value:
+        """Panels lie one after another, each with all its columns together at every depth."""
+        within = column % self.panel
+        index = (column - within) * self.depth + depth * self.panel + within
+        return self.f.at(self.scratch["packed"], index, self.element)
+
+    def _pack_b(self) -> None:
+        kernel, f, lanes = self.kernel, self.f, self.kernel.lanes
+        start = self._walk("b_batch", self.batch)[0] + self.b.offset([self.left, self.channel])
+        if self.b.spec.strides[1] != 1 or self.b.spec.strides[0] == 1:
+            with f.loop(0, self.taps) as tap, f.loop(0, self.channels) as channel:
+                first = start + f.load("i64", self._tap_entry(4, tap)) + self.b.offset([channel], 1)
+                with f.loop(0, self.columns, self.panel) as panel:
+                    for shift in range(0, self.panel, lanes):
+                        left = self.columns - panel - shift
+                        column = f.least(panel + shift, self.columns - 1)
+                        values = kernel.read(self.b, first + self.b.offset([column]), 0, left)
+                        f.store(values, self._packed(panel + shift, tap * self.channels + channel))
+            return
+
+        # Contiguous along the depth: transpose squares. What overshoots is overwritten next.
+        padded = (self.columns + (self.panel - 1)) // self.panel * self.panel
+        with f.loop(0, padded, lanes) as column, f.loop(0, self.taps) as tap:
+            first = start + f.load("i64", self._tap_entry(4, tap))
+            lines = [first + self.b.offset([f.least(column + i, self.columns - 1)]) for i in range(lanes)]
+            with f.loop(0, self.channels, lanes) as channel:
+                left = self.channels - channel
+                square = [kernel.read(self.b, line + channel, 1, left) for line in lines]
+                for i, values in enumerate(self._transposed(square)):
+                    f.store(values, self._packed(column, tap * self.channels + channel + i))
+
+    def _transposed(self, square: list[Value]) -> list[Value]:
+        """Swap the off-diagonal blocks, from single elements up to halves."""
+        lanes, size = len(square), 1
+        while size < lanes:
+            low = [lanes + i - size if i & size else i for i in range(lanes)]
+            high = [lanes + i if i & size else i + size for i in range(lanes)]
+            square = [
+                self.f.shuffle(square[i & ~size], square[i | size], high if i & size else low)
+                for i in range(lanes)
+            ]
+            size *= 2
+        return square
+
+    def _feed_a(self, row: Value) -> None:
+        """Get the tile's rows ready for every tap of this block of depth."""
+        f, type = self.f, vector("i64", ROW_LANES)
+        offsets, *places = (f.load(type, self._row_entry(a, row)) for a in range(1 + self.guards))
+        offsets = offsets + self.a.offset([self.channel])
+        with f.loop(0, self.taps) as tap:
+            inside = f.constant("true", vector("i1", ROW_LANES))
+            for guard, size in enumerate(self.kernel.numbers("guard_sizes")):
+                shifted = places[guard] + f.load("i64", self._tap_entry(1 + guard, tap))
+                inside = inside & shifted.in_range(size)
+            first = offsets + f.load("i64", self._tap_entry(0, tap))
+            if self.knobs.feed is Feed.ACROSS_ROWS:
+                self._gather_rows(tap, first, inside)
+                return
+            pointers = f.select(inside, self.a.pointer(first), self.scratch["zeros"])
+            if self.knobs.feed is Feed.DIRECT:
+                f.store(pointers, f.at(self.scratch["pointers"], tap * ROW_LANES, "ptr"))
+            else:
+                self._convert_rows(tap, pointers)
+
+    def _convert_rows(self, tap: Value, pointers: Value) -> None:
+        f = self.f
+        rows = [f.extract(pointers, i) for i in range(self.knobs.rows)]
+        with f.loop(0, self.channels, self.kernel.lanes) as channel:
+            for i, pointer in enumerate(rows):
+                source = f.at(pointer, channel, stored_type(self.dtype))
+                values = self.kernel.read_from(source, self.dtype, 1, self.channels - channel)
+                f.store(values, f.at(self._converted(i), tap * self.channels + channel, self.element))
+
+    def _converted(self, row: int) -> Value:
+        return self.f.at(self.scratch["a"], row * ROW_PITCH)
+
+    def _gather_rows(self, tap: Value, offsets: Value, inside: Value) -> None:
+        f, stored = self.f, vector(stored_type(self.dtype), ROW_LANES)
+        vectors = Vectors(f, self.kernel.machine, ROW_LANES)
+        lanes = f.sequence(range(ROW_LANES))
+        is_spare = lanes >= self.knobs.rows
+        inside = inside & (lanes < self.knobs.rows)
+        first = f.extract(offsets, 0)
+
+        def copy(read: Callable[[Value], Value]) -> None:
+            with f.loop(0, self.channels) as channel:
+                values = vectors.widen(read(self.a.offset([channel])), self.dtype)
+                depth = tap * self.channels + channel
+                f.store(values, f.at(self.scratch["a"], depth * ROW_LANES, self.element))
+
+        f.either(
+            f.all(offsets.equals(first + lanes) | is_spare),
+            lambda: copy(lambda step: f.masked_load(stored, self.a.pointer(first + step), inside)),
+            lambda: copy(lambda step: f.masked_load(stored, self.a.pointer(offsets + step), inside)),
+        )
+
+    # The register tile
+
+    def _multiply(self, column: Value) -> list[list[Variable]]:
+        f, knobs = self.f, self.knobs
+        zero = f.constant("zeroinitializer", self.type)
+        sums = [[Variable(zero) for _ in range(knobs.vectors)] for _ in range(knobs.rows)]
+        panel = self._packed(column, 0)
+        if knobs.feed is Feed.DIRECT:
+            with f.loop(0, self.taps) as tap:
+                table = f.at(self.scratch["pointers"], tap * ROW_LANES, "ptr")
+                rows = [f.load("ptr", f.at(table, i, "ptr")) for i in range(knobs.rows)]
+                start = f.at(panel, tap * self.channels * self.panel, self.element)
+                self._products(sums, rows, 1, start, self.channels)
+        elif knobs.feed is Feed.CONVERTED:
+            self._products(sums, [self._converted(i) for i in range(knobs.rows)], 1, panel, self.depth)
+        else:
+            rows = [f.at(self.scratch["a"], i, self.element) for i in range(knobs.rows)]
+            self._products(sums, rows, ROW_LANES, panel, self.depth)
+        return sums
+
+    def _products(
+        self, sums: list[list[Variable]], rows: list[Value], step: int, panel: Value, depth: Value
+    ) -> None:
+        f, lanes = self.f, self.kernel.lanes
+
+        def add(k: Value) -> None:
+            right = [
+                f.load(self.type, f.at(panel, k * self.panel + j * lanes, self.element))
+                for j in range(self.knobs.vectors)
+            ]
+            for row, line in zip(rows, sums, strict=True):
+                left = f.spread(f.load(self.element, f.at(row, k * step, self.element)), lanes)
+                for b, total in zip(right, line, strict=True):
+                    old = total.get()
+                    total.set(f.intrinsic("fmuladd", left, b, old) if self.dtype.is_float else left * b + old)
+
+        whole = depth & -UNROLL
+        with f.loop(0, whole, UNROLL) as k:
+            for shift in range(UNROLL):
+                add(f.binary("add nsw", k, shift))
+        with f.loop(whole, depth) as k:
+            add(k)
+
+    def _finish(
+        self, sums: list[list[Variable]], row: Value, column: Value, is_first: Value, is_last: Value
+    ) -> None:
+        """Add the earlier blocks of depth; then leave the sums for the next, or run the epilogue."""
+        f, flat = self.f, [total for line in sums for total in line]
+        partial = f.at(self.scratch["partial"], row * self.partial_pitch + column * self.knobs.rows, self.element)
+
+        def add_earlier() -> None:
+            for i, total in enumerate(flat):
+                earlier = f.load(self.type, f.at(partial, i, self.type))
+                total.set(f.binary("fadd" if self.dtype.is_float else "add", earlier, total.get()))
+
+        def leave() -> None:
+            for i, total in enumerate(flat):
+                f.store(total.get(), f.at(partial, i, self.type))
+
+        f.either(is_first, lambda: None, add_earlier)
+        f.either(is_last, lambda: self._epilogue(sums, row, column), leave)
+
+    def _epilogue(self, sums: list[list[Variable]], first: Value, column: Value) -> None:
+        """The rows move up by one each turn, so the code is written once and stays in registers."""
+        kernel, f = self.kernel, self.f
+        with f.loop(first, f.least(first + self.knobs.rows, self.rows)) as row:
+            at = kernel.unflatten(self.batch * self.all_rows + self.top + row, kernel.numbers("lead"))
+            for j, total in enumerate(sums[0]):
+                shift = column + j * kernel.lanes
+                with f.when(shift < self.columns):
+                    kernel.evaluate([*at, self.left + shift], self.columns - shift, total.get())
+            for above, below in itertools.pairwise(sums):
+                for target, source in zip(above, below, strict=True):
+                    target.set(source.get())

@@ -1,0 +1,242 @@
+"""A CPU kernel's arguments, and how its code reads operands and runs the fused program.
+
+Engines plan a `Launch` for each problem, which is cheap. The IR is written once for each `Spec`:
+the part of a launch that holds no size or address.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from fuseplan.dtypes import DType
+from fuseplan.engines import programs
+from fuseplan.engines.cpu.expressions import TYPES, Vectors, as_expr, stored_type
+from fuseplan.engines.cpu.ir import Function, Integer, Value, Variable, vector
+from fuseplan.engines.cpu.machine import Machine, machine_of
+from fuseplan.fusion.problems import POSITION, Access, Body, Program
+from fuseplan.runtime.steps import Address, Argument, Scalar, Step, Target
+from fuseplan.scalar import casts
+from fuseplan.scalar.expr import Expr
+
+
+class OperandSpec(NamedTuple):
+    dtype: DType
+    is_position: bool
+    strides: tuple[int | None, ...]  # 0 and 1 are compiled in; None comes with the call
+
+
+class Spec(NamedTuple):
+    machine: Machine
+    knobs: Any
+    fields: tuple[tuple[str, int], ...]  # each argument's name and its number of words
+    operands: tuple[tuple[str, OperandSpec], ...]
+    program: Program
+
+
+class Launch:
+    def __init__(self, body: Body) -> None:
+        self._program = body.program
+        self._fields: dict[str, Sequence[Argument]] = {"scalars": [Scalar(s) for s in body.scalars]}
+        self._operands: dict[str, OperandSpec] = {}
+        for number, access in enumerate(body.inputs):
+            self.operand(f"in{number}", access)
+        for number, access in enumerate(body.outputs):
+            self.operand(f"out{number}", access)
+
+    def numbers(self, **values: int | Sequence[int]) -> None:
+        self._fields |= {name: [v] if isinstance(v, int) else v for name, v in values.items()}
+
+    def operand(self, name: str, access: Access) -> None:
+        is_position = access.buffer == POSITION
+        start = access.offset if is_position else Address(access.buffer, access.offset * access.dtype.size)
+        self._fields[name] = [start, *access.strides]
+        known = tuple(stride if stride in (0, 1) else None for stride in access.strides)
+        self._operands[name] = OperandSpec(access.dtype, is_position, known)
+
+    def step(
+        self, engine: str, write: Callable[[Spec], Kernel], knobs: Hashable, tasks: int, target: Target
+    ) -> Step:
+        fields = tuple((name, len(words)) for name, words in self._fields.items())
+        spec = Spec(machine_of(target), knobs, fields, tuple(self._operands.items()), self._program)
+        arguments = tuple(word for words in self._fields.values() for word in words)
+        return Step(engine, _source(write, spec), arguments, tasks)
+
+
+@functools.lru_cache(1024)
+def _source(write: Callable[[Spec], Kernel], spec: Spec) -> str:
+    return write(spec).f.text()
+
+
+class Operand(NamedTuple):
+    spec: OperandSpec
+    start: Value  # a pointer, or for a position its first value
+    strides: list[Integer]
+
+    def offset(self, coordinates: Sequence[Integer], first: int = 0) -> Value:
+        """The offset of these coordinates, which start at axis `first`."""
+        total = self.start.function.constant(0)
+        for axis, coordinate in enumerate(coordinates, first):
+            if self.spec.strides[axis] != 0:
+                total = total + coordinate * self.strides[axis]
+        return total
+
+    def pointer(self, offset: Integer) -> Value:
+        return self.start.function.at(self.start, offset, stored_type(self.spec.dtype))
+
+
+Values = dict[int, Expr]  # by instruction
+
+
+class Kernel:
+    """The function being written, with its arguments loaded."""
+
+    def __init__(self, spec: Spec, lanes: int) -> None:
+        self.f = f = Function()
+        self.program, self.machine, self.lanes = spec.program, spec.machine, lanes
+        self.vectors = Vectors(f, spec.machine, lanes)
+        self.lane_numbers = f.sequence(range(lanes))
+        self._words: dict[str, list[Value]] = {}
+        start = 0
+        for name, count in spec.fields:
+            self._words[name] = [f.at(f.arguments, start + i, "i64") for i in range(count)]
+            start += count
+        self._numbers = {name: [f.load("i64", at) for at in ats] for name, ats in self._words.items()}
+        self.operands = {name: self._operand(name, operand) for name, operand in spec.operands}
+
+    def _operand(self, name: str, spec: OperandSpec) -> Operand:
+        start, *words = self._numbers[name]
+        if not spec.is_position:
+            start = self.f.load("ptr", self._words[name][0])
+        pairs = zip(spec.strides, words, strict=True)
+        return Operand(spec, start, [word if known is None else known for known, word in pairs])
+
+    def numbers(self, name: str) -> list[Value]:
+        return self._numbers[name]
+
+    def number(self, name: str) -> Value:
+        return self._numbers[name][0]
+
+    def unflatten(self, flat: Value, sizes: Sequence[Value]) -> list[Value]:
+        coordinates = []
+        for size in reversed(sizes[1:]):
+            coordinates.append(flat % size)
+            flat = flat // size
+        return [flat, *reversed(coordinates)] if sizes else []
+
+    @contextmanager
+    def runs(
+        self, begin: Value, end: Value, sizes: Sequence[Value], longest: int | None = None
+    ) -> Iterator[tuple[list[Value], Value]]:
+        """Loop over flat indices in runs along the last axis: their first coordinates and length."""
+        f, position = self.f, Variable(begin)
+        with f.repeat_while(lambda: position.get() < end):
+            coordinates = self.unflatten(position.get(), sizes)
+            length = f.least(end - position.get(), sizes[-1] - coordinates[-1])
+            length = length if longest is None else f.least(length, longest)
+            yield coordinates, length
+            position.set(position.get() + length)
+
+    # Memory. `count` is the number of lanes that exist; None means all.
+
+    def mask(self, count: Value) -> Value:
+        f = self.f
+        narrow = f.convert("trunc", f.least(count, self.lanes), "i32")
+        return f.sequence(range(self.lanes), "i32") < narrow
+
+    def read(self, operand: Operand, offset: Value, axis: int, count: Value | None = None) -> Value:
+        """A vector along an axis, in its compute type. Lanes that do not exist are not touched."""
+        f, step = self.f, operand.strides[axis]
+        if operand.spec.is_position:
+            return operand.start + offset + self.lane_numbers * step
+        return self.read_from(operand.pointer(offset), operand.spec.dtype, step, count)
+
+    def read_from(self, first: Value, dtype: DType, step: Integer, count: Value | None = None) -> Value:
+        f, element = self.f, stored_type(dtype)
+        type = vector(element, self.lanes)
+
+        def whole() -> Value:
+            if step == 1:
+                return f.load(type, first)
+            loaded = f.constant("poison", type)
+            for lane in range(self.lanes):
+                loaded = f.insert(loaded, f.load(element, f.at(first, step * lane, element)), lane)
+            return loaded
+
+        def part() -> Value:
+            assert count is not None
+            pointer = first if step == 1 else f.at(first, self.lane_numbers * step, element)
+            return f.masked_load(type, pointer, self.mask(count))
+
+        stored = f.spread(f.load(element, first), self.lanes) if step == 0 else self._whole_or_part(count, step, whole, part)
+        return self.vectors.widen(stored, dtype)
+
+    def write(self, operand: Operand, offset: Value, axis: int, value: Value, count: Value | None = None) -> None:
+        """Along an axis that the operand does not move on, there is one element: lane 0."""
+        f, step, first = self.f, operand.strides[axis], operand.pointer(offset)
+        stored = self.vectors.narrow(value, operand.spec.dtype)
+
+        def whole() -> None:
+            if step == 1:
+                return f.store(stored, first)
+            for lane in range(self.lanes):
+                f.store(f.extract(stored, lane), f.at(first, step * lane, stored.element))
+
+        def part() -> None:
+            assert count is not None
+            pointer = first if step == 1 else f.at(first, self.lane_numbers * step, stored.element)
+            f.masked_store(stored, pointer, self.mask(count))
+
+        if step == 0:
+            f.store(f.extract(stored, 0), first)
+        else:
+            self._whole_or_part(count, step, whole, part)
+
+    def _whole_or_part(
+        self, count: Value | None, step: Integer, whole: Callable[[], Any], part: Callable[[], Any]
+    ) -> Any:
+        if count is None:
+            return whole()
+        if step == 1 and self.machine.has_masks:
+            return part()
+        return self.f.either(count >= self.lanes, whole, part)
+
+    # The program
+
+    def compute(self, indices: Sequence[int], values: Values, load: Callable[[Operand], Value]) -> Values:
+        """`values` with these instructions added. It must hold the accumulator, if one is used."""
+        values = dict(values)
+        for index in indices:
+            step = self.program.instructions[index]
+            if step.op == "number":
+                values[index] = programs.number(step)
+            elif step.op == "load":
+                values[index] = as_expr(load(self.operands[f"in{step.value}"]))
+            elif step.op == "scalar":
+                word = self.f.load(TYPES[programs.word_type(step)], self._words["scalars"][step.value])
+                values[index] = self.rendered(casts.cast(as_expr(self.f.spread(word, self.lanes)), step.dtype))
+            elif step.op != "accumulator":
+                self.f.comment(step.op)
+                args = [values[arg] for arg in step.args]
+                values[index] = self.rendered(programs.formula(step, args, self.program.rough))
+        return values
+
+    def rendered(self, expr: Expr) -> Expr:
+        return as_expr(self.vectors.value(expr))
+
+    def store(
+        self, outputs: Sequence[int], values: Values, at: Sequence[Integer], axis: int, count: Value | None
+    ) -> None:
+        for number in outputs:
+            operand = self.operands[f"out{number}"]
+            value = self.vectors.value(values[self.program.results[number]])
+            self.write(operand, operand.offset(at), axis, value, count)
+
+    def evaluate(self, at: Sequence[Integer], count: Value | None, sums: Value | None = None) -> None:
+        """Run a program with no reduction on the vector that starts at these coordinates."""
+        steps = self.program.instructions
+        known = {i: as_expr(sums) for i, step in enumerate(steps) if sums and step.op == "accumulator"}
+        values = self.compute(range(len(steps)), known, lambda x: self.read(x, x.offset(at), -1, count))
+        self.store(range(len(self.program.results)), values, at, -1, count)

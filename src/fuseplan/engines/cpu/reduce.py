@@ -1,0 +1,219 @@
+"""cpu.reduce: reductions, norms and softmax. Vectors lie along a row, or across a panel of rows."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fuseplan.engines import programs
+from fuseplan.engines.contract import Config, Engine
+from fuseplan.engines.cpu import machine, tiles
+from fuseplan.engines.cpu.expressions import as_expr
+from fuseplan.engines.cpu.folds import Folds
+from fuseplan.engines.cpu.ir import Value, Variable
+from fuseplan.engines.cpu.kernel import Kernel, Launch, Spec, Values
+from fuseplan.engines.programs import Sweep, Sweeps
+from fuseplan.fusion.problems import Problem, Reduction
+from fuseplan.fusion.rewrite import split_reduction
+from fuseplan.layout import ceil_div, round_up
+from fuseplan.runtime.steps import CPU_SCRATCH, Step, Target
+
+SHORTEST_ROW = 8  # below this, vectors along a row are mostly empty
+ROW_BLOCK = 1024  # elements that are summed in float32 before they join the total
+PANEL_BLOCK = 8  # the same across rows; so many streams are also what a prefetcher can follow
+WIDEST_PANEL = 2048
+PIECE = 1 << 17  # elements. Never a function of the thread count, so that results are not either.
+
+
+class Knobs(NamedTuple):
+    sweeps: Sweeps
+    is_split: bool  # the first kept axis numbers the pieces of a row
+    panel: int  # rows, at most; 0 if vectors lie along the rows
+
+
+class Reduce(Engine):
+    name, device, general, notes = "cpu.reduce", "cpu", True, machine.NOTES
+
+    def configs(self, problem: Problem, target: Target) -> list[Config] | str:
+        if not isinstance(problem, Reduction):
+            return "it takes reductions only"
+        moving = problem.body.traffic(problem.kept + problem.reduced) / machine.BYTES_PER_SECOND
+        width = 1 if _along_rows(problem) else min(problem.kept[-1], WIDEST_PANEL)
+        pieces = min(64, problem.length * width // PIECE, problem.length // 32)
+        if problem.rows // width >= 16 or pieces < 2 or not programs.can_split(programs.row_sweeps(problem)):
+            return [Config({"pieces": 1}, machine.CALL + moving)]
+        size = split_reduction(problem, pieces, 0).workspace
+        return [
+            Config({"pieces": pieces}, 2 * machine.CALL + moving, workspace=size),
+            Config({"pieces": 1}, machine.CALL + 2 * moving),
+        ]
+
+    def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+        assert isinstance(problem, Reduction)
+        pieces = config.knobs["pieces"]
+        if pieces == 1:
+            return [reduction_step(problem, target)]
+        stages = split_reduction(problem, pieces, workspace)
+        first = Reduction((pieces, *problem.kept), problem.reduced, stages.first, problem.along_rows)
+        return [reduction_step(first, target, pieces), reduction_step(stages.second, target)]
+
+
+def _along_rows(problem: Reduction) -> bool:
+    is_short = problem.reduced[-1] < SHORTEST_ROW <= problem.kept[-1]
+    return problem.along_rows and not is_short
+
+
+def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
+    launch = Launch(problem.body)
+    span = ceil_div(problem.length, pieces)
+    sweeps = programs.row_sweeps(problem)
+    rows = max(1, tiles.task_size(problem.rows * span, target) // span)
+    grid, panel, width = problem.kept, 0, 1
+    if not _along_rows(problem):
+        # Each instruction may need two cells of 8 bytes for each row of a panel.
+        room = CPU_SCRATCH // (16 * len(problem.body.program.instructions))
+        panel = min(WIDEST_PANEL, room // 64 * 64)
+        # Later sweeps should find the panel in the cache, and every thread should get one.
+        cached = panel if len(sweeps.sweeps) == 1 else (1 << 17) // span
+        width = min(panel, round_up(max(1, min(cached, problem.rows // target.cores)), 64))
+        grid = (*grid[:-1], ceil_div(grid[-1], width))
+    share = max(1, rows // min(width, problem.kept[-1]))
+    launch.numbers(grid=grid, count=math.prod(grid), share=share, width=width, edge=problem.kept[-1])
+    launch.numbers(reduced=problem.reduced, length=problem.length, span=span)
+    knobs = Knobs(sweeps, pieces > 1, panel)
+    return launch.step(Reduce.name, _write, knobs, ceil_div(math.prod(grid), share), target)
+
+
+def _write(spec: Spec) -> Kernel:
+    kernel, knobs = Kernel(spec, spec.machine.lanes()), spec.knobs
+    f, share, span = kernel.f, kernel.number("share"), kernel.number("span")
+    with f.loop(f.task * share, f.least((f.task + 1) * share, kernel.number("count"))) as flat:
+        row = kernel.unflatten(flat, kernel.numbers("grid"))
+        begin = row[0] * span if knobs.is_split else f.constant(0)
+        end = f.least(begin + span, kernel.number("length"))
+        (Panel if knobs.panel else Row)(kernel, knobs, row, begin, end).write()
+    return kernel
+
+
+class Row:
+    """One row, in vectors. Outer values are the same in every lane."""
+
+    def __init__(self, kernel: Kernel, knobs: Knobs, row: list[Value], begin: Value, end: Value) -> None:
+        self.kernel, self.plan, self.row, self.bounds = kernel, knobs.sweeps, row, (begin, end)
+
+    def write(self) -> None:
+        values: Values = {}
+        for sweep in self.plan.sweeps:
+            values = self._outer(sweep.before, values)
+            values |= self._sweep(sweep, values)
+        self.kernel.store(self.plan.stores, self._outer(self.plan.after, values), self.row, -1, None)
+
+    def _outer(self, indices: Sequence[int], values: Values) -> Values:
+        return self.kernel.compute(indices, values, lambda x: self.kernel.read(x, x.offset(self.row), -1))
+
+    def _sweep(self, sweep: Sweep, outer: Values) -> Values:
+        kernel, f, folds = self.kernel, self.kernel.f, Folds(self.kernel, sweep.folds)
+        totals = [Variable(part) for part in folds.as_total(folds.identity())]
+        with kernel.runs(*self.bounds, kernel.numbers("reduced"), ROW_BLOCK) as (start, length):
+            block = [Variable(part) for part in folds.identity()]
+
+            def visit(shift: Value, count: Value | None) -> None:
+                at = [*self.row, *start[:-1], start[-1] + shift]
+                values = kernel.compute(sweep.inner, outer, lambda x: kernel.read(x, x.offset(at), -1, count))
+                kernel.store(sweep.stores, values, at, -1, count)
+                folds.absorb(block, folds.elements(values), count and kernel.mask(count))
+
+            whole = length & -kernel.lanes
+            with f.loop(0, whole, kernel.lanes) as shift:
+                visit(shift, None)
+            with f.when(whole < length):
+                visit(whole, length - whole)
+            folds.absorb(totals, folds.as_total([part.get() for part in block]))
+        return folds.results(folds.across_lanes([total.get() for total in totals]))
+
+
+class Panel:
+    """Neighbouring rows, a lane each. What outlives a vector waits in cells of scratch memory."""
+
+    def __init__(self, kernel: Kernel, knobs: Knobs, row: list[Value], begin: Value, end: Value) -> None:
+        self.kernel, self.plan, self.bounds = kernel, knobs.sweeps, (begin, end)
+        self.cell_bytes, self.cells_used = 8 * knobs.panel, 0
+        self.outer, self.first = row[:-1], row[-1] * kernel.number("width")
+        self.width = kernel.f.least(kernel.number("width"), kernel.number("edge") - self.first)
+        self.axis = len(row) - 1
+        self.constants: Values = {}
+        self.saved: dict[int, Cell] = {}
+
+    def write(self) -> None:
+        kernel, f = self.kernel, self.kernel.f
+        totals: list[Cell] = []
+        folds = Folds(kernel, ())
+        for sweep in self.plan.sweeps:
+            with f.loop(0, self.width, kernel.lanes) as shift:
+                values = self._outer(sweep.before, folds, totals, shift)
+                for index in sorted(values.keys() - self.saved.keys()):
+                    if values[index].is_constant:
+                        self.constants[index] = values[index]
+                    else:
+                        self.saved[index] = self._cell(kernel.vectors.value(values[index]), shift)
+                folds = Folds(kernel, sweep.folds)
+                totals = [self._cell(part, shift) for part in folds.as_total(folds.identity())]
+            self._sweep(sweep, folds, totals)
+        with f.loop(0, self.width, kernel.lanes) as shift:
+            values = self._outer(self.plan.after, folds, totals, shift)
+            kernel.store(self.plan.stores, values, self._row(shift), self.axis, self.width - shift)
+
+    def _row(self, shift: Value) -> list[Value]:
+        return [*self.outer, self.first + shift]
+
+    def _cell(self, first: Value, shift: Value) -> "Cell":
+        cell = Cell(self.cells_used * self.cell_bytes, first.type, first.element)
+        self.cells_used += 1
+        cell.set(shift, first)
+        return cell
+
+    def _known(self, shift: Value) -> Values:
+        return self.constants | {index: as_expr(cell.get(shift)) for index, cell in self.saved.items()}
+
+    def _compute(self, indices: Sequence[int], values: Values, at: list[Value], shift: Value) -> Values:
+        kernel, count = self.kernel, self.width - shift
+        return kernel.compute(indices, values, lambda x: kernel.read(x, x.offset(at), self.axis, count))
+
+    def _outer(self, indices: Sequence[int], folds: Folds, totals: list["Cell"], shift: Value) -> Values:
+        """The outer values so far, given the totals of the sweep that has just ended."""
+        values = self._known(shift) | folds.results([total.get(shift) for total in totals])
+        return self._compute(indices, values, self._row(shift), shift)
+
+    def _sweep(self, sweep: Sweep, folds: Folds, totals: list["Cell"]) -> None:
+        kernel, f = self.kernel, self.kernel.f
+        with (
+            kernel.runs(*self.bounds, kernel.numbers("reduced"), PANEL_BLOCK) as (start, length),
+            f.loop(0, self.width, kernel.lanes) as shift,
+        ):
+            outer = self._known(shift)
+            block = [Variable(part) for part in folds.identity()]
+            with f.loop(start[-1], start[-1] + length) as position:
+                at = [*self._row(shift), *start[:-1], position]
+                values = self._compute(sweep.inner, outer, at, shift)
+                kernel.store(sweep.stores, values, at, self.axis, self.width - shift)
+                folds.absorb(block, folds.elements(values))
+            new = folds.as_total([part.get() for part in block])
+            for cell, part in zip(totals, folds.combine([t.get(shift) for t in totals], new), strict=True):
+                cell.set(shift, part)
+
+
+class Cell(NamedTuple):
+    """One value for each row of a panel."""
+
+    start: int  # bytes into scratch memory
+    type: str
+    element: str
+
+    def _at(self, shift: Value) -> Value:
+        f = shift.function
+        return f.at(f.at(f.scratch, self.start), shift, self.element)
+
+    def get(self, shift: Value) -> Value:
+        return shift.function.load(self.type, self._at(shift))
+
+    def set(self, shift: Value, value: Value) -> None:
+        shift.function.store(value, self._at(shift))

@@ -1,0 +1,10 @@
+"""The CUDA engines. Each kernel is a file in kernels/; `source` adds what is generated."""
+
+from fuseplan.engines.cuda.halo import Halo
+from fuseplan.engines.cuda.map import Map
+from fuseplan.engines.cuda.reduce import Reduce
+from fuseplan.engines.cuda.tiled import Mma, Simt
+from fuseplan.engines.cuda.wgmma import Wgmma
+from fuseplan.engines.cuda.window import Window
+
+ENGINES = (Wgmma(), Halo(), Mma(), Simt(), Map(), Reduce(), Window())

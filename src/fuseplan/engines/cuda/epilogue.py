@@ -1,0 +1,80 @@
+"""The end of every CUDA contraction: its epilogue's arguments, and the join of a split depth."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from fuseplan.engines.cuda import costs
+from fuseplan.engines.cuda.reduce import reduction_step
+from fuseplan.engines.cuda.source import Launch, mode_of
+from fuseplan.engines.gather import by_rows
+from fuseplan.engines.programs import Mode
+from fuseplan.fusion.problems import Body, Contraction, Program
+from fuseplan.fusion.rewrite import split_contraction
+from fuseplan.runtime.steps import Step, Target
+
+TENSOR_CORE = frozenset({"tensor_core"})
+SHORTEST_PIECE = 256  # elements of depth
+
+# Roughly, the instructions that an op costs an element beyond the first.
+SLOW_OPS = {"gelu": 8, "elu": 7, "tanh": 7, "sigmoid": 7, "silu": 7, "exp": 3, "divide": 8}
+
+
+def add_epilogue(
+    launch: Launch,
+    problem: Contraction,
+    body: Body,
+    row_order: Sequence[int],
+    pieces: int = 1,
+    width: int = 8,
+) -> None:
+    """With several pieces, they are the body's first axis. Vectors are `width` columns wide."""
+    shape = problem.shape if pieces == 1 else (pieces, *problem.shape)
+    rows, body = by_rows(shape, body, row_order)
+    launch.divisors(rows=rows)
+    launch.numbers(columns=problem.columns)
+    launch.covers(math.prod(rows))
+    modes = [mode_of(access, -1, width) for access in body.accesses]
+    if problem.columns % width:
+        modes = [Mode.STRIDED if mode is Mode.CONTIGUOUS else mode for mode in modes]
+    launch.body(body, (*rows, problem.columns), modes)
+
+
+def add_fragments(launch: Launch, problem: Contraction, tile_columns: int, warp_columns: int) -> int:
+    """The constants of fragment.cuh. Returns the shared memory that each warp needs."""
+    width = math.gcd(warp_columns, 64)
+    launch.constants.update(EPILOGUE_WIDTH=width, WHOLE_TILES=problem.columns % tile_columns == 0)
+    return staging_bytes(warp_columns)
+
+
+def staging_bytes(warp_columns: int) -> int:
+    return 16 * math.gcd(warp_columns, 64) * 2
+
+
+def instructions(program: Program) -> float:
+    """About how many instructions the epilogue takes for one element."""
+    ops = [step.op for step in program.instructions if step.op not in ("number", "scalar")]
+    return sum(1 + SLOW_OPS.get(op, 0) * (1 if program.rough else 2) for op in ops)
+
+
+def piece_counts(problem: Contraction, tiles: int, slots: int) -> list[int]:
+    """The ways worth cutting the depth: not at all, and into enough pieces to fill the GPU."""
+    pieces = min(slots // tiles, problem.depth // SHORTEST_PIECE)
+    return [1, pieces] if pieces > 1 else [1]
+
+
+def partial_bytes(problem: Contraction, pieces: int) -> int:
+    return 0 if pieces == 1 else pieces * math.prod(problem.shape) * problem.accumulator.size
+
+
+def join_time(problem: Contraction, pieces: int, target: Target) -> float:
+    return 0 if pieces == 1 else costs.LAUNCH + costs.memory_time(partial_bytes(problem, pieces), target)
+
+
+def in_pieces(
+    problem: Contraction, pieces: int, target: Target, workspace: int, step: Callable[[Body], Step]
+) -> list[Step]:
+    """The step for the problem's own body; or for partial sums, and one that joins them."""
+    if pieces == 1:
+        return [step(problem.body)]
+    stages = split_contraction(problem, pieces, workspace)
+    return [step(stages.first), reduction_step(stages.second, target)]

@@ -1,0 +1,157 @@
+"""Generates `evaluate`, the fused program that every kernel calls.
+
+A kernel hands it a *site*: the COUNT elements that one thread has in hand, which knows how to
+`load` and `store` an operand there. A site that folds also offers `sweep` and `keep`.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from fuseplan.engines import programs
+from fuseplan.engines.cuda.expressions import TYPES, Statements, literal
+from fuseplan.engines.programs import Sweep, Sweeps
+from fuseplan.fusion.problems import Program
+from fuseplan.scalar import casts
+from fuseplan.scalar.expr import Expr, variable
+
+LONGEST_UNROLLED = 160  # lines; copying a longer formula for each element takes minutes to compile
+
+
+def _indented(lines: Sequence[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _function(signature: str, lines: Sequence[str]) -> str:
+    return "\n".join([f"{signature} {{", *_indented(lines), "}\n"])
+
+
+class Loop:
+    """Instructions computed for each of `count` elements. Other values come from `known`."""
+
+    def __init__(self, program: Program, count: str, known: dict[int, Expr]) -> None:
+        self.program, self.count, self.values = program, count, dict(known)
+        self.before: list[str] = []
+        self.code = Statements()
+        self.after: list[str] = []
+
+    def compute(self, indices: Sequence[int], load: str = "site.load(p.in{0})") -> None:
+        for index in indices:
+            step = self.program.instructions[index]
+            dtype = step.dtype.compute
+            if step.op == "number":
+                self.values[index] = programs.number(step)
+                continue
+            if step.op == "load":
+                self.before.append(f"const auto in{step.value} = {load.format(step.value)};")
+                name = f"in{step.value}[i]"
+            elif step.op == "accumulator":
+                name = "sums[i]"
+            elif step.op == "scalar":
+                word = variable(f"p.scalar{step.value}", programs.word_type(step))
+                name = self.code.value(casts.cast(word, step.dtype), "scalar")
+            else:
+                args = [self.values[arg] for arg in step.args]
+                name = self.code.value(programs.formula(step, args, self.program.rough), step.op)
+            self.values[index] = variable(name, dtype)
+
+    def collect(self, array: str, index: int) -> None:
+        """Gather an instruction's values in an array that outlives the loop."""
+        value = self.values[index]
+        self.before.append(f"Array<{TYPES[value.dtype]}, {self.count}> {array};")
+        name = self.code.value(value)
+        self.code.lines.append(f"{array}[i] = {name};")
+
+    def store(self, outputs: Sequence[int], site: str = "site") -> None:
+        for output in outputs:
+            self.collect(f"out{output}", self.program.results[output])
+            self.after.append(f"{site}.store(p.out{output}, out{output});")
+
+    def lines(self) -> list[str]:
+        if not self.code.lines:
+            return self.before
+        pragma = "UNROLL" if len(self.code.lines) <= LONGEST_UNROLLED else "ROLLED"
+        head = f"{pragma} for (int i = 0; i < {self.count}; ++i) {{"
+        return [*self.before, head, *_indented(self.code.lines), "}", *self.after]
+
+
+@functools.lru_cache(256)
+def pointwise(program: Program) -> str:
+    """For a program with no reduction. A contraction's `sums` are the site's accumulators."""
+    loop = Loop(program, "Site::COUNT", {})
+    loop.compute(range(len(program.instructions)))
+    loop.store(range(len(program.results)))
+    loads = [step.value for step in program.instructions if step.op == "load"]
+    return _function(
+        "template <class Site, class Sum = float>\n"
+        "DEV void evaluate(const Params& p, const Site& site, const Sum* sums = nullptr)",
+        loop.lines(),
+    ) + _function(
+        "\ntemplate <class Visit> DEV void each_input(const Params& p, Visit visit)",
+        [f"visit(p.in{number});" for number in loads],
+    )
+
+
+@functools.lru_cache(256)
+def folding(program: Program, plan: Sweeps) -> str:
+    """For a program with reductions: outer values, and a sweep between each two lots of them."""
+    steps = program.instructions
+    inner_loads = sorted({steps[i].value for s in plan.sweeps for i in s.inner if steps[i].op == "load"})
+    lines = [f"const auto kept{number} = site.keep(p.in{number});" for number in inner_loads]
+    known: dict[int, Expr] = {}
+    element = "[i % Site::COUNT]"
+    for number, sweep in enumerate(plan.sweeps):
+        outer = Loop(program, "Site::COUNT", known)
+        outer.compute(sweep.before)
+        for index in sweep.before:
+            known[index] = outer.values[index]
+            if not known[index].is_constant:
+                outer.collect(f"outer{index}", index)
+                known[index] = variable(f"outer{index}{element}", known[index].dtype)
+        lines += outer.lines()
+        lines.append(
+            f"const auto total{number} = site.template sweep<State{number}>("
+            "[&](const auto& spot, auto& states) {"
+        )
+        lines += [*_indented(_sweep_body(program, sweep, known)), "});"]
+        for index in sweep.folds:
+            state = programs.identity(program, index)
+            field = variable(f"total{number}{element}.{_field(index, len(state) - 1)}", state[-1].dtype)
+            known[index] = casts.wrap(field, steps[index].dtype)
+
+    last = Loop(program, "Site::COUNT", known)
+    last.compute(plan.after)
+    last.store(plan.stores)
+    states = [_state(program, f"State{number}", s.folds) for number, s in enumerate(plan.sweeps)]
+    signature = "template <class Site> DEV void evaluate(const Params& p, const Site& site)"
+    return "\n".join([*states, _function(signature, lines + last.lines())])
+
+
+def _field(index: int, part: int) -> str:
+    return f"fold{index}_{part}"
+
+
+def _sweep_body(program: Program, sweep: Sweep, known: dict[int, Expr]) -> list[str]:
+    loop = Loop(program, "Site::INNER", known)
+    loop.compute(sweep.inner, load="spot.load(p.in{0}, kept{0})")
+    if sweep.folds:
+        args = [arg for index in sweep.folds for arg in program.instructions[index].args]
+        names = [loop.code.value(loop.values[arg]) for arg in args]
+        loop.code.lines.append(f"states[i % Site::COUNT].merge({{{', '.join(names)}}});")
+    loop.store(sweep.stores, site="spot")
+    return loop.lines()
+
+
+def _state(program: Program, name: str, folds: Sequence[int]) -> str:
+    """A structure with the running state of each of a sweep's reductions."""
+    fields, code = [f"static constexpr int FOLDS = {len(folds)};"], Statements()
+    for index in folds:
+        start = programs.identity(program, index)
+        names = [_field(index, part) for part in range(len(start))]
+        pairs = list(zip(names, start, strict=True))
+        fields += [f"{TYPES[first.dtype]} {field} = {literal(first)};" for field, first in pairs]
+        mine = [variable(field, first.dtype) for field, first in pairs]
+        theirs = [variable(f"other.{field}", first.dtype) for field, first in pairs]
+        merged = [code.value(part) for part in programs.combine(program, index, mine, theirs)]
+        code.lines += [f"{field} = {value};" for field, value in zip(names, merged, strict=True)]
+    merge = _function(f"DEV void merge(const {name}& other)", code.lines).splitlines()
+    return "\n".join([f"struct {name} {{", *_indented(fields + merge), "};\n"])

@@ -1,0 +1,130 @@
+"""cuda.halo: Hopper convolution with few channels, which loads each input patch once."""
+
+import math
+from typing import NamedTuple
+
+from fuseplan.engines.contract import Config, Engine
+from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper
+from fuseplan.engines.cuda.source import NOTES, Launch
+from fuseplan.fusion.problems import Contraction, Problem
+from fuseplan.layout import ceil_div, next_power_of_two, round_up
+from fuseplan.runtime.steps import Step, Target
+
+SQUARES = ((2, 2), (1, 2), (2, 1), (1, 1))  # of 8 x 8 pixels, down and across a tile
+MOST_STAGES = 4  # of each consumer
+MOST_TAPS = 49
+
+
+class Tile(NamedTuple):
+    down: int
+    across: int
+    columns: int
+
+    def patch(self, problem: Contraction) -> tuple[int, int]:
+        """The height and width of the pixels that a tile reads."""
+        height, width = ((w.taps - 1) * w.dilation for w in problem.windows)
+        return 8 * self.down + height, 8 * self.across + width
+
+    def memory(self, problem: Contraction, target: Target) -> tuple[int, int]:
+        """The stages that each consumer gets, and the block's bytes of shared memory."""
+        filters = ceil_div(problem.channels, 64) * problem.taps * self.columns * hopper.ROW_BYTES
+        fixed = hopper.OVERHEAD + filters + 8 * epilogue.staging_bytes(self.columns)
+        pair = 2 * round_up(math.prod(self.patch(problem)) * hopper.ROW_BYTES, 1024)
+        stages = min(MOST_STAGES, (target.shared_memory - fixed) // pair)
+        return stages, fixed + stages * pair
+
+    def counts(self, problem: Contraction, target: Target) -> tuple[int, int, int, int]:
+        """Tiles down, across and along the filters; and the blocks that share one set of filters."""
+        down, across = (ceil_div(w.count, 8 * n) for w, n in zip(problem.windows, self[:2], strict=True))
+        columns = ceil_div(problem.columns, self.columns)
+        return down, across, columns, max(1, min(target.cores // columns, problem.images * down * across))
+
+
+class Halo(Engine):
+    name, device, notes = "cuda.halo", "cuda", NOTES | epilogue.TENSOR_CORE
+
+    def configs(self, problem: Problem, target: Target) -> list[Config] | str:
+        if reason := hopper.objection(problem, target):
+            return reason
+        assert isinstance(problem, Contraction)
+        if len(problem.windows) != 2 or any(window.stride > 1 for window in problem.windows):
+            return "it takes 2-D convolution with stride 1 only"
+        if not 1 < problem.taps <= MOST_TAPS:
+            return f"it takes filters of 2 to {MOST_TAPS} taps, not {problem.taps}"
+        if max(abs(window.before) + window.count for window in problem.windows) >= hopper.MAP_LIMIT - 256:
+            return "the padding is too large for a tensor map"
+        copies = hopper.convolution_copies(problem, filter_runs=(-1,))
+        widest = min(128, max(16, next_power_of_two(problem.columns)))
+        tiles = [Tile(*squares, n) for n in {widest, min(widest, 64), min(widest, 32)} for squares in SQUARES]
+        found = [
+            Config(tile._asdict(), _seconds(problem, tile, target), copies=copies)
+            for tile in sorted(tiles)
+            if tile.down * tile.across * tile.columns <= 256 and tile.memory(problem, target)[0] >= 1
+        ]
+        return found or "its filters and one patch for each consumer do not fit in shared memory"
+
+    def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+        assert isinstance(problem, Contraction)
+        tile = Tile(**config.knobs)
+        vertical, horizontal = problem.windows
+        stages, shared = tile.memory(problem, target)
+        launch = Launch(
+            DOWN=tile.down,
+            ACROSS=tile.across,
+            TILE_COLUMNS=tile.columns,
+            STAGES=stages,
+            TAPS_DOWN=vertical.taps,
+            TAPS_ACROSS=horizontal.taps,
+            DILATION_DOWN=vertical.dilation,
+            DILATION_ACROSS=horizontal.dilation,
+            CHANNEL_BLOCKS=ceil_div(problem.channels, 64),
+            DEPTH_STEPS=_depth_steps(problem),
+        )
+        a, b = (list(zip(shape, x.strides, strict=True)) for x, shape in map(problem.operand, "ab"))
+        taps = hopper.filter_taps(problem) or (1, 0)
+        maps = [
+            hopper.tensor_map(problem.a, a[::-1], (64, *tile.patch(problem)[::-1], 1)),
+            hopper.tensor_map(problem.b, [b[-1], b[0], taps, (1, 0)], (64, tile.columns, 1, 1)),
+        ]
+        launch.field("TensorMap a, b", maps)
+
+        down, across, columns, team = tile.counts(problem, target)
+        launch.numbers(
+            tiles=problem.images * down * across,
+            team=team,
+            height=vertical.count,
+            width=horizontal.count,
+            before=[vertical.before, horizontal.before],
+        )
+        launch.divisors(column_tiles=columns, tiles_down=down, tiles_across=across)
+        epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2))
+        epilogue.add_fragments(launch, problem, tile.columns, tile.columns)
+        parts = (
+            "hopper.cuh",
+            hopper.multiply(problem.a.dtype, tile.columns),
+            "Params",
+            evaluate.pointwise(problem.body.program),
+            "fragment.cuh",
+            "halo.cuh",
+        )
+        return [launch.step(self.name, parts, team * columns, hopper.THREADS, shared)]
+
+
+def _depth_steps(problem: Contraction) -> int:
+    """The MMAs of 16 channels that one block of channels takes."""
+    return ceil_div(min(problem.channels, 64), 16)
+
+
+def _seconds(problem: Contraction, tile: Tile, target: Target) -> float:
+    down, across, columns, team = tile.counts(problem, target)
+    squares, blocks = tile.down * tile.across, ceil_div(problem.channels, 64)
+    multiplies = squares * blocks * problem.taps * _depth_steps(problem)
+    main = multiplies * hopper.multiply_cycles(tile.columns) * 1.1
+    loading = blocks * math.prod(tile.patch(problem)) * hopper.ROW_BYTES / 40
+    ending = squares * tile.columns * (epilogue.instructions(problem.body.program) + 2) * 0.7 + 300
+    waiting = 0 if tile.memory(problem, target)[0] > 1 else blocks * 1000
+    turns = ceil_div(problem.images * down * across, team) * ceil_div(columns, target.cores)
+    each = max(main, loading, (main + ending + waiting) / 2) + 0.1 * loading
+    busy = (turns * each + ending + 1500) / costs.CLOCK
+    floor = costs.memory_time(problem.traffic(), target)
+    return costs.LAUNCH + max(busy, floor) + 0.1 * min(busy, floor)

@@ -1,0 +1,102 @@
+"""What the two Hopper engines share: operands that the TMA can read, and the MMA instruction."""
+
+import functools
+
+from fuseplan.dtypes import DType
+from fuseplan.engines.cuda.source import STORED_TYPES
+from fuseplan.fusion.problems import Access, Contraction, Problem
+from fuseplan.layout import Shape, Strides, collapse, dense_strides, round_up
+from fuseplan.runtime.steps import Address, Target, TensorMap
+
+THREADS = 384
+ROW_BYTES = 128
+OVERHEAD = 1024 + 512  # bytes of shared memory: for aligning the tiles, and for barriers
+MAP_LIMIT = 2**31  # on any one size; coordinates are 32-bit
+
+
+def objection(problem: Problem, target: Target) -> str | None:
+    """Why neither engine can take a problem, if so."""
+    if not isinstance(problem, Contraction):
+        return "it takes contractions only"
+    if target.arch != "sm_90":
+        return f"it needs sm_90, and the target is {target.arch}"
+    if not problem.a.dtype.is_half:
+        return f"it takes float16 and bfloat16, not {problem.a.dtype}"
+    if problem.windows and problem.batch:
+        return "it takes no grouped convolution"
+    if max(problem.rows, problem.columns, problem.depth, *problem.operand("a")[1]) >= MAP_LIMIT - 256:
+        return "a size is too large for a tensor map"
+    return None
+
+
+def is_mappable(access: Access, shape: Shape, run: int, may_repeat: int = 0) -> bool:
+    """Whether the TMA can read an operand in runs along this axis. Only its first `may_repeat`
+    axes may be broadcast."""
+    if access.base_alignment < 16 or access.offset % 8 or (shape[run] > 1 and access.strides[run] != 1):
+        return False
+    return all(
+        size == 1 or (step % 8 == 0 and int(axis >= may_repeat) <= step < 2**39)
+        for axis, (size, step) in enumerate(zip(shape, access.strides, strict=True))
+        if axis != run % len(shape)
+    )
+
+
+def mappable_strides(access: Access, shape: Shape, run: int, may_repeat: int = 0) -> Strides:
+    """The strides of a copy that the TMA can read. It never reads the gaps that align its runs."""
+    run %= len(shape)
+    sizes = [size if access.strides[a] or a >= may_repeat else 1 for a, size in enumerate(shape)]
+    sizes[run] = round_up(sizes[run], 8)
+    strides = dense_strides(tuple(sizes), [*(a for a in range(len(shape)) if a != run), run])
+    return tuple(step if size > 1 else 0 for size, step in zip(sizes, strides, strict=True))
+
+
+def tensor_map(
+    access: Access,
+    axes: list[tuple[int, int]],
+    box: tuple[int, ...],
+    corners: tuple[tuple[int, int, int], ...] = (),
+) -> TensorMap:
+    """`axes` are (size, stride) from the innermost. One that is never stepped along has size 1."""
+    sizes = (axes[0][0], *(size if stride else 1 for size, stride in axes[1:]))
+    strides = tuple(2 * stride if size > 1 and stride else 16 for size, stride in axes[1:])
+    return TensorMap(Address(access.buffer, 2 * access.offset), sizes, strides, box, corners)
+
+
+def filter_taps(problem: Contraction) -> tuple[int, int] | None:
+    """A filter's taps as one axis, (size, stride), if they make one."""
+    sizes, (steps,) = collapse(tuple(w.taps for w in problem.windows), [problem.b.strides[1:-1]])
+    return None if len(sizes) > 1 else (sizes[0], steps[0]) if sizes else (1, 0)
+
+
+def convolution_copies(problem: Contraction, filter_runs: tuple[int, ...]) -> dict[str, Strides]:
+    """The copies that a convolution needs: channels last, and a filter that runs along one of
+    these axes."""
+    copies = {}
+    if not is_mappable(*problem.operand("a"), run=-1):
+        copies["a"] = mappable_strides(*problem.operand("a"), run=-1)
+    if not filter_taps(problem) or not any(is_mappable(*problem.operand("b"), r) for r in filter_runs):
+        copies["b"] = mappable_strides(*problem.operand("b"), run=-1)
+    return copies
+
+
+@functools.cache
+def multiply(dtype: DType, columns: int, a_by_line: bool = True, b_by_line: bool = True) -> str:
+    """The MMA of 64 rows by these columns. It lists each register, so it has to be generated."""
+    count, stored = columns // 2, STORED_TYPES[dtype]
+    registers = ", ".join(f"%{i}" for i in range(count))
+    operands = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    transposes = f"{int(not a_by_line)}, {int(not b_by_line)}"
+    return f"""// sums = a times b over 16 elements of depth, plus the old sums unless `add` is 0.
+DEV void multiply(float (&sums)[{count}], u64 a, u64 b, int add) {{
+  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
+               " wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{stored}.{stored}"
+               " {{{registers}}}, %{count}, %{count + 1}, add, 1, 1, {transposes}; }}"
+               : {operands}
+               : "l"(a), "l"(b), "r"(add));
+}}
+"""
+
+
+def multiply_cycles(columns: int) -> float:
+    """Of one such MMA. Below 64 columns it waits for shared memory."""
+    return max(columns / 2, 16 + columns / 4)

@@ -1,0 +1,136 @@
+// Hopper's building blocks: barriers, the tensor memory accelerator (TMA) and warpgroup MMA.
+//
+// Both Hopper kernels have three warpgroups. One issues TMA loads into a ring of stages; the other
+// two multiply and run the epilogue. Tiles are rows of 64 elements, 128 bytes, in TMA's swizzle.
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+constexpr int ROW_BYTES = 128;
+constexpr int SLAB_BYTES = 64 * ROW_BYTES;  // 64 rows: one MMA's share of a
+constexpr int CONSUMERS = 2;
+
+// A barrier in shared memory that counts arrivals and bytes, and alternates between two phases.
+struct Barrier {
+  u32 address;
+
+  DEV void start(int arrivals) const {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address), "r"(arrivals) : "memory");
+  }
+
+  DEV void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address) : "memory");
+  }
+
+  DEV void arrive_and_expect(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
+  }
+
+  DEV void wait(int phase) const {
+    asm volatile("{\n"
+                 "  .reg .pred done;\n"
+                 "  again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "  @!done bra again;\n"
+                 "}" :: "r"(address), "r"(phase) : "memory");
+  }
+};
+
+// A position in a ring of STAGES buffers. Each has a barrier for "full" and one for "empty".
+template <int STAGES> struct Ring {
+  static constexpr int BARRIER_BYTES = 16 * STAGES;
+
+  u32 barriers;
+  u32 stage = 0, phase = 0;
+
+  DEV Barrier full() const { return {barriers + 16 * stage}; }
+  DEV Barrier empty() const { return {barriers + 16 * stage + 8}; }
+
+  DEV void start(int readers) const {
+    UNROLL for (int i = 0; i < STAGES; ++i) {
+      Barrier{barriers + 16 * i}.start(1);
+      Barrier{barriers + 16 * i + 8}.start(readers);
+    }
+  }
+
+  // A new barrier counts as having ended the phase before its first, so the first lap never waits.
+  DEV void wait_until_empty() const { empty().wait(phase ^ 1); }
+  DEV void wait_until_full() const { full().wait(phase); }
+
+  DEV void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+
+  DEV void skip(u32 count) {
+    phase ^= (stage + count) / STAGES & 1;
+    stage = (stage + count) % STAGES;
+  }
+};
+
+// Makes new barriers visible to all threads and to the TMA.
+DEV void publish_barriers() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncthreads();
+}
+
+// The swizzle repeats every 1024 bytes, so tiles start at multiples of that.
+DEV char* aligned_shared_memory() {
+  extern __shared__ char shared[];
+  return shared + (-shared_address(shared) & 1023);
+}
+
+// The shuffle tells the compiler that a whole warp takes the same branch.
+DEV int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+DEV void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+DEV void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+
+DEV void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+
+// Coordinates run from the innermost axis. Whatever lies outside the tensor reads as zero.
+DEV void load_box(u32 target, const TensorMap& map, Barrier done, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+               " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+               :: "r"(target), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+}
+
+// 64 channels of consecutive window positions, from the one at `corner`, each moved by `tap`.
+template <int N>
+DEV void load_pixels(u32 target, const TensorMap& map, Barrier done, int channel, const Array<int, N>& corner,
+                     int image, const Array<u16, N>& tap) {
+  if constexpr (N == 1) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5}], [%2], {%6};"
+                 :: "r"(target), "l"(&map), "r"(done.address), "r"(channel), "r"(corner[0]), "r"(image),
+                    "h"(tap[0]) : "memory");
+  } else if constexpr (N == 2) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+                 :: "r"(target), "l"(&map), "r"(done.address), "r"(channel), "r"(corner[1]), "r"(corner[0]),
+                    "r"(image), "h"(tap[1]), "h"(tap[0]) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+                 :: "r"(target), "l"(&map), "r"(done.address), "r"(channel), "r"(corner[2]), "r"(corner[1]),
+                    "r"(corner[0]), "r"(image), "h"(tap[2]), "h"(tap[1]), "h"(tap[0]) : "memory");
+  }
+}
+
+// How an MMA finds a tile in shared memory. Adding bytes / 16 to it moves the tile's start.
+// `pitch` separates groups of 8 rows. If rows run along the depth, a slab separates groups of
+// 64 lines; otherwise that field is ignored.
+DEV u64 describe_tile(u32 address, int pitch = 8 * ROW_BYTES) {
+  constexpr u64 SWIZZLE_128 = 1ull << 62;
+  return (address & 0x3FFFF) >> 4 | u64(SLAB_BYTES >> 4) << 16 | u64(pitch >> 4) << 32 | SWIZZLE_128;
+}
+
+DEV void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEV void commit_multiplies() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING> DEV void wait_for_multiplies() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from reading sums before the wait that precedes this call.
+template <int SLABS, int COUNT> DEV void settle(float (&sums)[SLABS][COUNT]) {
+  UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+    UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[slab][i]) :: "memory");
+  }
+}

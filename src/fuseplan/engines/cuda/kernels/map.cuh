@@ -1,0 +1,59 @@
+// Pointwise work. Each thread takes a patch of ROWS x WIDTH elements of the last two axes.
+// A TRANSPOSED operand is read down the patch's columns, so a transpose happens in registers.
+
+struct Patch {
+  static constexpr int COUNT = ROWS * WIDTH;
+  static constexpr int DOWN = RANK > 1 ? RANK - 2 : 0, ACROSS = RANK - 1;
+
+  Array<Index, RANK> at;
+  int rows, columns;  // how many exist
+
+  template <class X> DEV Array<typename X::Value, COUNT> load(const X& x) const {
+    Array<typename X::Value, COUNT> values = {};
+    const Index offset = x.offset(at);
+    if constexpr (X::MODE == TRANSPOSED) {
+      UNROLL for (int j = 0; j < WIDTH; ++j) {
+        typename X::Value column[ROWS];
+        read_run<ROWS, true>(x.base + offset + j * x.step(ACROSS), 1, j < columns ? rows : 0, column);
+        UNROLL for (int i = 0; i < ROWS; ++i) values[i * WIDTH + j] = column[i];
+      }
+    } else {
+      UNROLL for (int i = 0; i < ROWS; ++i) {
+        // A row past the end repeats the first, so that no load waits behind a branch.
+        const auto row = read<WIDTH>(x, offset + (i < rows ? i : 0) * x.step(DOWN), ACROSS, columns);
+        UNROLL for (int j = 0; j < WIDTH; ++j) values[i * WIDTH + j] = row[j];
+      }
+    }
+    return values;
+  }
+
+  template <class X> DEV void store(const X& x, const Array<typename X::Value, COUNT>& values) const {
+    UNROLL for (int i = 0; i < ROWS; ++i) {
+      if (i < rows) write<WIDTH>(x, x.offset(at) + i * x.step(DOWN), ACROSS, &values[i * WIDTH], columns);
+    }
+  }
+};
+
+extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
+  wait_for_earlier_kernels();
+  const Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
+  if (thread >= Index(p.threads)) return;
+
+  // STACK neighbouring threads take patches one above another, to read whole sectors of columns.
+  Patch patch;
+  patch.at = unflatten(thread / STACK, p.patches);
+  patch.at[Patch::ACROSS] *= WIDTH;
+  patch.columns = least<Index>(WIDTH, Index(p.columns) - patch.at[Patch::ACROSS]);
+  patch.rows = 1;
+  if constexpr (ROWS > 1) {
+    patch.at[Patch::DOWN] = (patch.at[Patch::DOWN] * STACK + thread % STACK) * ROWS;
+    patch.rows = least<Index>(ROWS, Index(p.rows) - patch.at[Patch::DOWN]);
+    if (patch.rows <= 0) return;
+  }
+
+  if (patch.rows == ROWS && patch.columns == WIDTH) {
+    evaluate(p, Patch{patch.at, ROWS, WIDTH});  // with constants here, no check is left
+  } else {
+    evaluate(p, patch);
+  }
+}

@@ -1,0 +1,140 @@
+// Any contraction on tensor cores, through mma.sync and a pipeline of cp.async copies.
+// Whatever the type, one instruction multiplies 16 rows by 8 columns over 32 bytes of depth.
+
+using Stored = LoaderA::Stored;
+using Sum = Wide<Stored>;
+
+constexpr int SIZE = sizeof(Stored), MMA_DEPTH = 32 / SIZE;
+constexpr int WARP_ROWS = TILE_ROWS / WARPS_DOWN, WARP_COLUMNS = TILE_COLUMNS / (THREADS / 32 / WARPS_DOWN);
+
+// An operand's tile in shared memory, in the direction of its vectors. Padding spreads the banks.
+template <int LINES, bool BY_LINE, int SIZE = sizeof(Stored)> struct Staged {
+  static constexpr int PITCH = BY_LINE ? TILE_DEPTH * SIZE + (SIZE == 8 ? 32 : 16) : LINES * SIZE + (SIZE == 2 ? 16 : 32);
+  static constexpr int BYTES = (BY_LINE ? LINES : TILE_DEPTH) * PITCH;
+
+  char* start;
+
+  DEV Stored* at(int line, int depth) const {
+    return reinterpret_cast<Stored*>(start + (BY_LINE ? line * PITCH + depth * SIZE : depth * PITCH + line * SIZE));
+  }
+
+  // 16 lines of one instruction's depth. Register i holds lines 8 * (i % 2) and up, of the first
+  // or (i >= 2) second half of the depth. A double is the whole depth, so there are two of those.
+  DEV auto registers(int line, int depth) const {
+    const int lane = threadIdx.x % 32;
+    Array<Either<SIZE == 8, double, u32>, 4> values;
+    if constexpr (SIZE == 8) {
+      UNROLL for (int i = 0; i < 2; ++i) values[i] = *at(line + 8 * i + lane / 4, depth + lane % 4);
+    } else if constexpr (BY_LINE) {
+      load_matrices(shared_address(at(line + lane % 16, depth + lane / 16 * MMA_DEPTH / 2)), values.items);
+    } else if constexpr (SIZE == 2) {
+      load_matrices(shared_address(at(line + lane / 8 % 2 * 8, depth + lane / 16 * 8 + lane % 8)), values.items, true);
+    } else {
+      UNROLL for (int i = 0; i < 4; ++i) {
+        values[i] = *reinterpret_cast<u32*>(at(line + i % 2 * 8 + lane / 4, depth + i / 2 * 4 + lane % 4));
+      }
+    }
+    if constexpr (SIZE == 4) {
+      UNROLL for (int i = 0; i < 4; ++i) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(values[i]) : "f"(__uint_as_float(values[i])));
+    }
+    return values;
+  }
+};
+
+using StagedA = Staged<TILE_ROWS, A_ALONG_DEPTH || A_WIDTH == 1>;
+using StagedB = Staged<TILE_COLUMNS, B_ALONG_DEPTH || B_WIDTH == 1>;
+constexpr int STAGE_BYTES = StagedA::BYTES + StagedB::BYTES;
+
+template <int WIDTH, class Loader, class Tile> DEV void copy_tile(const Loader& loader, Tile tile, Index begin, Index end) {
+  if constexpr (WIDTH * SIZE >= 4) {
+    loader.fetch(begin, end, [&](int, int line, int depth, const Stored* address, bool exists) {
+      const u32 target = shared_address(tile.at(line, depth));
+      const int bytes = exists ? WIDTH * SIZE : 0;  // the rest is filled with zeros
+      if constexpr (WIDTH * SIZE == 16) {
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(target), "l"(address), "r"(bytes) : "memory");
+      } else {
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
+                     :: "r"(target), "l"(address), "n"(WIDTH * SIZE), "r"(bytes) : "memory");
+      }
+    });
+  } else {
+    // Too narrow for cp.async. All loads are issued before the first store waits for one.
+    using Raw = Either<WIDTH * SIZE == 2, u16, u8>;
+    Raw values[Loader::VECTORS];
+    loader.fetch(begin, end, [&](int number, int, int, const Stored* address, bool exists) {
+      values[number] = exists ? *reinterpret_cast<const Raw*>(address) : 0;
+    });
+    loader.each([&](int number, int line, int depth) { *reinterpret_cast<Raw*>(tile.at(line, depth)) = values[number]; });
+  }
+}
+
+#define MMA(shape_and_types, kind)                                                                       \
+  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[half]), "r"(b[half + 2]))
+
+// Adds a times the first or second 8 lines of b.
+template <class T, class Registers> DEV void multiply(Wide<T>* sums, const Registers& a, const Registers& b, int half) {
+  if constexpr (is_same<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else if constexpr (is_same<T, float>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else if constexpr (is_same<T, i8>) MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  else if constexpr (is_same<T, u8>) MMA("m16n8k32.row.col.s32.u8.u8.s32", "+r");
+  else if constexpr (__CUDA_ARCH__ >= 900) {
+    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3]) : "d"(a[0]), "d"(a[1]), "d"(b[half]));
+  } else {
+    UNROLL for (int i = 0; i < 2; ++i) {
+      asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+          : "+d"(sums[2 * i]), "+d"(sums[2 * i + 1]) : "d"(a[i]), "d"(b[half]));
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) char shared[];
+  const Tile tile(p);
+  const LoaderA a_loader(p.a, tile.batch, tile.row);
+  const LoaderB b_loader(p.b, tile.batch, tile.column);
+  const int steps = tile.steps();
+  const int warp = threadIdx.x / 32;
+  const int warp_row = warp % WARPS_DOWN * WARP_ROWS, warp_column = warp / WARPS_DOWN * WARP_COLUMNS;
+  Sum sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};
+
+  wait_for_earlier_kernels();
+  // Step s is copied STAGES - 1 turns before it is multiplied.
+  ROLLED for (int step = 1 - STAGES; step < steps; ++step) {
+    asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
+    __syncthreads();
+    const int ahead = step + STAGES - 1;
+    if (ahead < steps) {
+      char* stage = shared + ahead % STAGES * STAGE_BYTES;
+      const Index begin = tile.depth_begin + Index(ahead) * TILE_DEPTH;
+      copy_tile<A_WIDTH>(a_loader, StagedA{stage}, begin, tile.depth_end);
+      copy_tile<B_WIDTH>(b_loader, StagedB{stage + StagedA::BYTES}, begin, tile.depth_end);
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+    if (step < 0) continue;
+
+    const StagedA a{shared + step % STAGES * STAGE_BYTES};
+    const StagedB b{a.start + StagedA::BYTES};
+    UNROLL for (int depth = 0; depth < TILE_DEPTH; depth += MMA_DEPTH) {
+      decltype(b.registers(0, 0)) right[WARP_COLUMNS / 16];
+      UNROLL for (int j = 0; j < WARP_COLUMNS / 16; ++j) right[j] = b.registers(warp_column + 16 * j, depth);
+      UNROLL for (int i = 0; i < WARP_ROWS / 16; ++i) {
+        const auto left = a.registers(warp_row + 16 * i, depth);
+        UNROLL for (int j = 0; j < WARP_COLUMNS / 8; ++j) multiply<Stored>(&sums[i][4 * j], left, right[j / 2], j % 2);
+      }
+    }
+  }
+
+  __syncthreads();  // the stages now serve the epilogue
+  // The rows move up each turn, so the epilogue is compiled once and stays in registers.
+  ROLLED for (int i = 0; i < WARP_ROWS / 16; ++i) {
+    const MatrixRows rows{tile.rows_before, tile.row + warp_row + 16 * i, Index(p.a.line_count)};
+    finish_rows<WARP_COLUMNS>(p, rows, tile.column + warp_column, sums[0], shared + warp * STAGING_BYTES);
+    UNROLL for (int below = 1; below < WARP_ROWS / 16; ++below) {
+      UNROLL for (int j = 0; j < WARP_COLUMNS / 2; ++j) sums[below - 1][j] = sums[below][j];
+    }
+  }
+}

@@ -1,0 +1,126 @@
+// Types, and the primitives of the scalar language that C++ lacks.
+
+#define DEV __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
+
+using i8 = signed char;
+using u8 = unsigned char;
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+// Stored types with no arithmetic of their own.
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+struct flag { u8 bits; };
+struct position { u8 bits; };  // never read: its address is its value
+
+template <class A, class B> constexpr bool is_same = false;
+template <class A> constexpr bool is_same<A, A> = true;
+
+template <bool FIRST, class A, class B> struct Choice { using Type = A; };
+template <class A, class B> struct Choice<false, A, B> { using Type = B; };
+template <bool FIRST, class A, class B> using Either = typename Choice<FIRST, A, B>::Type;
+
+template <class T> constexpr bool is_half = is_same<T, f16> || is_same<T, bf16>;
+
+// The type that holds a stored value in a register.
+template <class T>
+using Wide = Either<is_half<T>, float,
+             Either<is_same<T, flag>, bool,
+             Either<is_same<T, position>, i64,
+             Either<sizeof(T) == 1, int, T>>>>;
+
+template <class T, int N> struct Array {
+  T items[N > 0 ? N : 1];
+  DEV T& operator[](int i) { return items[i]; }
+  DEV const T& operator[](int i) const { return items[i]; }
+};
+
+template <class T> DEV constexpr T least(T a, T b) { return a < b ? a : b; }
+template <class T> DEV constexpr T greatest(T a, T b) { return a > b ? a : b; }
+
+// Unlike fmaxf and fminf, these propagate NaN.
+template <class T> DEV T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
+template <class T> DEV T minimum(T a, T b) { return (a < b) | (a != a) ? a : b; }
+
+#if __CUDA_ARCH__ >= 800
+DEV float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+DEV float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
+
+DEV float rough_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEV float rough_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEV float rough_rsqrt(float x) {
+  asm("rsqrt.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Two floats, each rounded to 16 bits, in one word.
+template <class T> DEV u32 pack_pair(float low, float high) {
+  u32 word;
+#if __CUDA_ARCH__ >= 800
+  if constexpr (is_same<T, f16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+#else
+  const auto rounded = [](float x) -> u32 {
+    if constexpr (is_same<T, f16>) {
+      u16 bits;
+      asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+      return bits;
+    } else {
+      const u32 bits = __float_as_uint(x);
+      return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+    }
+  };
+  word = rounded(low) | rounded(high) << 16;
+#endif
+  return word;
+}
+
+// The low (0) or high (1) half of a word, as a float.
+template <class T> DEV float unpack(u32 word, int half) {
+  if constexpr (is_same<T, bf16>) {
+    return __uint_as_float(half ? word & 0xFFFF0000 : word << 16);
+  } else {
+    u16 low, high;
+    float value;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half ? high : low));
+    return value;
+  }
+}
+
+DEV float round_float16(float x) { return unpack<f16>(pack_pair<f16>(x, 0), 0); }
+DEV float round_bfloat16(float x) { return unpack<bf16>(pack_pair<bf16>(x, 0), 0); }
+
+template <class T> DEV Wide<T> widen(T stored) {
+  if constexpr (is_half<T>) return unpack<T>(stored.bits, 0);
+  else if constexpr (is_same<T, flag>) return stored.bits != 0;
+  else return stored;
+}
+
+template <class T> DEV T narrow(Wide<T> value) {
+  if constexpr (is_half<T>) return T{u16(pack_pair<T>(value, 0))};
+  else return T{Either<is_same<T, flag>, u8, T>(value)};
+}

@@ -1,0 +1,53 @@
+"""cuda.map: pointwise work and copies."""
+
+import math
+
+from fuseplan.engines.contract import Config, Engine
+from fuseplan.engines.cuda import costs, evaluate
+from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
+from fuseplan.engines.programs import Mode
+from fuseplan.fusion.problems import Pointwise, Problem
+from fuseplan.layout import ceil_div, next_power_of_two
+from fuseplan.runtime.steps import Step, Target
+
+THREADS = 256
+
+
+class Map(Engine):
+    name, device, general, notes = "cuda.map", "cuda", True, NOTES
+
+    def configs(self, problem: Problem, target: Target) -> list[Config] | str:
+        if not isinstance(problem, Pointwise):
+            return "it takes pointwise work only"
+        seconds = costs.LAUNCH + costs.memory_time(problem.body.traffic(problem.shape), target)
+        return [Config({}, seconds)]
+
+    def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+        assert isinstance(problem, Pointwise)
+        problem, transposes = problem.with_runs_beside_last()
+        shape, body = problem.shape, problem.body
+        output = body.outputs[0]
+        width = widest_vector(body, -1)
+        rows = width if transposes else 1
+        if len(shape) > 1:
+            # Scattered stores cost most, so the output's alignment sets the width.
+            aligned = output.run_alignment(-1) // output.dtype.size
+            width = max(1, min(width, aligned, next_power_of_two(shape[-1])))
+            rows = max(rows, 4 // width)
+        stack = 2 if transposes else 1
+
+        modes = [mode_of(access, -1, width) for access in body.accesses]
+        for number, access in enumerate(body.inputs if transposes else ()):
+            if modes[number] is Mode.STRIDED and mode_of(access, -2, rows) is Mode.CONTIGUOUS:
+                modes[number] = Mode.TRANSPOSED
+
+        patches = [*shape[:-1], ceil_div(shape[-1], width)]
+        if rows > 1:
+            patches[-2] = ceil_div(shape[-2], rows * stack)
+        threads = math.prod(patches) * stack
+        launch = Launch(THREADS=THREADS, ROWS=rows, WIDTH=width, STACK=stack)
+        launch.numbers(threads=threads, rows=shape[-2] if rows > 1 else 1, columns=shape[-1])
+        launch.divisors(patches=patches)
+        launch.body(body, shape, modes)
+        parts = ("Params", evaluate.pointwise(body.program), "map.cuh")
+        return [launch.step(self.name, parts, ceil_div(threads, THREADS), THREADS)]

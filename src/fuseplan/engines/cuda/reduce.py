@@ -1,0 +1,121 @@
+"""cuda.reduce: reductions, norms and softmax, along rows or across them as the memory lies."""
+
+import math
+from typing import NamedTuple
+
+from fuseplan.engines import programs
+from fuseplan.engines.contract import Config, Engine
+from fuseplan.engines.cuda import costs, evaluate
+from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
+from fuseplan.fusion.problems import Problem, Reduction
+from fuseplan.fusion.rewrite import split_reduction
+from fuseplan.layout import ceil_div, next_power_of_two
+from fuseplan.runtime.steps import Step, Target
+
+THREADS = 256
+MOST_KEPT = 32  # elements of a row that one thread holds in registers, for each operand
+MOST_SHARED = 48 << 10
+BUSY_THREADS = 1024  # on each multiprocessor: enough loads in flight to fill the memory bus
+
+
+class Shape(NamedTuple):
+    """How threads cover a problem. See reduce.cuh."""
+
+    width: int
+    rows: int  # in vectors, if those lie across rows
+    length: int  # in vectors, if those lie along rows
+    lanes: int
+    threads: int
+    chunks: int
+
+
+class Reduce(Engine):
+    name, device, general, notes = "cuda.reduce", "cuda", True, NOTES
+
+    def configs(self, problem: Problem, target: Target) -> list[Config] | str:
+        if not isinstance(problem, Reduction):
+            return "it takes reductions only"
+        floor = costs.memory_time(problem.body.traffic(problem.kept + problem.reduced), target)
+        shape = _shape(problem, 1, target)
+        busy = shape.rows * shape.lanes / (BUSY_THREADS * target.cores)
+        found = [Config({"pieces": 1}, costs.LAUNCH + floor / min(1, 2 * busy))]
+        pieces = min(int(2 / busy), shape.length // (shape.lanes * 4))
+        if pieces > 1 and programs.can_split(programs.row_sweeps(problem)):
+            seconds = 2 * costs.LAUNCH + floor / min(1, 2 * busy * pieces)
+            size = split_reduction(problem, pieces, 0).workspace
+            found.append(Config({"pieces": pieces}, seconds, workspace=size))
+        return found
+
+    def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+        assert isinstance(problem, Reduction)
+        pieces = config.knobs["pieces"]
+        if pieces == 1:
+            return [reduction_step(problem, target)]
+        stages = split_reduction(problem, pieces, workspace)
+        first = Reduction((pieces, *problem.kept), problem.reduced, stages.first, problem.along_rows)
+        return [reduction_step(first, target, pieces), reduction_step(stages.second, target)]
+
+
+def _vector_axis(problem: Reduction) -> int:
+    return len(problem.kept) - 1 + (len(problem.reduced) if problem.along_rows else 0)
+
+
+def _state_bytes(problem: Reduction) -> int:
+    """No less than the largest State that is generated."""
+    steps = problem.body.program.instructions
+    return sum(8 * len(step.args) for step in steps if step.op == "reduce")
+
+
+def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
+    axis = _vector_axis(problem)
+    width = math.gcd(widest_vector(problem.body, axis), (problem.kept + problem.reduced)[axis])
+    rows, length = problem.rows, problem.length
+    wanted = BUSY_THREADS * target.cores
+
+    if not problem.along_rows:
+        rows //= width
+        # A row of threads spans at least 128 bytes. The rest of a block shares out the length.
+        most = THREADS // min(next_power_of_two(rows // pieces), 32 if width == 1 else 8)
+        lanes = min(most, next_power_of_two(wanted // rows), next_power_of_two(length // pieces // 8))
+        if THREADS * width * _state_bytes(problem) > MOST_SHARED:
+            lanes = 1
+        return Shape(width, rows, length, lanes, THREADS, chunks=0)
+
+    length //= width
+    span = ceil_div(length, pieces)
+    # Four vectors a lane keep enough loads in flight; few rows need more lanes to fill the GPU.
+    lanes = next_power_of_two(ceil_div(span, 4 if rows * span >= 4 * wanted else 1))
+    sweeps = len(programs.row_sweeps(problem).sweeps)
+    lanes = min(lanes, THREADS if sweeps == 1 and (pieces > 1 or rows >= target.cores) else 1024)
+    chunks = next_power_of_two(ceil_div(span, lanes))
+    if lanes == 1024 and chunks * width > MOST_KEPT // 2:  # so many threads get few registers each
+        lanes, chunks = (512, 2 * chunks) if 2 * chunks * width <= MOST_KEPT else (1024, 0)
+    stays = sweeps > 1 and chunks * width <= MOST_KEPT
+    return Shape(width, rows, length, lanes, max(lanes, THREADS), chunks if stays else 0)
+
+
+def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
+    """With several pieces, the first kept axis numbers them."""
+    shape, body = _shape(problem, pieces, target), problem.body
+    axis, space = _vector_axis(problem), problem.kept + problem.reduced
+    vectors = [size // shape.width if a == axis else size for a, size in enumerate(space)]
+    launch = Launch(
+        THREADS=shape.threads,
+        LANES=shape.lanes,
+        WIDTH=shape.width,
+        CHUNKS=shape.chunks,
+        IN_FLIGHT=4 if shape.width > 1 else 8,
+        KEPT=len(problem.kept),
+        ALONG_ROWS=problem.along_rows,
+        SPLIT=pieces > 1,
+    )
+    launch.numbers(rows=shape.rows, length=shape.length, span=ceil_div(shape.length, pieces))
+    launch.divisors(kept=vectors[: len(problem.kept)], reduced=vectors[len(problem.kept) :])
+    launch.body(body, space, [mode_of(access, axis, shape.width) for access in body.accesses])
+
+    entries = shape.threads // 32 if problem.along_rows else shape.threads * shape.width
+    shared = entries * _state_bytes(problem) if shape.lanes > 1 else 0
+    program = evaluate.folding(body.program, programs.row_sweeps(problem))
+    blocks = ceil_div(shape.rows, shape.threads // shape.lanes)
+    parts = ("states.cuh", "Params", program, "reduce.cuh")
+    return launch.step(Reduce.name, parts, blocks, shape.threads, shared)

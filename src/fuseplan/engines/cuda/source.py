@@ -1,0 +1,131 @@
+"""Puts a launch together: constants, the argument structure, the program and the kernel's files."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from fuseplan.dtypes import DType
+from fuseplan.engines import programs
+from fuseplan.engines.cuda.expressions import TYPES
+from fuseplan.engines.programs import Mode
+from fuseplan.fusion.problems import POSITION, Access, Body
+from fuseplan.layout import Shape, reach
+from fuseplan.runtime.steps import Address, Argument, Scalar, Step
+
+STORED_TYPES = {
+    DType.BOOL: "flag",
+    DType.UINT8: "u8",
+    DType.INT8: "i8",
+    DType.FLOAT16: "f16",
+    DType.BFLOAT16: "bf16",
+} | {dtype: name for dtype, name in TYPES.items() if dtype is not DType.BOOL}
+
+# Kernels index with 32 bits below this. The margin covers tiles that hang over an edge.
+NARROW_LIMIT = 2**31 - 2**27
+
+NOTES = frozenset({"runtime_compilation", "graph_capture"})
+
+
+def address_of(access: Access) -> Argument:
+    if access.buffer == POSITION:
+        return access.offset
+    return Address(access.buffer, access.offset * access.dtype.size)
+
+
+def divisor(size: int) -> list[int]:
+    """A size, with the multiplier and shift that divide any number below 2^31 by it."""
+    shift = (size - 1).bit_length()
+    return [size, -(-(1 << 31 + shift) // size), shift]
+
+
+def mode_of(access: Access, axis: int, width: int) -> Mode:
+    """How an operand can be moved in vectors of `width` elements along an axis."""
+    if not access.strides[axis]:
+        return Mode.BROADCAST
+    is_aligned = access.run_alignment(axis) >= min(16, width * access.dtype.size)
+    return Mode.CONTIGUOUS if is_aligned else Mode.STRIDED
+
+
+def widest_vector(body: Body, axis: int) -> int:
+    """The elements in 16 bytes of the widest floats that move along an axis, or else of any type."""
+    moving = [a.dtype for a in body.accesses if a.strides[axis] and a.buffer != POSITION]
+    floats = [dtype for dtype in moving if dtype.is_float]
+    return min(8, 16 // max((dtype.size for dtype in floats or moving), default=4))
+
+
+class Launch:
+    """Collects a kernel's constants and its arguments, in the order of its Params structure."""
+
+    def __init__(self, **constants: int | Sequence[int]) -> None:
+        self.constants = constants
+        self._fields: list[str] = []
+        self._arguments: list[Argument] = []
+        self._largest = 0
+
+    def field(self, declaration: str, arguments: Iterable[Argument]) -> None:
+        self._fields.append(declaration)
+        self._arguments += arguments
+
+    def covers(self, *extents: int) -> None:
+        """Note sizes or offsets that the kernel's index type must hold."""
+        self._largest = max(self._largest, *map(abs, extents))
+
+    def numbers(self, **values: int | Sequence[int]) -> None:
+        for name, value in values.items():
+            items = [value] if isinstance(value, int) else list(value) or [0]
+            self.field(f"i64 {name}" if isinstance(value, int) else f"i64 {name}[{len(items)}]", items)
+            self.covers(*items)
+
+    def divisors(self, **values: int | Sequence[int]) -> None:
+        for name, value in values.items():
+            sizes = [value] if isinstance(value, int) else list(value) or [1]
+            shape = "" if isinstance(value, int) else f"[{len(sizes)}]"
+            self.field(f"Divisor {name}{shape}", [word for size in sizes for word in divisor(size)])
+            self.covers(*sizes)
+
+    def body(self, body: Body, space: Shape, modes: Sequence[Mode]) -> None:
+        """The operands that `evaluate` refers to."""
+        self.constants["RANK"] = len(space)
+        names = [f"in{i}" for i in range(len(body.inputs))]
+        names += [f"out{i}" for i in range(len(body.outputs))]
+        for name, access, mode in zip(names, body.accesses, modes, strict=True):
+            stored = "position" if access.buffer == POSITION else STORED_TYPES[access.dtype]
+            moves = sum(1 << axis for axis, stride in enumerate(access.strides) if stride)
+            self.field(f"Operand<{stored}, {mode}, {moves:#b}> {name}", [address_of(access), *access.strides])
+            self.covers(*reach(space, access.strides))
+        for step in body.program.instructions if body.scalars else ():
+            if step.op == "scalar":
+                declaration = f"{TYPES[programs.word_type(step)]} scalar{step.value}"
+                self.field(declaration, [Scalar(body.scalars[step.value])])
+
+    def step(
+        self, engine: str, parts: tuple[str, ...], blocks: int, threads: int, shared_memory: int = 0
+    ) -> Step:
+        """`parts` are file names and generated code, with "Params" where that structure goes."""
+        self.covers(blocks * threads)
+        constants = tuple((k, v if isinstance(v, int) else tuple(v)) for k, v in self.constants.items())
+        source = _source(self._largest >= NARROW_LIMIT, constants, tuple(self._fields), parts)
+        return Step(engine, source, tuple(self._arguments), blocks, threads, shared_memory)
+
+
+@functools.cache
+def _file(name: str) -> str:
+    return (Path(__file__).parent / "kernels" / name).read_text()
+
+
+@functools.lru_cache(1024)
+def _source(
+    is_wide: bool,
+    constants: tuple[tuple[str, int | tuple[int, ...]], ...],
+    fields: tuple[str, ...],
+    parts: tuple[str, ...],
+) -> str:
+    lines = [f"using Index = {'i64' if is_wide else 'int'};"]
+    for name, value in constants:
+        if isinstance(value, int):
+            lines.append(f"constexpr int {name} = {int(value)};")
+        else:
+            lines.append(f"constexpr i64 {name}[] = {{{', '.join(map(str, value))}}};")
+    params = "".join(["struct Params {\n", *(f"  {field};\n" for field in fields), "};\n"])
+    texts = (params if part == "Params" else _file(part) if part.endswith(".cuh") else part for part in parts)
+    return "\n".join([_file("scalar.cuh"), "\n".join(lines) + "\n", _file("memory.cuh"), *texts])

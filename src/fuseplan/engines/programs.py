@@ -1,0 +1,126 @@
+"""Expands a program's instructions into scalar expressions, and orders those of a reduction."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from enum import StrEnum
+from typing import NamedTuple
+
+from fuseplan.dtypes import FLOAT64, INT64, DType
+from fuseplan.fusion.problems import Body, Instruction, Program, Reduction, Windowed
+from fuseplan.graph.ops.declare import POINTWISE_OPS
+from fuseplan.scalar import casts
+from fuseplan.scalar.combiners import COMBINERS, State
+from fuseplan.scalar.expr import Expr, constant, convert
+
+
+class Mode(StrEnum):
+    """How an operand moves along the axis that a kernel vectorizes."""
+
+    BROADCAST = "BROADCAST"
+    CONTIGUOUS = "CONTIGUOUS"
+    STRIDED = "STRIDED"
+    TRANSPOSED = "TRANSPOSED"  # strided, but contiguous along the axis before it
+
+
+def number(step: Instruction) -> Expr:
+    text = {"True": "1", "False": "0"}.get(step.value, step.value)
+    return constant(float(text) if step.dtype.is_float else int(text), step.dtype.compute)
+
+
+def word_type(step: Instruction) -> DType:
+    """How a run-time scalar travels."""
+    return FLOAT64 if step.dtype.is_float else INT64
+
+
+def formula(step: Instruction, args: Sequence[Expr], rough: bool) -> Expr:
+    """A pointwise instruction's value, in its compute type."""
+    goal = step.dtype if rough and step.dtype.is_half else None
+    operands = [
+        replace(convert(arg, dtype.compute), goal=goal)
+        for arg, dtype in zip(args, step.operand_types, strict=True)
+    ]
+    lower = POINTWISE_OPS[step.op].lower
+    assert lower is not None
+    return casts.wrap(lower(*operands, **dict(step.value)), step.dtype)
+
+
+def identity(program: Program, index: int) -> State:
+    """The state that a "reduce" instruction starts from."""
+    step = program.instructions[index]
+    return COMBINERS[step.value].identity(program.instructions[step.args[0]].dtype.compute)
+
+
+def combine(program: Program, index: int, a: Sequence[Expr], b: Sequence[Expr]) -> State:
+    return COMBINERS[program.instructions[index].value].combine(tuple(a), tuple(b))
+
+
+class Sweep(NamedTuple):
+    """One pass along a row, or over a window's taps. Entries number instructions."""
+
+    before: tuple[int, ...]  # outer values that become known before it
+    inner: tuple[int, ...]  # computed at each element
+    folds: tuple[int, ...]
+    stores: tuple[int, ...]  # outputs written at each element
+
+
+class Sweeps(NamedTuple):
+    sweeps: tuple[Sweep, ...]
+    after: tuple[int, ...]  # outer values that need the last sweep
+    stores: tuple[int, ...]  # outputs written once a row
+
+
+def row_sweeps(problem: Reduction) -> Sweeps:
+    return _sweeps_beyond(problem.body, len(problem.kept))
+
+
+def window_sweeps(problem: Windowed) -> Sweeps:
+    return _sweeps_beyond(problem.body, len(problem.shape))
+
+
+def _sweeps_beyond(body: Body, outer_axes: int) -> Sweeps:
+    inputs, outputs = (
+        tuple(any(access.strides[outer_axes:]) for access in accesses)
+        for accesses in (body.inputs, body.outputs)
+    )
+    return _sweeps(body.program, inputs, outputs)
+
+
+@functools.lru_cache(256)
+def _sweeps(program: Program, inner_inputs: Sequence[bool], inner_outputs: Sequence[bool]) -> Sweeps:
+    """The fewest passes that compute a program. "Outer" values are the same all along a row."""
+    steps = program.instructions
+    is_inner: list[bool] = []
+    stage: list[int] = []  # the sweeps that must have ended first
+    for step in steps:
+        varies = inner_inputs[step.value] if step.op == "load" else any(is_inner[a] for a in step.args)
+        is_inner.append(varies and step.op != "reduce")
+        stage.append(max((stage[arg] for arg in step.args), default=0) + (step.op == "reduce"))
+
+    def outer(at: int) -> tuple[int, ...]:
+        ready = (i for i in range(len(steps)) if stage[i] == at and not is_inner[i])
+        return tuple(i for i in ready if steps[i].op != "reduce")
+
+    def inner(roots: Iterable[int]) -> tuple[int, ...]:
+        needed = set(roots)
+        for index in reversed(range(len(steps))):
+            if index in needed and is_inner[index]:
+                needed.update(steps[index].args)
+        return tuple(sorted(index for index in needed if is_inner[index]))
+
+    # Elements are written in the last sweep only, so that an output may be an input's array.
+    written = tuple(k for k, varies in enumerate(inner_outputs) if varies)
+    count = max([*stage, *(stage[program.results[k]] + 1 for k in written)])
+    found = []
+    for at in range(count):
+        folds = tuple(i for i, s in enumerate(steps) if s.op == "reduce" and stage[i] == at + 1)
+        stores = written if at == count - 1 else ()
+        roots = [arg for i in folds for arg in steps[i].args] + [program.results[k] for k in stores]
+        found.append(Sweep(outer(at), inner(roots), folds, stores))
+    once = tuple(k for k, varies in enumerate(inner_outputs) if not varies)
+    return Sweeps(tuple(found), outer(count), once)
+
+
+def can_split(plan: Sweeps) -> bool:
+    """Whether a row can be reduced in pieces: there is one sweep, and something comes of it."""
+    return len(plan.sweeps) == 1 and bool(plan.sweeps[0].folds) and bool(plan.stores)
