@@ -1,0 +1,1 @@
+"""The ways in: `Graph`, `@fuse`, ops called on arrays, and the command line."""

@@ -1,0 +1,242 @@
+"""`@fuse`, and ops called directly on arrays. Both trace a graph once for each kind of call."""
+
+import functools
+import inspect
+import sys
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from fuseplan.dtypes import FLOAT64
+from fuseplan.errors import BindError, GraphError
+from fuseplan.frontends.graph import Graph
+from fuseplan.graph.calls import PublicOp, Registry, Tensor
+from fuseplan.planning.filters import Filters
+from fuseplan.planning.plan import Plan
+from fuseplan.runtime import binder
+from fuseplan.runtime.arrays import adapters
+from fuseplan.runtime.binder import Seen
+from fuseplan.runtime.locks import Recent
+
+MOST_PLANS = 1024  # of one function
+PLAIN_TYPES = frozenset({int, bool, str, type(None)})
+
+
+class Fixed(NamedTuple):
+    """Wraps an argument that is part of the cache key, even if it is a float."""
+
+    value: Any
+
+
+class Traced(NamedTuple):
+    plan: Plan
+    container: type | None  # of the results, if the function returns several
+
+
+class Arguments:
+    """A call's arguments, parted into arrays, run-time scalars and a key for all the rest."""
+
+    __slots__ = ("arrays", "has_tensors", "key", "seen", "words")
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.arrays: list[Any] = []
+        self.seen: list[Seen] = []
+        self.words: list[int] = []
+        self.has_tensors = False
+        self.key = tuple([self.add(arg) for arg in args]), self.add(kwargs) if kwargs else None
+
+    def add(self, value: Any) -> Hashable:
+        kind = type(value)
+        if kind in PLAIN_TYPES:
+            return kind, value
+        if adapters.framework_of(value) is not None:
+            address, form = item = adapters.read("an argument", value)
+            self.arrays.append(value)
+            self.seen.append(item)
+            return form, min(address & -address, 16) or 16
+        if _is_float(value):
+            self.words.append(binder.scalar_word("an argument", FLOAT64, value))
+            return float
+        if kind is Fixed:
+            return _fixed_key(value.value)
+        if isinstance(value, list | tuple):
+            return kind, *map(self.add, value)
+        if kind is dict:
+            return kind, *((name, self.add(item)) for name, item in value.items())
+        self.has_tensors |= kind is Tensor
+        return _fixed_key(value)
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, np.generic) and isinstance(value.item(), float))
+
+
+def _fixed_key(value: Any) -> Hashable:
+    if isinstance(value, list | tuple):
+        return type(value), *map(_fixed_key, value)
+    if isinstance(value, slice) or _is_float(value):
+        return repr(value)  # which tells -0.0 from 0.0
+    if not isinstance(value, Hashable):
+        raise GraphError(
+            f"an argument is a {type(value).__name__}, which cannot be part of a cache key."
+            " Pass arrays, numbers, hashable objects, or lists, tuples and dicts of those."
+        )
+    return type(value), value
+
+
+class Fused:
+    """A function that runs as fused kernels. It is traced again for each new shape, type or layout."""
+
+    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+        Filters.parse(options)
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._options = function, options
+        self._plans: Recent[Hashable, Traced] = Recent(MOST_PLANS)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        call = Arguments(args, kwargs)
+        if call.has_tensors:  # inside another graph, which takes these ops in
+            if out is not None:
+                raise GraphError("out= takes arrays, so it has no meaning while a graph is described.")
+            return self._function(*args, **kwargs)
+        _refuse_gradients(call.arrays)
+        count = len(call.seen)
+        key = call.key if out is None else (call.key, call.add(out))
+        traced = self._plans.get(key) or self._plans.put(key, self._trace(args, kwargs, call, count, out))
+        executable = traced.plan._executable()
+        if out is not None:
+            executable.run_into(call.seen, call.words, None, None)
+            return out
+        results = executable.run_new(call.seen, call.words, call.arrays)
+        return results[0] if traced.container is None else _packed(traced.container, results)
+
+    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], call: Arguments, count: int, out: Any) -> Traced:
+        if not count:
+            raise GraphError(f"{self._name} was called with no array, so there is no device to run on.")
+        graph, arrays = Graph(), iter(call.arrays)
+        names = self._parameter_names()
+        tensors = [_declared(graph, next(names), arg, arrays) for arg in args]
+        returned = self._function(*tensors, **{k: _declared(graph, k, v, arrays) for k, v in kwargs.items()})
+        container = type(returned) if isinstance(returned, list | tuple) else None
+        results = [returned] if container is None else list(returned)
+        if not results or not all(isinstance(result, Tensor) for result in results):
+            raise GraphError(
+                f"{self._name} must return a tensor or a tuple of tensors, computed from its"
+                f" arguments; got {returned!r:.80}."
+            )
+
+        targets = call.seen[count:]
+        wanted = list(out) if isinstance(out, list | tuple) else [out]
+        if out is not None and not len(targets) == len(wanted) == len(results):
+            raise BindError(f"out must be {len(results)} array(s), one for each result of {self._name}.")
+        for number, result in enumerate(results):
+            name = _unused(graph, "out" if container is None else f"out[{number}]")
+            _declare_output(graph, name, result, targets[number] if targets else None)
+
+        device = call.seen[0][1].device
+        for port, (_, form) in zip([*graph.inputs.values(), *graph.outputs.values()], call.seen, strict=False):
+            is_output = port.name in graph.outputs
+            expected = binder.Parameter(port.name, port.shape, port.strides, port.dtype, 1, is_output)
+            if form.device != device:
+                raise BindError(f"{port.name!r} is on {form.device}, but the first array is on {device}. Move one.")
+            binder.check_form(expected, form, device)
+        return Traced(graph.build(device, **self._options), container)
+
+    @property
+    def _name(self) -> str:
+        return str(getattr(self._function, "__name__", "the fused function"))
+
+    def _parameter_names(self) -> Iterator[str]:
+        code = getattr(inspect.unwrap(self._function), "__code__", None)
+        yield from code.co_varnames[: code.co_argcount] if code else ()
+        while True:
+            yield "argument"
+
+
+def _unused(graph: Graph, name: str) -> str:
+    taken = len(graph.inputs) + len(graph.scalars) + len(graph.outputs)
+    is_free = name not in graph.inputs and name not in graph.scalars
+    return name if is_free else f"{name}#{taken}"
+
+
+def _declared(graph: Graph, name: str, value: Any, arrays: Iterator[Any]) -> Any:
+    """An argument with tensors in place of its arrays and floats, in the order of `Arguments`."""
+    if type(value) is Fixed:
+        return value.value
+    if adapters.framework_of(value) is not None:
+        try:
+            return graph.input_like(_unused(graph, name), next(arrays))
+        except GraphError as error:  # an array that is not even aligned to its elements
+            raise BindError(f"{error} Pass a copy.") from None
+    if _is_float(value):
+        return graph.scalar(_unused(graph, name))
+    if isinstance(value, list | tuple):
+        return _packed(type(value), [_declared(graph, f"{name}[{i}]", x, arrays) for i, x in enumerate(value)])
+    if type(value) is dict:
+        return {key: _declared(graph, f"{name}[{key!r}]", x, arrays) for key, x in value.items()}
+    return value
+
+
+def _declare_output(graph: Graph, name: str, result: Tensor, target: Seen | None) -> None:
+    if target is None:
+        return graph.output(name, result)
+    address, form = target
+    if (form.shape, form.dtype) != (result.shape, result.dtype):
+        raise BindError(
+            f"{name} is {form.dtype} of shape {form.shape}, but the result is {result.dtype} of"
+            f" shape {result.shape}. Pass an array like that, or cast the result."
+        )
+    try:
+        return graph.output(name, result, strides=form.strides, alignment=min(address & -address, 16) or 16)
+    except GraphError as error:
+        raise BindError(str(error)) from None
+
+
+def _packed(container: type, items: list[Any]) -> Any:
+    return container(*items) if hasattr(container, "_fields") else container(items)
+
+
+def _refuse_gradients(arrays: list[Any]) -> None:
+    for array in arrays:
+        if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
+            raise BindError(
+                "a tensor requires a gradient, which the result would silently lose. Call this"
+                " under torch.no_grad(), or pass tensor.detach()."
+            )
+
+
+@overload
+def fuse(function: Callable[..., Any], /, **options: Any) -> Callable[..., Any]: ...
+@overload
+def fuse(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
+def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+    """Run a function of arrays as fused kernels. The options are those of `Graph.build`.
+
+    A float argument is a run-time scalar, and any other non-array is part of the cache key.
+    `out=` takes the caller's output arrays.
+    """
+    if function is None:
+        return lambda decorated: Fused(decorated, options)
+    return Fused(function, options)
+
+
+@functools.cache
+def _fused_op(op: PublicOp) -> tuple[Fused, list[bool]]:
+    return Fused(op.function, {}), [name in op.operands for name in op.signature.parameters]
+
+
+def _run_on_arrays(op: PublicOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An attribute is never a run-time scalar, even if it is a float."""
+    fused, is_operand = _fused_op(op)
+    if not all(is_operand[: len(args)]):
+        args = tuple(a if all(is_operand[i : i + 1]) else Fixed(a) for i, a in enumerate(args))
+    kwargs = {k: v if k in op.operands or k == "out" else Fixed(v) for k, v in kwargs.items()}
+    return fused(*args, **kwargs)
+
+
+Registry.run_on_arrays = _run_on_arrays

@@ -1,0 +1,104 @@
+"""The public `Graph`: a graph that can also read arrays and be planned for a device."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from fuseplan.errors import BindError, GraphError
+from fuseplan.graph import decode, encode
+from fuseplan.graph import graph as core
+from fuseplan.graph.calls import Tensor
+from fuseplan.graph.reference import evaluate
+from fuseplan.layout import alignment_of, dense_strides, memory_order
+from fuseplan.planning.filters import Filters
+from fuseplan.planning.plan import Plan
+from fuseplan.planning.planner import Candidate, Planner
+from fuseplan.runtime import binder, devices
+from fuseplan.runtime.arrays import adapters
+from fuseplan.runtime.arrays.form import Form
+
+
+class Graph(core.Graph):
+    """A computation: declare inputs, call ops on them, declare outputs, then `build`.
+
+    A device is "auto", "cpu", "cuda", "cuda:1" or a target such as "sm_90". The filters are the
+    keywords require, exclude, allow, engines, exclude_engines, max_workspace and heuristic.
+    """
+
+    def input_like(self, name: str, array: Any) -> Tensor:
+        """Declare an input with an array's shape, type, strides and alignment."""
+        address, form = _read("input", name, array)
+        alignment = alignment_of(address) if form.high else 16
+        return self.input(name, form.shape, form.dtype, strides=form.strides, alignment=alignment)
+
+    def constant(self, name: str, array: Any) -> Tensor:
+        """Declare an array whose values never change. It is copied now."""
+        _, form = _read("constant", name, array)
+        strides = dense_strides(form.shape, memory_order(form.shape, form.strides))
+        tensor = self.input(name, form.shape, form.dtype, strides=strides)
+        self.hold(name, adapters.to_numpy(name, array))
+        return tensor
+
+    @classmethod
+    def from_ops(cls, inputs: Any, ops: Any, outputs: Any) -> Self:
+        """A graph from a plain list of ops, in any order. docs/formats.md has the details."""
+        graph = cls()
+        decode.build(graph, inputs, ops, outputs)
+        return graph
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Read what `to_json` wrote: the arguments of `from_ops`, with a format version."""
+        graph = cls()
+        decode.decode(graph, decode.parse(text))
+        return graph
+
+    def to_json(self) -> str:
+        return json.dumps(encode.encode(self), indent=1, allow_nan=False)
+
+    def check_support(self, device: Any = "auto", **filters: Any) -> None:
+        """Raise UnsupportedError, with each engine's reason, if the filters leave no way to run."""
+        self._planner(device, filters).check()
+
+    def candidates(self, device: Any = "auto", **filters: Any) -> list[Candidate]:
+        """The ways to run the graph, the most promising first. Nothing is compiled."""
+        return self._planner(device, filters).candidates()
+
+    def explain(self, device: Any = "auto", **filters: Any) -> str:
+        """Every candidate, and for each engine that is left out, why."""
+        return self._planner(device, filters).explain()
+
+    def build(self, device: Any = "auto", **filters: Any) -> Plan:
+        """Compile the first candidate."""
+        planner = self._planner(device, filters)
+        return planner.build(planner.best())
+
+    def _planner(self, device: Any, filters: Mapping[str, Any]) -> Planner:
+        return Planner(self, *devices.resolve(device), Filters.parse(filters))
+
+
+def _read(kind: str, name: str, array: Any) -> tuple[int, Form]:
+    try:
+        return adapters.read(name, array)
+    except BindError as error:
+        raise GraphError(f"{kind} {error}") from error.__cause__
+
+
+def reference(graph: core.Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
+    """The graph's outputs by plain NumPy: float64, exact integers, and rounding only at casts."""
+    values = {name: value for name, value in values.items() if name not in graph.outputs} if isinstance(values, Mapping) else values
+    arrays = [name for name in graph.inputs if name not in graph.constants]
+    binder.check_names(values, [*arrays, *graph.scalars])
+    known: dict[str, Any] = dict(graph.constants)
+    for name in arrays:
+        port, form = graph.inputs[name], adapters.read(name, values[name])[1]
+        # Any type of the same category will do, so that exact inputs can be given in float64.
+        dtype = form.dtype if form.dtype.category == port.dtype.category else port.dtype
+        binder.check_contents(binder.Parameter(name, port.shape, port.strides, dtype, 1), form)
+        known[name] = adapters.to_numpy(name, values[name])
+    for name, tensor in graph.scalars.items():
+        binder.scalar_word(name, tensor.dtype, values[name])
+        known[name] = float(values[name]) if tensor.dtype.is_float else int(values[name])
+    return evaluate(graph, known)

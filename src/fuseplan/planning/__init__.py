@@ -1,0 +1,1 @@
+"""Planning: asks the engines for configs, filters and ranks them, and turns a choice into a plan."""

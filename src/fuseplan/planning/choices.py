@@ -1,0 +1,165 @@
+"""The ways to run one fused group, ranked; and the steps of the way that is chosen."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fuseplan.engines.contract import Config, Engine, engines_for
+from fuseplan.fusion import describe
+from fuseplan.fusion.problems import Access, Contraction, Pointwise, Problem
+from fuseplan.layout import Strides, reach, round_up
+from fuseplan.planning.filters import Filters
+from fuseplan.planning.workspace import ALIGNMENT
+from fuseplan.runtime.steps import Address, Argument, Step, Target, TensorMap
+
+# Buffers that stand for a choice's own scratch space, until the plan gives them a place.
+SCRATCH, COPIES = -2, {"a": -3, "b": -4}
+
+
+@dataclass(frozen=True)
+class Part:
+    """One problem with the engine and config that solve it."""
+
+    problem: Problem
+    engine: Engine
+    config: Config
+    seconds: float  # with its layout copies
+    scratch: int  # likewise
+
+    @property
+    def name(self) -> str:
+        return "_".join([self.engine.name, *(f"{k}={v}" for k, v in self.config.knobs.items())])
+
+    @property
+    def notes(self) -> frozenset[str]:
+        return self.engine.notes | self.config.notes
+
+
+class Choice(NamedTuple):
+    """A way to run a group. The first part names it."""
+
+    parts: tuple[Part, ...]
+
+    @property
+    def name(self) -> str:
+        return self.parts[0].name
+
+    @property
+    def notes(self) -> frozenset[str]:
+        return frozenset().union(*(part.notes for part in self.parts))
+
+    @property
+    def seconds(self) -> float:
+        return sum(part.seconds for part in self.parts)
+
+    @property
+    def scratch(self) -> int:
+        return max(part.scratch for part in self.parts)
+
+
+class Ranking(NamedTuple):
+    choices: list[Choice]  # the best first
+    left_out: dict[str, str]  # why, for each engine that offers nothing
+
+
+def rank(problems: Sequence[Problem], target: Target, filters: Filters, base: int, top: int) -> Ranking:
+    """Scratch space would start at `base`; the plan's other buffers end at `top`."""
+    first, left_out = _parts(problems[0], target, filters, base, top)
+    others = []
+    for problem in problems[1:]:
+        # The other phases follow the first where they can. One with no taps is a mere fill.
+        rules = filters if isinstance(problem, Contraction) else Filters()
+        found, why = _parts(problem, target, rules, base, top)
+        if not found:
+            return Ranking([], why)
+        others.append(found)
+    choices = [
+        Choice((part, *(next((p for p in found if p.name == part.name), found[0]) for found in others)))
+        for part in first
+    ]
+    return Ranking(sorted(choices, key=lambda choice: choice.seconds) if others else choices, left_out)
+
+
+def _parts(
+    problem: Problem, target: Target, filters: Filters, base: int, top: int
+) -> tuple[list[Part], dict[str, str]]:
+    parts, left_out = [], {}
+    contracts = isinstance(problem, Contraction)
+    for engine in engines_for(target.kind):
+        offered = filters.bars_engine(engine) or engine.configs(problem, target)
+        if isinstance(offered, str):
+            left_out[engine.name] = offered
+            continue
+        copying: dict[int, tuple[float, int]] = {}  # configs often share one request
+        reasons = []
+        for config in offered:
+            if id(config.copies) not in copying:
+                copying[id(config.copies)] = _copy_cost(problem, config, target)
+            seconds, size = copying[id(config.copies)]
+            part = Part(problem, engine, config, config.seconds + seconds, size + config.workspace)
+            needed = base + part.scratch if part.scratch else top
+            reason = filters.bars(part.name, part.notes, needed, contracts)
+            reasons.append(reason)
+            if reason is None:
+                parts.append(part)
+        if None not in reasons:
+            left_out[engine.name] = next(filter(None, reasons), "it has no config for these sizes")
+    return sorted(parts, key=lambda part: part.seconds), left_out
+
+
+def _copies(problem: Problem, config: Config) -> Iterator[tuple[str, Pointwise, Access, int]]:
+    """For each layout copy: the operand's name, the copy, its result and that result's bytes."""
+    for name, strides in config.copies.items():
+        assert isinstance(problem, Contraction)
+        source, shape = problem.operand(name)
+        copied = Access(COPIES[name], source.dtype, 0, strides)
+        size = round_up(reach(shape, strides)[1] * source.dtype.size, ALIGNMENT)
+        yield name, describe.copy(_distinct(shape, strides), source, copied), copied, size
+
+
+def _distinct(shape: Sequence[int], strides: Strides) -> tuple[int, ...]:
+    return tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
+
+
+def _copier(problem: Pointwise, target: Target) -> tuple[Engine, Config]:
+    for engine in engines_for(target.kind):
+        if engine.general and not isinstance(offered := engine.configs(problem, target), str):
+            return engine, offered[0]
+    raise AssertionError(f"no general engine copies on {target.kind}")
+
+
+def _copy_cost(problem: Problem, config: Config, target: Target) -> tuple[float, int]:
+    copies = list(_copies(problem, config))
+    seconds = math.fsum(_copier(copy, target)[1].seconds for _, copy, _, _ in copies)
+    return seconds, sum(size for *_, size in copies)
+
+
+def steps_of(choice: Choice, target: Target, places: dict[int, Address], scratch: Address) -> list[Step]:
+    """`places` says where the temporary buffers are, and `scratch` where this choice's may go."""
+    steps = []
+    for part in choice.parts:
+        problem, found, start = part.problem, [], scratch.offset
+        own: dict[int, Address] = {}
+        for name, copy, copied, size in _copies(part.problem, part.config):
+            assert isinstance(problem, Contraction)
+            engine, config = _copier(copy, target)
+            found += [s._replace(purpose="layout copy") for s in engine.steps(copy, config, target, SCRATCH)]
+            problem = problem.with_operand(name, copied)
+            own[copied.buffer] = Address(scratch.slot, start)
+            start += size
+        own[SCRATCH] = Address(scratch.slot, start)
+        found += part.engine.steps(problem, part.config, target, SCRATCH)
+        steps += [s._replace(arguments=tuple(_placed(a, own, places) for a in s.arguments)) for s in found]
+    return steps
+
+
+def _placed(argument: Argument, own: dict[int, Address], places: dict[int, Address]) -> Argument:
+    if isinstance(argument, TensorMap):
+        return argument._replace(address=_moved(argument.address, own, places))
+    return _moved(argument, own, places) if isinstance(argument, Address) else argument
+
+
+def _moved(address: Address, own: dict[int, Address], places: dict[int, Address]) -> Address:
+    place = own.get(address.slot) or places.get(address.slot)
+    return address if place is None else Address(place.slot, place.offset + address.offset)

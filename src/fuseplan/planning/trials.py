@@ -1,0 +1,97 @@
+"""Runs a plan on buffers of its own, to time it and to compare its results."""
+
+import functools
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fuseplan.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from fuseplan.layout import Shape, Strides
+from fuseplan.runtime.arrays import adapters
+from fuseplan.runtime.arrays.host import NUMPY
+from fuseplan.runtime.devices import CPU, Device
+
+Array = np.ndarray[Any, Any]
+
+# The error that a right result may show, relative to its own size plus the typical size.
+TOLERANCES = {FLOAT16: 2.0**-9, BFLOAT16: 2.0**-6, FLOAT32: 2.0**-15, FLOAT64: 2.0**-42}
+RANDOM_PERIOD = 262_139  # a prime, so that repeats line up with no row
+
+
+@functools.cache
+def _noise() -> Array:
+    return np.random.default_rng(0).standard_normal(RANDOM_PERIOD)
+
+
+def random_values(shape: Shape, dtype: DType, seed: int, scale: float = 1.0) -> Array:
+    """Normal floats, or small integers. A large array repeats, which makes it quick to fill."""
+    noise = np.roll(_noise(), 7919 * seed)[: int(np.prod(shape))] * scale
+    values = noise if dtype.is_float else noise > 0 if dtype is BOOL else np.abs(3 * noise)
+    return np.resize(values.astype(dtype.numpy), shape)
+
+
+def laid_out(values: Any, shape: Shape, strides: Strides, dtype: DType) -> Array:
+    array: Array = NUMPY.empty(shape, strides, dtype, CPU)[0]
+    array[...] = values
+    return array
+
+
+def poisoned(shape: Shape, strides: Strides, dtype: DType) -> Array:
+    return laid_out(np.nan if dtype.is_float else 101, shape, strides, dtype)
+
+
+class Difference(NamedTuple):
+    largest: float  # absolute
+    agrees: bool
+
+
+def compare(result: Array, expected: Array, tolerance: float) -> Difference:
+    """Element by element. NaN and infinity must be in the same places."""
+    if not tolerance:
+        wrong = result != expected
+        gap = np.abs(result[wrong].astype(float) - expected[wrong].astype(float))
+        return Difference(float(gap.max(initial=0)), not gap.size)
+    wide = np.float64 if max(result.itemsize, expected.itemsize) > 4 else np.float32
+    with np.errstate(all="ignore"):
+        got, wanted = result.astype(wide), expected.astype(wide)
+        overflowed = np.isinf(got) & (got == expected.astype(result.dtype).astype(wide))
+        same = (got == wanted) | (np.isnan(got) & np.isnan(wanted)) | overflowed
+        gap = np.where(same, 0, np.abs(got - wanted))
+        size = np.where(np.isfinite(wanted), np.abs(wanted), 0)
+        allowed = tolerance * (size + size.sum(dtype=np.float64) / max(size.size, 1))
+    underflow = 2.0**-24 if result.dtype == np.float16 else 0
+    return Difference(float(gap.max(initial=0)), bool(np.all(gap <= allowed + underflow)))
+
+
+def on_device(values: Mapping[str, Any], device: Device) -> dict[str, Any]:
+    return {k: adapters.from_numpy(v, device) if isinstance(v, np.ndarray) else v for k, v in values.items()}
+
+
+class Stopwatch:
+    """Times one run. On a GPU it first overwrites the L2 cache, as a network's other layers do."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        if device != CPU:
+            from fuseplan.runtime.cuda import driver
+
+            self._sweep = driver.Memory(device.ordinal, 2 * driver.attribute(device.ordinal, "L2_CACHE_SIZE"))
+
+    def seconds(self, run: Any) -> float:
+        if self._device == CPU:
+            start = time.perf_counter()
+            run()
+            return time.perf_counter() - start
+        from fuseplan.runtime.cuda import driver
+
+        # The sweeps also keep the GPU busy while the host queues all that is timed.
+        ordinal = self._device.ordinal
+        before, after = driver.Event(ordinal, timed=True), driver.Event(ordinal, timed=True)
+        for _ in range(3):
+            self._sweep.fill(0)
+        before.record(0)
+        run(0)
+        after.record(0)
+        return after.seconds_since(before)
