@@ -1,0 +1,185 @@
+"""The suite. Each case is written twice: with fuseplan, and with PyTorch."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import fuseplan as fp
+
+ACTIVATIONS = {
+    None: (lambda x: x, lambda x: x),
+    "relu": (fp.relu, F.relu_),
+    "relu6": (fp.relu6, lambda x: F.relu6(x, inplace=True)),
+    "elu": (fp.elu, F.elu_),
+    "silu": (fp.silu, lambda x: F.silu(x, inplace=True)),
+    "gelu": (fp.gelu, F.gelu),
+    "tanh": (fp.tanh, torch.tanh_),
+    "sigmoid": (fp.sigmoid, torch.sigmoid_),
+}
+
+
+@dataclass
+class Case:
+    shapes: dict[str, tuple[int, ...]]  # 4-D arrays are channels-last
+    ours: Callable[..., Any]
+    eager: Callable[..., Any]
+    dtype: torch.dtype
+    operations: int = 0
+    scales: dict[str, float] = field(default_factory=dict)
+    derived: dict[str, Callable[[str], torch.Tensor]] = field(default_factory=dict)
+    cudnn: dict[str, Any] | None = None  # what the cuDNN peer needs to build the same graph
+    allow: tuple[str, ...] = ()
+
+    def inputs(self, device: str) -> dict[str, torch.Tensor]:
+        found = {}
+        for name, shape in self.shapes.items():
+            values = (torch.randn(shape, device=device) * self.scales.get(name, 1)).to(self.dtype)
+            found[name] = values.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else values
+        return found | {name: make(device) for name, make in self.derived.items()}
+
+
+def conv(n, c, size, k, taps, activation, stride=1, groups=1, residual=False, dtype=torch.float16):
+    geometry = {"stride": stride, "padding": taps // 2, "groups": groups}
+    out = (size + 2 * (taps // 2) - taps) // stride + 1
+    shapes = {"x": (n, c, size, size), "w": (k, c // groups, taps, taps)}
+    shapes |= {"b": (k,)} if activation else {}
+    shapes |= {"z": (n, k, out, out)} if residual else {}
+    fused, plain = ACTIVATIONS[activation]
+
+    def ours(x, w, b=None, z=None):
+        y = fp.conv(x, w, **geometry)
+        y = y if z is None else y + z
+        return fused(y if b is None else y + b.reshape(-1, 1, 1))
+
+    def eager(x, w, b=None, z=None):
+        y = F.conv2d(x, w, b, **geometry)
+        return plain(y if z is None else y.add_(z))
+
+    depth = math.prod(shapes["w"][1:])
+    operations = 2 * n * k * out * out * depth
+    return Case(shapes, ours, eager, dtype, operations, {"w": depth**-0.5}, cudnn=geometry | {"activation": activation})
+
+
+def matmul(m, k, n, activation, dtype=torch.float16, allow=()):
+    fused, plain = ACTIVATIONS[activation]
+    return Case(
+        {"x": (m, k), "w": (n, k), "b": (n,)},
+        lambda x, w, b: fused(x @ w.T + b),
+        lambda x, w, b: plain(F.linear(x, w, b)),
+        dtype,
+        2 * m * n * k,
+        {"w": k**-0.5},
+        cudnn={"activation": activation} if dtype is torch.float16 else None,
+        allow=allow,
+    )
+
+
+def conv_gradient(n, c, size, k, of):
+    x, w, dy = (n, c, size, size), (k, c, 3, 3), (n, k, size, size)
+    operations = 2 * math.prod(dy) * c * 9
+
+    def backward(dy, x, w):
+        wanted = [of == "data", of == "filter", False]
+        results = torch.ops.aten.convolution_backward(dy, x, w, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, wanted)
+        return results[wanted.index(True)]
+
+    def like(shape, other):
+        return torch.empty(shape, dtype=other.dtype, device=other.device, memory_format=torch.channels_last)
+
+    if of == "data":
+        return Case({"dy": dy, "w": w}, lambda dy, w: fp.conv_dgrad(dy, w, x, padding=1), lambda dy, w: backward(dy, like(x, dy), w), torch.float16, operations, {"w": 0.05})
+    return Case({"x": x, "dy": dy}, lambda x, dy: fp.conv_wgrad(x, dy, w, padding=1), lambda x, dy: backward(dy, x, like(w, x)), torch.float16, operations, {"dy": 0.01})
+
+
+def total(axis):
+    return Case({"x": (256, 256, 256)}, lambda x: fp.sum(x, axis), lambda x: x.sum(axis), torch.float32)
+
+
+def pool(kind, n, dtype):
+    ours, eager = getattr(fp, f"{kind}_pool"), getattr(F, f"{kind}_pool2d")
+    return Case({"x": (n, 64, 112, 112)}, lambda x: ours(x, 3, 2, 1), lambda x: eager(x, 3, 2, 1), dtype)
+
+
+def pool_gradient(kind):
+    shape, geometry, aten = (64, 64, 112, 112), ([3, 3], [2, 2], [1, 1]), torch.ops.aten
+
+    def blank(dy):
+        return torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=torch.channels_last)
+
+    def indices(device):
+        return F.max_pool2d(pool("max", 64, torch.float16).inputs(device)["x"], *geometry, return_indices=True)[1]
+
+    dy = {"dy": (64, 64, 56, 56)}
+    if kind == "avg":
+        return Case(dy, lambda dy: fp.avg_pool_backward(dy, shape, *geometry), lambda dy: aten.avg_pool2d_backward(dy, blank(dy), *geometry, False, True, None), torch.float16)
+    return Case(
+        dy,
+        lambda dy, at: fp.max_pool_backward(dy, at, shape, *geometry),
+        lambda dy, at: aten.max_pool2d_with_indices_backward(dy, blank(dy), *geometry, [1, 1], False, at),
+        torch.float16,
+        derived={"at": indices},
+    )
+
+
+def rows(kind, count, dtype):
+    x, row = {"x": (count, 4096)}, (4096,)
+    if kind == "softmax":
+        return Case(x, lambda x: fp.softmax(x), lambda x: x.softmax(-1), dtype)
+    if kind == "rms":
+        return Case(x | {"s": row}, lambda x, s: fp.rms_norm(x, s), lambda x, s: F.rms_norm(x, row, s, 1e-5), dtype)
+    return Case(x | {"s": row, "b": row}, lambda x, s, b: fp.layer_norm(x, s, b), lambda x, s, b: F.layer_norm(x, row, s, b), dtype)
+
+
+SUMS = {"sum-all": total(None), "sum-0": total(0), "sum-1": total(1), "sum-2": total(2)}
+GPU = {
+    "seed-conv": conv(8, 64, 128, 32, 3, None),
+    "seed-conv-elu": conv(8, 64, 128, 32, 3, "elu"),
+    "seed-conv-relu6": conv(8, 64, 128, 32, 3, "relu6"),
+    "seed-conv-add-relu": conv(8, 64, 128, 32, 3, "relu", residual=True),
+    "r50-stem": conv(64, 3, 224, 64, 7, "relu", stride=2),
+    "r50-3x3-56": conv(64, 64, 56, 64, 3, "relu"),
+    "r50-3x3-28": conv(64, 128, 28, 128, 3, "relu"),
+    "r50-3x3-14": conv(64, 256, 14, 256, 3, "relu"),
+    "r50-3x3-7": conv(64, 512, 7, 512, 3, "relu"),
+    "r50-3x3-s2": conv(64, 128, 56, 128, 3, "relu", stride=2),
+    "r50-1x1-add": conv(64, 64, 56, 256, 1, "relu", residual=True),
+    "vae-3x3-silu": conv(4, 256, 128, 256, 3, "silu"),
+    "mbv2-depthwise": conv(64, 144, 56, 144, 3, "relu6", groups=144),
+    "bert-gelu": matmul(4096, 768, 3072, "gelu"),
+    "vit-s-gelu": matmul(25216, 384, 1536, "gelu"),
+    "square-tanh": matmul(4096, 4096, 4096, "tanh"),
+    "dlrm-sigmoid": matmul(8192, 1024, 1024, "sigmoid"),
+    "decode-silu": matmul(16, 4096, 14336, "silu"),
+    "seed-dgrad": conv_gradient(8, 64, 128, 32, "data"),
+    "seed-wgrad": conv_gradient(8, 64, 128, 32, "filter"),
+    "r50-28-dgrad": conv_gradient(64, 128, 28, 128, "data"),
+    "r50-28-wgrad": conv_gradient(64, 128, 28, 128, "filter"),
+    "float32-tanh": matmul(2048, 2048, 2048, "tanh", torch.float32),
+    "tf32-tanh": matmul(2048, 2048, 2048, "tanh", torch.float32, allow=("tf32",)),
+    "float64-tanh": matmul(2048, 2048, 2048, "tanh", torch.float64),
+    **SUMS,
+    "max-pool": pool("max", 64, torch.float16),
+    "max-pool-backward": pool_gradient("max"),
+    "avg-pool": pool("avg", 64, torch.float16),
+    "avg-pool-backward": pool_gradient("avg"),
+    "layer-norm": rows("layer", 16384, torch.float16),
+    "rms-norm": rows("rms", 16384, torch.float16),
+    "softmax": rows("softmax", 16384, torch.float16),
+}
+CPU = {
+    "seed-conv-elu": conv(8, 64, 128, 32, 3, "elu", dtype=torch.float32),
+    "r50-3x3-28": conv(8, 128, 28, 128, 3, "relu", dtype=torch.float32),
+    "r50-1x1-56": conv(8, 256, 56, 64, 1, "relu", dtype=torch.float32),
+    "bert-gelu": matmul(512, 768, 3072, "gelu", torch.float32),
+    "seed-matmul-gelu": matmul(8, 16, 32, "gelu", torch.float32),
+    **SUMS,
+    "max-pool": pool("max", 8, torch.float32),
+    "avg-pool": pool("avg", 8, torch.float32),
+    "layer-norm": rows("layer", 1024, torch.float32),
+    "rms-norm": rows("rms", 1024, torch.float32),
+    "softmax": rows("softmax", 1024, torch.float32),
+}

@@ -1,0 +1,110 @@
+import json
+import shlex
+
+import numpy as np
+import pytest
+from support import iota, trace
+
+import fuseplan as fp
+from fuseplan.frontends.cli.flags import GRAPHS
+from fuseplan.frontends.cli.main import main
+
+CONV = "conv -input 8,64,128,128 -filter 32,64,3,3 -bias 1,32,1,1 -data_type 1 -data_format 1 -graph_index 4 -engine_index 2"
+MATMUL = "matmul -a 1,8,16 -b 1,16,32 -bias 1,1,32 -data_type 1 -data_format 1 -engine_index 4 -graph_index 102"
+SIZES = {"conv": "-input 2,16,20,21 -filter 24,16,3,3", "matmul": "-a 2,70,40 -b 2,40,24", "pool": "-input 2,16,20,21"}
+
+
+@pytest.fixture
+def facts(capsys):
+    def run(command):
+        assert main([*shlex.split(command), "--json"]) == 0
+        found = json.loads(capsys.readouterr().out)
+        assert found["verified"] and found["time_ms"] > 0
+        return found
+
+    return run
+
+
+def test_the_two_commands_of_the_readme(device, facts):
+    conv = facts(f"{CONV} --device {device}")
+    assert (conv["graph_name"], conv["kernels"]) == ("ConvBiasEluGraph", 1)
+    assert (conv["output_dims"], conv["output_strides"]) == ([8, 32, 128, 128], [524288, 1, 4096, 32])
+    matmul = facts(f"{MATMUL} --device {device}")
+    assert (matmul["graph_name"], matmul["output_dims"]) == ("MatMulBiasGeluExactGraph", [1, 8, 32])
+    assert matmul["engine"].startswith(device)
+
+
+@pytest.mark.parametrize("data_type", [0, 1])
+@pytest.mark.parametrize("data_format", [0, 1])
+@pytest.mark.parametrize("command, index", [(command, index) for command in GRAPHS for index in GRAPHS[command]])
+def test_every_graph_is_one_verified_kernel(device, facts, command, index, data_type, data_format, monkeypatch):
+    monkeypatch.setattr("fuseplan.frontends.cli.report.TIMING_SECONDS", 0)
+    found = facts(f"{command} {SIZES[command]} -graph_index {index} -data_type {data_type} -data_format {data_format} --device {device}")
+    assert (found["graph_name"], found["kernels"]) == (GRAPHS[command][index] + "Graph", 1)
+
+
+def test_readable_flags(facts):
+    found = facts("conv --input 1x8x9x9 --filter '4, 8, 3, 3' --graph conv-bias-elu --dtype BF16 --layout NCHW --stride 2,1 --output 1,4,5,9")
+    assert (found["output_strides"], found["outputs"]["y"]["dtype"]) == ([180, 45, 9, 1], "bfloat16")
+
+
+def test_transposing_swaps_the_strides(facts):
+    found = facts("matmul -a 1,8,16 -b 1,16,32 -transpose_a 1 -transpose_b 1")
+    assert [found["inputs"][name]["strides"] for name in "ab"] == [[128, 1, 8], [512, 1, 16]]
+    assert found["output_strides"] == [256, 32, 1]
+
+
+@pytest.mark.parametrize("op", ["sum", "prod", "var", "argmax", "any"])
+def test_reduce(device, facts, op):
+    assert facts(f"reduce -input 40,50,60 --axis 0,2 --op {op} --device {device}")["output_dims"] == [50]
+
+
+def test_the_text_report(capsys):
+    assert main(shlex.split(MATMUL)) == 0
+    text = capsys.readouterr().out
+    assert all(word in text for word in ("MatMulBiasGeluExactGraph", "128,16,1", "float16", "verified", "GFLOP/s"))
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_run_reads_and_writes_files(device, facts, tmp_path, suffix, dtype):
+    from fuseplan.frontends.cli.files import read_arrays, write_arrays
+
+    x = iota(3, 4, dtype=dtype)
+    graph, _ = trace(lambda x, k: fp.relu(x - k), x.T, 0.0)
+    (tmp_path / "g.json").write_text(graph.to_json(), encoding="utf-16")
+    write_arrays(f"{tmp_path}/in{suffix}", {"x0": x.T, "x1": np.array(2.0)})
+    facts(f"run {tmp_path}/g.json --device {device}")
+    facts(f"run {tmp_path}/g.json --inputs {tmp_path}/in{suffix} --outputs {tmp_path}/out{suffix} --device {device}")
+    y = read_arrays(f"{tmp_path}/out{suffix}")["y0"]
+    assert y.dtype == x.dtype and (y.astype(float) == np.maximum(x.T.astype(float) - 2, 0)).all()
+
+
+@pytest.mark.parametrize(
+    "command, message",
+    [
+        ("", "COMMAND"),
+        ("conv -input 8,a,3", "whole numbers"),
+        ("conv -input 1,3,8,8 -filter 4,5,3,3", "(1, 3, 8, 8) and the filter is (4, 5, 3, 3)"),
+        ("conv -output 8,32,64,64", "(8, 32, 128, 128)"),
+        ("conv -graph_index 100", "4 conv-bias-elu"),
+        ("conv -graph_index 4 -bias 1,31,1,1", "-bias (1, 31, 1, 1)"),
+        ("conv -data_type 2", "0 (float32)"),
+        ("conv -data_format nwhc", "nhwc"),
+        ("conv -stride 0", "at least 1"),
+        ("conv --device tpu", "unknown device"),
+        ("matmul -bais 1,1,32", "Did you mean '-bias'?"),
+        ("matmul -transpose_a 2", "invalid choice"),
+        ("matmul -engine_index -1", "0 or more"),
+        ("matmul -engine_index 99 --device cpu", "candidates: 0 cpu.gemm"),
+        ("matmul --require tensor_core --device cpu", "lacks"),
+        ("pool -window 0", "at least 1"),
+        ("reduce --axis 3", "out of range"),
+        ("run missing.json", "cannot read missing.json"),
+    ],
+)
+def test_a_bad_flag_is_one_line_and_status_2(capsys, command, message):
+    assert main(shlex.split(command)) == 2
+    printed = capsys.readouterr()
+    assert (printed.out, printed.err.count("\n")) == ("", 1)
+    assert message in printed.err
