@@ -38,7 +38,9 @@ class Case:
         found = {}
         for name, shape in self.shapes.items():
             values = (torch.randn(shape, device=device) * self.scales.get(name, 1)).to(self.dtype)
-            found[name] = values.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else values
+            found[name] = (
+                values.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else values
+            )
         return found | {name: make(device) for name, make in self.derived.items()}
 
 
@@ -61,7 +63,15 @@ def conv(n, c, size, k, taps, activation, stride=1, groups=1, residual=False, dt
 
     depth = math.prod(shapes["w"][1:])
     operations = 2 * n * k * out * out * depth
-    return Case(shapes, ours, eager, dtype, operations, {"w": depth**-0.5}, cudnn=geometry | {"activation": activation})
+    return Case(
+        shapes,
+        ours,
+        eager,
+        dtype,
+        operations,
+        {"w": depth**-0.5},
+        cudnn=geometry | {"activation": activation},
+    )
 
 
 def matmul(m, k, n, activation, dtype=torch.float16, allow=()):
@@ -84,42 +94,75 @@ def conv_gradient(n, c, size, k, of):
 
     def backward(dy, x, w):
         wanted = [of == "data", of == "filter", False]
-        results = torch.ops.aten.convolution_backward(dy, x, w, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, wanted)
+        results = torch.ops.aten.convolution_backward(
+            dy, x, w, None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, wanted
+        )
         return results[wanted.index(True)]
 
     def like(shape, other):
-        return torch.empty(shape, dtype=other.dtype, device=other.device, memory_format=torch.channels_last)
+        return torch.empty(
+            shape, dtype=other.dtype, device=other.device, memory_format=torch.channels_last
+        )
 
     if of == "data":
-        return Case({"dy": dy, "w": w}, lambda dy, w: fp.conv_dgrad(dy, w, x, padding=1), lambda dy, w: backward(dy, like(x, dy), w), torch.float16, operations, {"w": 0.05})
-    return Case({"x": x, "dy": dy}, lambda x, dy: fp.conv_wgrad(x, dy, w, padding=1), lambda x, dy: backward(dy, x, like(w, x)), torch.float16, operations, {"dy": 0.01})
+        return Case(
+            {"dy": dy, "w": w},
+            lambda dy, w: fp.conv_dgrad(dy, w, x, padding=1),
+            lambda dy, w: backward(dy, like(x, dy), w),
+            torch.float16,
+            operations,
+            {"w": 0.05},
+        )
+    return Case(
+        {"x": x, "dy": dy},
+        lambda x, dy: fp.conv_wgrad(x, dy, w, padding=1),
+        lambda x, dy: backward(dy, x, like(w, x)),
+        torch.float16,
+        operations,
+        {"dy": 0.01},
+    )
 
 
 def total(axis):
-    return Case({"x": (256, 256, 256)}, lambda x: fp.sum(x, axis), lambda x: x.sum(axis), torch.float32)
+    return Case(
+        {"x": (256, 256, 256)}, lambda x: fp.sum(x, axis), lambda x: x.sum(axis), torch.float32
+    )
 
 
 def pool(kind, n, dtype):
     ours, eager = getattr(fp, f"{kind}_pool"), getattr(F, f"{kind}_pool2d")
-    return Case({"x": (n, 64, 112, 112)}, lambda x: ours(x, 3, 2, 1), lambda x: eager(x, 3, 2, 1), dtype)
+    return Case(
+        {"x": (n, 64, 112, 112)}, lambda x: ours(x, 3, 2, 1), lambda x: eager(x, 3, 2, 1), dtype
+    )
 
 
 def pool_gradient(kind):
     shape, geometry, aten = (64, 64, 112, 112), ([3, 3], [2, 2], [1, 1]), torch.ops.aten
 
     def blank(dy):
-        return torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=torch.channels_last)
+        return torch.empty(
+            shape, dtype=dy.dtype, device=dy.device, memory_format=torch.channels_last
+        )
 
     def indices(device):
-        return F.max_pool2d(pool("max", 64, torch.float16).inputs(device)["x"], *geometry, return_indices=True)[1]
+        return F.max_pool2d(
+            pool("max", 64, torch.float16).inputs(device)["x"], *geometry, return_indices=True
+        )[1]
 
     dy = {"dy": (64, 64, 56, 56)}
     if kind == "avg":
-        return Case(dy, lambda dy: fp.avg_pool_backward(dy, shape, *geometry), lambda dy: aten.avg_pool2d_backward(dy, blank(dy), *geometry, False, True, None), torch.float16)
+        return Case(
+            dy,
+            lambda dy: fp.avg_pool_backward(dy, shape, *geometry),
+            lambda dy: aten.avg_pool2d_backward(dy, blank(dy), *geometry, False, True, None),
+            torch.float16,
+        )
     return Case(
         dy,
         lambda dy, at: fp.max_pool_backward(dy, at, shape, *geometry),
-        lambda dy, at: aten.max_pool2d_with_indices_backward(dy, blank(dy), *geometry, [1, 1], False, at),
+        lambda dy, at: aten.max_pool2d_with_indices_backward(
+            dy, blank(dy), *geometry, [1, 1], False, at
+        ),
         torch.float16,
         derived={"at": indices},
     )
@@ -130,8 +173,18 @@ def rows(kind, count, dtype):
     if kind == "softmax":
         return Case(x, lambda x: fp.softmax(x), lambda x: x.softmax(-1), dtype)
     if kind == "rms":
-        return Case(x | {"s": row}, lambda x, s: fp.rms_norm(x, s), lambda x, s: F.rms_norm(x, row, s, 1e-5), dtype)
-    return Case(x | {"s": row, "b": row}, lambda x, s, b: fp.layer_norm(x, s, b), lambda x, s, b: F.layer_norm(x, row, s, b), dtype)
+        return Case(
+            x | {"s": row},
+            lambda x, s: fp.rms_norm(x, s),
+            lambda x, s: F.rms_norm(x, row, s, 1e-5),
+            dtype,
+        )
+    return Case(
+        x | {"s": row, "b": row},
+        lambda x, s, b: fp.layer_norm(x, s, b),
+        lambda x, s, b: F.layer_norm(x, row, s, b),
+        dtype,
+    )
 
 
 SUMS = {"sum-all": total(None), "sum-0": total(0), "sum-1": total(1), "sum-2": total(2)}

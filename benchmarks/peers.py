@@ -39,7 +39,12 @@ def cudnn_handle():
 def cudnn_views(inputs, y):
     """The arrays in the ranks that cuDNN wants."""
     if y.ndim == 2:
-        return {"x": inputs["x"][None], "w": inputs["w"].T[None], "b": inputs["b"][None, None], "y": y[None]}
+        return {
+            "x": inputs["x"][None],
+            "w": inputs["w"].T[None],
+            "b": inputs["b"][None, None],
+            "y": y[None],
+        }
     bias = {"b": inputs["b"].view(1, 1, 1, -1).permute(0, 3, 1, 2)} if "b" in inputs else {}
     return inputs | bias | {"y": y}
 
@@ -49,7 +54,12 @@ def cudnn_graph(options, arrays):
     import cudnn
 
     types = cudnn.data_type
-    graph = cudnn.pygraph(io_data_type=types.HALF, intermediate_data_type=types.FLOAT, compute_data_type=types.FLOAT, handle=cudnn_handle())
+    graph = cudnn.pygraph(
+        io_data_type=types.HALF,
+        intermediate_data_type=types.FLOAT,
+        compute_data_type=types.FLOAT,
+        handle=cudnn_handle(),
+    )
     tensors = {name: graph.tensor_like(array) for name, array in arrays.items() if name != "y"}
     if "stride" in options:
         geometry = {key: [options[key]] * 2 for key in ("padding", "stride")}
@@ -89,7 +99,12 @@ def cudnn_best(case, sets, outputs, expected):
             continue  # it lists plans that it cannot build
         size = max(1, graph.get_workspace_size_plan_at_index(index))
         workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
-        calls = [functools.partial(graph.execute_plan_at_index, pack, workspace, index, handle=cudnn_handle()) for pack in packs]
+        calls = [
+            functools.partial(
+                graph.execute_plan_at_index, pack, workspace, index, handle=cudnn_handle()
+            )
+            for pack in packs
+        ]
         outputs[0].fill_(torch.nan)
         calls[0]()
         if is_right(outputs[0], expected, PEER_ROUNDINGS):

@@ -28,7 +28,9 @@ def graph_of(case, inputs):
 
 def expected_of(case, inputs):
     wide = torch.float32 if case.dtype is torch.float16 else torch.float64
-    return case.eager(**{name: x.to(wide) if x.is_floating_point() else x for name, x in inputs.items()})
+    return case.eager(
+        **{name: x.to(wide) if x.is_floating_point() else x for name, x in inputs.items()}
+    )
 
 
 def check(plan, case, inputs, y, expected):
@@ -72,7 +74,9 @@ def on_cpu(case, options):
     contenders = {"ours": fp.fuse(case.ours), "eager": case.eager}
     if "compiled" in options.peers:
         contenders["compiled"] = torch.compile(case.eager, mode="max-autotune", dynamic=False)
-    return timing.host_seconds({name: functools.partial(f, *inputs.values()) for name, f in contenders.items()})
+    return timing.host_seconds(
+        {name: functools.partial(f, *inputs.values()) for name, f in contenders.items()}
+    )
 
 
 def line(name, row, columns, peer_names):
@@ -82,10 +86,16 @@ def line(name, row, columns, peer_names):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("cases", nargs="*", default=["*"], help="names or patterns")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--peers", nargs="*", choices=list(peers.PEERS), help="default: eager, and cudnn on a GPU")
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument(
+        "--peers", nargs="*", choices=list(peers.PEERS), help="default: eager, and cudnn on a GPU"
+    )
     parser.add_argument("--threads", type=int, default=2, help="for both sides, on the CPU")
     parser.add_argument("--candidates", type=int, default=1, help="of ours to time on the GPU")
     parser.add_argument("--json", type=Path, help="also write every time here, in seconds")
@@ -107,7 +117,9 @@ def main():
         parser.error(f"no case matches; there are: {', '.join(suite)}")
 
     print(f"PyTorch {torch.__version__}. Times in us; each ratio is the peer's time over ours.")
-    print(" " * 20 + "".join(f"{title:>10}" for title in [*columns, *options.peers, *options.peers]))
+    print(
+        " " * 20 + "".join(f"{title:>10}" for title in [*columns, *options.peers, *options.peers])
+    )
     rows = {}
     with torch.no_grad():
         for name in chosen:

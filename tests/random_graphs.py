@@ -33,7 +33,12 @@ SMOOTH = [
     (lambda x: fp.rsqrt(x * x + 1), lambda x: torch.rsqrt(x * x + 1)),
 ]
 PLAIN = [(fp.relu, F.relu), (fp.abs, torch.abs), (lambda x: x * 2,) * 2, (lambda x: 1 - x,) * 2]
-BINARY = [(fp.add, torch.add), (fp.subtract, torch.sub), (fp.multiply, torch.mul), (fp.maximum, torch.maximum)]
+BINARY = [
+    (fp.add, torch.add),
+    (fp.subtract, torch.sub),
+    (fp.multiply, torch.mul),
+    (fp.maximum, torch.maximum),
+]
 CONVS = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
 
 
@@ -66,7 +71,9 @@ class Drawing:
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
         self.graph, self.inputs = fp.Graph(), {}
-        self.dtype = self.random.choice([*FLOATS, "float16", "float32", "int8", "int32", "uint8", "int64"])
+        self.dtype = self.random.choice(
+            [*FLOATS, "float16", "float32", "int8", "int32", "uint8", "int64"]
+        )
         shape = self.random.choices(SIZES, k=self.random.choice([1, 2, 2, 3, 3, 4, 4, 4, 5]))
         while math.prod(shape) > MOST_ELEMENTS // 4:
             shape[shape.index(max(shape))] //= 2
@@ -76,7 +83,9 @@ class Drawing:
         self.contractions = 0
         self.grow(self.random.randint(1, 7))
 
-        earlier = self.random.sample(self.values, min(len(self.values), self.random.choice([0, 0, 1, 2])))
+        earlier = self.random.sample(
+            self.values, min(len(self.values), self.random.choice([0, 0, 1, 2]))
+        )
         self.expected = {}
         for number, value in enumerate([self.values[-1], *earlier]):
             memory = self.memory(value.shape, value.tensor.dtype, is_output=True)
@@ -87,7 +96,15 @@ class Drawing:
         return self.random.random() < probability
 
     def grow(self, steps):
-        kinds = [self.unary, self.binary, self.binary, self.select, self.convert, self.view, self.view]
+        kinds = [
+            self.unary,
+            self.binary,
+            self.binary,
+            self.select,
+            self.convert,
+            self.view,
+            self.view,
+        ]
         kinds += [self.assemble, self.reduce, self.normalize, self.pool, self.matmul, self.conv]
         wanted = len(self.values) + steps
         for _ in range(100):
@@ -123,8 +140,12 @@ class Drawing:
         dtype = str(dtype or self.dtype)
         require(math.prod(shape) <= MOST_ELEMENTS)
         memory = self.memory(shape, dtype)
-        distinct = [size if stride else 1 for size, stride in zip(shape, memory["strides"], strict=True)]
-        data = self.numbers.integers(0 if dtype == "uint8" else -4, 5, distinct) / (4 if dtype in FLOATS else 1)
+        distinct = [
+            size if stride else 1 for size, stride in zip(shape, memory["strides"], strict=True)
+        ]
+        data = self.numbers.integers(0 if dtype == "uint8" else -4, 5, distinct) / (
+            4 if dtype in FLOATS else 1
+        )
         data = np.broadcast_to(data, shape).copy()
         name = f"x{len(self.inputs)}"
         self.inputs[name] = data.astype(numpy_type(dtype))
@@ -133,7 +154,11 @@ class Drawing:
     def partner(self, x):
         """A value that broadcasts with x: an earlier one if possible, which makes diamonds."""
         fitting = [v for v in self.values if v.shape and len(v.shape) == len(x.shape)]
-        fitting = [v for v in fitting if all(a == b or 1 in (a, b) for a, b in zip(v.shape, x.shape, strict=True))]
+        fitting = [
+            v
+            for v in fitting
+            if all(a == b or 1 in (a, b) for a, b in zip(v.shape, x.shape, strict=True))
+        ]
         if fitting and self.chance(0.5):
             return self.random.choice(fitting)
         if self.chance(0.1):
@@ -141,7 +166,10 @@ class Drawing:
             self.inputs[name] = 0.75
             return Value(self.graph.scalar(name), torch.tensor(0.75, dtype=torch.float64))
         shape = [size if self.chance(0.6) else 1 for size in x.shape]
-        return self.fresh(shape[self.random.choice([0, 0, 1]) :], self.random.choice(FLOATS) if self.chance(0.1) else None)
+        return self.fresh(
+            shape[self.random.choice([0, 0, 1]) :],
+            self.random.choice(FLOATS) if self.chance(0.1) else None,
+        )
 
     def apply(self, ours, theirs, *operands, smooth=False):
         """`smooth` marks an op that rounds even when its result happens to be representable."""
@@ -149,23 +177,38 @@ class Drawing:
         data = theirs(*(value.data for value in operands)).double()
         require(data.numel() <= MOST_ELEMENTS and bool((data.abs() < 2000).all()))
         dtype = str(tensor.dtype)
-        fits = (data.numpy().astype(np.int64 if dtype not in FLOATS else np.float64).astype(numpy_type(dtype)) == data.numpy()).all()
+        fits = (
+            data.numpy()
+            .astype(np.int64 if dtype not in FLOATS else np.float64)
+            .astype(numpy_type(dtype))
+            == data.numpy()
+        ).all()
         if dtype not in FLOATS:
             require(fits and not any(value.shadows for value in operands))
         if fits and not smooth and not any(value.shadows for value in operands):
             return Value(tensor, data)
         # Sums and the allowance of GELU lose in absolute terms, hence the second part.
-        floor = 8 * EPSILON["float64" if dtype == "float64" else "float32"] * (1 + data.abs().max() if data.numel() else 1)
+        floor = (
+            8
+            * EPSILON["float64" if dtype == "float64" else "float32"]
+            * (1 + data.abs().max() if data.numel() else 1)
+        )
         shadows = []
         for i in range(SHADOWS):
             moved = theirs(*(v.shadows[i] if v.shadows else v.data for v in operands))
-            sign = torch.from_numpy(np.asarray(self.numbers.choice([-1.0, 1.0], data.shape))) if i else 1.0
+            sign = (
+                torch.from_numpy(np.asarray(self.numbers.choice([-1.0, 1.0], data.shape)))
+                if i
+                else 1.0
+            )
             shadows.append(moved + sign * (moved.abs() * EPSILON[dtype] + floor))
         return Value(tensor, data, shadows)
 
     def axes(self, x):
         require(x.shape)
-        return tuple(sorted(self.random.sample(range(len(x.shape)), self.random.randint(1, len(x.shape)))))
+        return tuple(
+            sorted(self.random.sample(range(len(x.shape)), self.random.randint(1, len(x.shape))))
+        )
 
     def unary(self, x):
         smooth = self.chance(0.6)
@@ -179,19 +222,34 @@ class Drawing:
     def select(self, x):
         y = self.partner(x)
         require(not x.shadows and not y.shadows)
-        return self.apply(lambda a, b: fp.where(a > b, a, fp.floor(b)), lambda a, b: torch.where(a > b, a, b.floor()), x, y)
+        return self.apply(
+            lambda a, b: fp.where(a > b, a, fp.floor(b)),
+            lambda a, b: torch.where(a > b, a, b.floor()),
+            x,
+            y,
+        )
 
     def convert(self, x):
         dtype = self.random.choice([*FLOATS, "int32", "int8"])
-        return self.apply(lambda a: fp.cast(a, dtype), lambda a: a if dtype in FLOATS else a.trunc(), x)
+        return self.apply(
+            lambda a: fp.cast(a, dtype), lambda a: a if dtype in FLOATS else a.trunc(), x
+        )
 
     def view(self, x):
         require(x.shape and 0 not in x.shape)
-        rank, kind = len(x.shape), self.random.choice(["slice", "transpose", "reshape", "broadcast"])
+        rank, kind = (
+            len(x.shape),
+            self.random.choice(["slice", "transpose", "reshape", "broadcast"]),
+        )
         if kind == "slice":
             steps = self.random.choices([1, 1, 1, 2, -1], k=rank)
-            index = tuple(slice(self.random.randrange(n) if self.chance(0.4) else None, None, s) for n, s in zip(x.shape, steps, strict=True))
-            return self.apply(lambda a: a[index], lambda a: torch.from_numpy(a.numpy()[index].copy()), x)
+            index = tuple(
+                slice(self.random.randrange(n) if self.chance(0.4) else None, None, s)
+                for n, s in zip(x.shape, steps, strict=True)
+            )
+            return self.apply(
+                lambda a: a[index], lambda a: torch.from_numpy(a.numpy()[index].copy()), x
+            )
         if kind == "transpose":
             order = self.random.sample(range(rank), rank)
             return self.apply(lambda a: fp.transpose(a, order), lambda a: a.permute(order), x)
@@ -200,7 +258,9 @@ class Drawing:
             return self.apply(lambda a: fp.broadcast_to(a, shape), lambda a: a.expand(shape), x)
         shape, left = [], math.prod(x.shape)
         for _ in range(self.random.randint(0, 3)):
-            shape.append(self.random.choice([d for d in range(1, min(left, 64) + 1) if left % d == 0]))
+            shape.append(
+                self.random.choice([d for d in range(1, min(left, 64) + 1) if left % d == 0])
+            )
             left //= shape[-1]
         shape.insert(self.random.randint(0, len(shape)), left)
         return self.apply(lambda a: a.reshape(shape), lambda a: a.reshape(shape), x)
@@ -210,16 +270,22 @@ class Drawing:
         rank, kind = len(x.shape), self.random.choice(["concatenate", "pad", "upsample"])
         if kind == "concatenate":
             axis = self.random.randrange(rank)
-            other = self.fresh([self.random.choice([1, 8]) if a == axis else n for a, n in enumerate(x.shape)])
+            other = self.fresh(
+                [self.random.choice([1, 8]) if a == axis else n for a, n in enumerate(x.shape)]
+            )
             parts = self.random.choice([[x, other], [other, x], [x, other, x]])
-            return self.apply(lambda *p: fp.concatenate(p, axis), lambda *p: torch.cat(p, axis), *parts)
+            return self.apply(
+                lambda *p: fp.concatenate(p, axis), lambda *p: torch.cat(p, axis), *parts
+            )
         if kind == "pad":
             widths = [self.random.choice([(0, 0), (0, 0), (1, 1), (0, 2), (3, 0)]) for _ in x.shape]
             flat = [n for pair in reversed(widths) for n in pair]
             return self.apply(lambda a: fp.pad(a, widths, 2), lambda a: F.pad(a, flat, value=2), x)
         require(3 <= rank <= 5 and 0 not in x.shape)
         scale = self.random.choices([1, 2, 3], k=rank - 2)
-        return self.apply(lambda a: fp.upsample(a, scale), lambda a: F.interpolate(a, scale_factor=scale), x)
+        return self.apply(
+            lambda a: fp.upsample(a, scale), lambda a: F.interpolate(a, scale_factor=scale), x
+        )
 
     def reduce(self, x):
         axes, keep = self.axes(x), self.chance(0.6)
@@ -234,13 +300,17 @@ class Drawing:
         }.get(name, lambda a: getattr(a, name)(axes, keep))
         axis = axes[0] if name == "argmax" else axes
         smooth = name in ("mean", "var", "norm")
-        return self.apply(lambda a: getattr(fp, name)(a, axis=axis, keepdims=keep), theirs, x, smooth=smooth)
+        return self.apply(
+            lambda a: getattr(fp, name)(a, axis=axis, keepdims=keep), theirs, x, smooth=smooth
+        )
 
     def normalize(self, x):
         axes = self.axes(x)
         require(0 not in x.shape)
         if self.chance(0.5):
-            return self.apply(lambda a: fp.softmax(a, axes[-1]), lambda a: a.softmax(axes[-1]), x, smooth=True)
+            return self.apply(
+                lambda a: fp.softmax(a, axes[-1]), lambda a: a.softmax(axes[-1]), x, smooth=True
+            )
 
         def theirs(a):
             return (a - a.mean(axes, True)) / (a.var(axes, correction=0, keepdim=True) + 0.5).sqrt()
@@ -251,7 +321,11 @@ class Drawing:
         require(3 <= len(x.shape) <= 5 and 0 not in x.shape)
         rank = len(x.shape) - 2
         window = [self.random.randint(1, min(n, 4)) for n in x.shape[2:]]
-        geometry = (window, self.random.choices([1, 2, 3], k=rank), [self.random.randint(0, w // 2) for w in window])
+        geometry = (
+            window,
+            self.random.choices([1, 2, 3], k=rank),
+            [self.random.randint(0, w // 2) for w in window],
+        )
         ceil, counts = self.chance(0.3), self.chance(0.5)
 
         def average(a):
@@ -262,19 +336,30 @@ class Drawing:
 
         kind = self.random.choice(["max", "avg", "max_backward", "avg_backward"])
         if kind == "max":
-            return self.apply(lambda a: fp.max_pool(a, *geometry, 1, ceil), lambda a: largest(a)[0], x)
+            return self.apply(
+                lambda a: fp.max_pool(a, *geometry, 1, ceil), lambda a: largest(a)[0], x
+            )
         if kind == "avg":
-            return self.apply(lambda a: fp.avg_pool(a, *geometry, ceil, counts), average, x, smooth=True)
+            return self.apply(
+                lambda a: fp.avg_pool(a, *geometry, ceil, counts), average, x, smooth=True
+            )
         dy = self.fresh(average(x.data).shape)
         if kind == "avg_backward":
-            return self.apply(lambda d: fp.avg_pool_backward(d, x.shape, *geometry, ceil, counts), lambda d: gradient(average, x.shape, d), dy, smooth=True)
+            return self.apply(
+                lambda d: fp.avg_pool_backward(d, x.shape, *geometry, ceil, counts),
+                lambda d: gradient(average, x.shape, d),
+                dy,
+                smooth=True,
+            )
         require(not x.shadows)
 
         def ours(a, d):
             indices = fp.max_pool(a, *geometry, 1, ceil, return_indices=True)[1]
             return fp.max_pool_backward(d, indices, x.shape, *geometry, 1, ceil)
 
-        return self.apply(ours, lambda a, d: gradient(lambda z: largest(z + a)[0], x.shape, d), x, dy)
+        return self.apply(
+            ours, lambda a, d: gradient(lambda z: largest(z + a)[0], x.shape, d), x, dy
+        )
 
     def contract(self, ours, theirs, *operands):
         """Each one multiplies the candidates to try, so a graph gets few."""
@@ -294,23 +379,50 @@ class Drawing:
         rank, channels = len(x.shape) - 2, x.shape[1]
         groups = self.random.choice([1, 1, 1, channels, 2 - channels % 2])
         stride, dilation = (self.random.choices([1, 1, 1, 2, 3], k=rank) for _ in range(2))
-        padding = [self.random.choice([(0, 0), (1, 1), (1, 1), (0, 2), (2, 1)]) for _ in range(rank)]
+        padding = [
+            self.random.choice([(0, 0), (1, 1), (1, 1), (0, 2), (2, 1)]) for _ in range(rank)
+        ]
         window = self.random.choices([1, 2, 3, 3], k=rank)
-        require(all(n + sum(p) > (w - 1) * d for n, p, w, d in zip(x.shape[2:], padding, window, dilation, strict=True)))
-        filters = self.random.choice(SIZES) if groups == 1 else groups * self.random.choice([1, 1, 2, 8])
+        require(
+            all(
+                n + sum(p) > (w - 1) * d
+                for n, p, w, d in zip(x.shape[2:], padding, window, dilation, strict=True)
+            )
+        )
+        filters = (
+            self.random.choice(SIZES) if groups == 1 else groups * self.random.choice([1, 1, 2, 8])
+        )
         w = self.fresh([filters, channels // groups, *window], x.tensor.dtype)
         geometry = (stride, padding, dilation, groups)
 
         def forward(a, b):
-            return CONVS[rank](F.pad(a, [n for pair in reversed(padding) for n in pair]), b, None, stride, 0, dilation, groups)
+            return CONVS[rank](
+                F.pad(a, [n for pair in reversed(padding) for n in pair]),
+                b,
+                None,
+                stride,
+                0,
+                dilation,
+                groups,
+            )
 
         kind = self.random.choice(["forward", "forward", "data", "filter"])
         if kind == "forward":
             return self.contract(lambda a, b: fp.conv(a, b, *geometry), forward, x, w)
         dy = self.fresh(forward(x.data, w.data).shape, x.tensor.dtype)
         if kind == "data":
-            return self.contract(lambda d, b: fp.conv_dgrad(d, b, x.shape, *geometry), lambda d, b: gradient(lambda a: forward(a, b), x.shape, d), dy, w)
-        return self.contract(lambda a, d: fp.conv_wgrad(a, d, w.shape, *geometry), lambda a, d: gradient(lambda b: forward(a, b), w.shape, d), x, dy)
+            return self.contract(
+                lambda d, b: fp.conv_dgrad(d, b, x.shape, *geometry),
+                lambda d, b: gradient(lambda a: forward(a, b), x.shape, d),
+                dy,
+                w,
+            )
+        return self.contract(
+            lambda a, d: fp.conv_wgrad(a, d, w.shape, *geometry),
+            lambda a, d: gradient(lambda b: forward(a, b), w.shape, d),
+            x,
+            dy,
+        )
 
 
 def bound(value):

@@ -159,7 +159,9 @@ def rounding(expected, dtype, ulps=1):
         return 0.0
     with np.errstate(all="ignore"):
         binade = np.ldexp(1.0, np.frexp(np.asarray(expected, np.float64))[1] - 1)
-    return ulps * np.maximum(np.where(np.asarray(expected) == 0, 0, binade) * EPSILON[dtype], SMALLEST[dtype])
+    return ulps * np.maximum(
+        np.where(np.asarray(expected) == 0, 0, binade) * EPSILON[dtype], SMALLEST[dtype]
+    )
 
 
 def check(device, function, arrays, expected, slack=0.0, ulps=1, **options):
@@ -167,7 +169,9 @@ def check(device, function, arrays, expected, slack=0.0, ulps=1, **options):
     wanted = [np.asarray(e) for e in (expected if isinstance(expected, tuple) else [expected])]
     for name, results in each_result(device, function, *arrays, **options):
         for result, values in zip(results, wanted, strict=True):
-            assert_within(result, values, rounding(values, result.dtype, ulps) + np.asarray(slack), name)
+            assert_within(
+                result, values, rounding(values, result.dtype, ulps) + np.asarray(slack), name
+            )
 
 
 def check_exactly(device, function, arrays, expected, **options):

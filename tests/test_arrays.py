@@ -52,7 +52,12 @@ def test_jax(device, dtype):
     x, w = (jax.device_put(a.astype(numpy_type(dtype)), where) for a in (X, W))
     y = layer(x, w, 0.5)
     assert isinstance(y, jax.Array)
-    assert (y.dtype, y.devices(), (y + 0).tolist(), fp.sum(y).item()) == (x.dtype, {where}, EXPECTED, np.sum(EXPECTED))
+    assert (y.dtype, y.devices(), (y + 0).tolist(), fp.sum(y).item()) == (
+        x.dtype,
+        {where},
+        EXPECTED,
+        np.sum(EXPECTED),
+    )
 
     graph, values = trace(fp.negative, x.reshape(2, 2, 8), layout="channels_last")
     assert graph.build(device)(values).tolist() == (-X).reshape(2, 2, 8).tolist()
@@ -108,7 +113,11 @@ def test_constants_are_copied_when_declared(device):
 
 def test_a_bound_plan_sees_new_contents(device):
     x, y = torch.ones(8, 8, device=device), torch.empty(8, 8, device=device)
-    run = trace(lambda x, k: x @ x @ x * k, x, 0.0)[0].build(device).bind({"x0": x, "x1": 0.5, "y0": y})
+    run = (
+        trace(lambda x, k: x @ x @ x * k, x, 0.0)[0]
+        .build(device)
+        .bind({"x0": x, "x1": 0.5, "y0": y})
+    )
     for value in (1, 2):
         x.fill_(value)
         run()
@@ -160,12 +169,20 @@ def test_threads_share_a_plan(device):
 
 
 def python(script, **environment):
-    done = subprocess.run([sys.executable, "-c", script], env=os.environ | environment, capture_output=True, text=True, timeout=120)
+    done = subprocess.run(
+        [sys.executable, "-c", script],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 
 
-@pytest.mark.parametrize("first", ["", "import torch; torch.set_num_threads(3); torch.ones(999, 999).sum()"])
+@pytest.mark.parametrize(
+    "first", ["", "import torch; torch.set_num_threads(3); torch.ones(999, 999).sum()"]
+)
 def test_fork_after_running_and_while_compiling(first):
     script = f"""
 {first}

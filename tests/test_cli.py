@@ -11,7 +11,11 @@ from fuseplan.frontends.cli.main import main
 
 CONV = "conv -input 8,64,128,128 -filter 32,64,3,3 -bias 1,32,1,1 -data_type 1 -data_format 1 -graph_index 4 -engine_index 2"
 MATMUL = "matmul -a 1,8,16 -b 1,16,32 -bias 1,1,32 -data_type 1 -data_format 1 -engine_index 4 -graph_index 102"
-SIZES = {"conv": "-input 2,16,20,21 -filter 24,16,3,3", "matmul": "-a 2,70,40 -b 2,40,24", "pool": "-input 2,16,20,21"}
+SIZES = {
+    "conv": "-input 2,16,20,21 -filter 24,16,3,3",
+    "matmul": "-a 2,70,40 -b 2,40,24",
+    "pool": "-input 2,16,20,21",
+}
 
 
 @pytest.fixture
@@ -28,7 +32,10 @@ def facts(capsys):
 def test_the_two_commands_of_the_readme(device, facts):
     conv = facts(f"{CONV} --device {device}")
     assert (conv["graph_name"], conv["kernels"]) == ("ConvBiasEluGraph", 1)
-    assert (conv["output_dims"], conv["output_strides"]) == ([8, 32, 128, 128], [524288, 1, 4096, 32])
+    assert (conv["output_dims"], conv["output_strides"]) == (
+        [8, 32, 128, 128],
+        [524288, 1, 4096, 32],
+    )
     matmul = facts(f"{MATMUL} --device {device}")
     assert (matmul["graph_name"], matmul["output_dims"]) == ("MatMulBiasGeluExactGraph", [1, 8, 32])
     assert matmul["engine"].startswith(device)
@@ -36,16 +43,27 @@ def test_the_two_commands_of_the_readme(device, facts):
 
 @pytest.mark.parametrize("data_type", [0, 1])
 @pytest.mark.parametrize("data_format", [0, 1])
-@pytest.mark.parametrize("command, index", [(command, index) for command in GRAPHS for index in GRAPHS[command]])
-def test_every_graph_is_one_verified_kernel(device, facts, command, index, data_type, data_format, monkeypatch):
+@pytest.mark.parametrize(
+    "command, index", [(command, index) for command in GRAPHS for index in GRAPHS[command]]
+)
+def test_every_graph_is_one_verified_kernel(
+    device, facts, command, index, data_type, data_format, monkeypatch
+):
     monkeypatch.setattr("fuseplan.frontends.cli.report.TIMING_SECONDS", 0)
-    found = facts(f"{command} {SIZES[command]} -graph_index {index} -data_type {data_type} -data_format {data_format} --device {device}")
+    found = facts(
+        f"{command} {SIZES[command]} -graph_index {index} -data_type {data_type} -data_format {data_format} --device {device}"
+    )
     assert (found["graph_name"], found["kernels"]) == (GRAPHS[command][index] + "Graph", 1)
 
 
 def test_readable_flags(facts):
-    found = facts("conv --input 1x8x9x9 --filter '4, 8, 3, 3' --graph conv-bias-elu --dtype BF16 --layout NCHW --stride 2,1 --output 1,4,5,9")
-    assert (found["output_strides"], found["outputs"]["y"]["dtype"]) == ([180, 45, 9, 1], "bfloat16")
+    found = facts(
+        "conv --input 1x8x9x9 --filter '4, 8, 3, 3' --graph conv-bias-elu --dtype BF16 --layout NCHW --stride 2,1 --output 1,4,5,9"
+    )
+    assert (found["output_strides"], found["outputs"]["y"]["dtype"]) == (
+        [180, 45, 9, 1],
+        "bfloat16",
+    )
 
 
 def test_transposing_swaps_the_strides(facts):
@@ -56,13 +74,18 @@ def test_transposing_swaps_the_strides(facts):
 
 @pytest.mark.parametrize("op", ["sum", "prod", "var", "argmax", "any"])
 def test_reduce(device, facts, op):
-    assert facts(f"reduce -input 40,50,60 --axis 0,2 --op {op} --device {device}")["output_dims"] == [50]
+    assert facts(f"reduce -input 40,50,60 --axis 0,2 --op {op} --device {device}")[
+        "output_dims"
+    ] == [50]
 
 
 def test_the_text_report(capsys):
     assert main(shlex.split(MATMUL)) == 0
     text = capsys.readouterr().out
-    assert all(word in text for word in ("MatMulBiasGeluExactGraph", "128,16,1", "float16", "verified", "GFLOP/s"))
+    assert all(
+        word in text
+        for word in ("MatMulBiasGeluExactGraph", "128,16,1", "float16", "verified", "GFLOP/s")
+    )
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
@@ -75,7 +98,9 @@ def test_run_reads_and_writes_files(device, facts, tmp_path, suffix, dtype):
     (tmp_path / "g.json").write_text(graph.to_json(), encoding="utf-16")
     write_arrays(f"{tmp_path}/in{suffix}", {"x0": x.T, "x1": np.array(2.0)})
     facts(f"run {tmp_path}/g.json --device {device}")
-    facts(f"run {tmp_path}/g.json --inputs {tmp_path}/in{suffix} --outputs {tmp_path}/out{suffix} --device {device}")
+    facts(
+        f"run {tmp_path}/g.json --inputs {tmp_path}/in{suffix} --outputs {tmp_path}/out{suffix} --device {device}"
+    )
     y = read_arrays(f"{tmp_path}/out{suffix}")["y0"]
     assert y.dtype == x.dtype and (y.astype(float) == np.maximum(x.T.astype(float) - 2, 0)).all()
 

@@ -9,7 +9,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 from random_graphs import CONVS, gradient
-from support import FLOATS, channels_last, check, check_exactly, column_major, each_result, exact, normal, sum_slack, trace, assert_within, rounding
+from support import (
+    FLOATS,
+    assert_within,
+    channels_last,
+    check,
+    check_exactly,
+    column_major,
+    each_result,
+    exact,
+    normal,
+    rounding,
+    sum_slack,
+    trace,
+)
 
 import fuseplan as fp
 
@@ -18,11 +31,21 @@ def check_matmul(device, a, b, **options):
     bias = normal(b.shape[-1:], str(a.dtype), seed=3)
     expected = F.relu(exact(a) @ exact(b) + exact(bias))
     slack = sum_slack(exact(a).abs() @ exact(b).abs() + 1, str(a.dtype))
-    check(device, lambda a, b, c: fp.relu(a @ b + c), (a, b, bias), expected, slack, kernels=1, **options)
+    check(
+        device,
+        lambda a, b, c: fp.relu(a @ b + c),
+        (a, b, bias),
+        expected,
+        slack,
+        kernels=1,
+        **options,
+    )
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("m, k, n", [(1, 1, 1), (7, 15, 9), (63, 64, 64), (129, 72, 136), (257, 1200, 264)])
+@pytest.mark.parametrize(
+    "m, k, n", [(1, 1, 1), (7, 15, 9), (63, 64, 64), (129, 72, 136), (257, 1200, 264)]
+)
 def test_matmul(device, dtype, m, k, n):
     check_matmul(device, normal((m, k), dtype), normal((k, n), dtype, seed=1))
 
@@ -34,12 +57,19 @@ def test_matmul(device, dtype, m, k, n):
 def test_every_config_with_either_operand_transposed(device, dtype, m, k, n, turn_a, turn_b):
     a, b = normal((m, k), dtype), normal((k, n), dtype, seed=1)
     every = dtype == "float16" if device == "cuda" else turn_a != turn_b and m == 264
-    check_matmul(device, column_major(a) if turn_a else a, column_major(b) if turn_b else b, every=every)
+    check_matmul(
+        device, column_major(a) if turn_a else a, column_major(b) if turn_b else b, every=every
+    )
 
 
 def test_many_tiles_for_each_block(device):
     """Persistent kernels wrap their rings many times, with an odd number of tiles and steps."""
-    check_matmul(device, normal((4200, 200), "float16"), normal((200, 1160), "float16"), every=device == "cuda")
+    check_matmul(
+        device,
+        normal((4200, 200), "float16"),
+        normal((200, 1160), "float16"),
+        every=device == "cuda",
+    )
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
@@ -59,7 +89,9 @@ def test_batches_broadcast(device, dtype, a, b):
     check_matmul(device, normal(a, dtype), normal(b, dtype, seed=1))
 
 
-@pytest.mark.parametrize("dtype, result", [("int8", "int32"), ("uint8", "int32"), ("int32", "int32"), ("int64", "int64")])
+@pytest.mark.parametrize(
+    "dtype, result", [("int8", "int32"), ("uint8", "int32"), ("int32", "int32"), ("int64", "int64")]
+)
 @pytest.mark.parametrize("k", [37, 192])
 def test_integer_matmul_is_exact(device, dtype, result, k):
     numbers = np.random.default_rng(0)
@@ -73,12 +105,28 @@ def test_tf32_runs_when_allowed(gpu, turned):
     a, b = normal((136, 200)), normal((200, 72), seed=1)
     a, b = (column_major(a), column_major(b)) if turned else (a, b)
     slack = 2.0**-10 * (exact(a).abs() @ exact(b).abs())
-    check("cuda", fp.matmul, (a, b), exact(a) @ exact(b), slack, every=True, filters={"require": ["tf32"]})
+    check(
+        "cuda",
+        fp.matmul,
+        (a, b),
+        exact(a) @ exact(b),
+        slack,
+        every=True,
+        filters={"require": ["tf32"]},
+    )
 
 
 def test_epilogue_with_every_kind_of_operand(device):
     a, b = normal((2, 137, 72), "float16"), normal((72, 72), "float16", scale=0.2)
-    extras = [normal(shape, dtype, seed=5) for shape, dtype in [((72,), "float32"), ((137, 1), "float16"), ((2, 137, 72), "float16"), ((2, 1, 1), "bfloat16")]]
+    extras = [
+        normal(shape, dtype, seed=5)
+        for shape, dtype in [
+            ((72,), "float32"),
+            ((137, 1), "float16"),
+            ((2, 137, 72), "float16"),
+            ((2, 1, 1), "bfloat16"),
+        ]
+    ]
     extras.append(column_major(normal((137, 72), "float32")))
 
     def ours(a, b, columns, rows, full, batches, turned, k):
@@ -98,8 +146,16 @@ CONVOLUTIONS = {  # input, filter, and the geometry
     "stem": ((2, 3, 33, 30), (16, 3, 7, 7), {"padding": 3, "stride": 2}),
     "1x1": ((2, 40, 13, 11), (136, 40, 1, 1), {}),
     "1x1 strided": ((2, 40, 13, 11), (24, 40, 1, 1), {"stride": 2}),
-    "dilated, uneven": ((1, 24, 19, 20), (17, 24, 3, 2), {"padding": [(2, 1), (0, 3)], "dilation": (2, 3)}),
-    "strided, dilated": ((2, 8, 20, 21), (8, 8, 3, 4), {"padding": 2, "stride": (2, 3), "dilation": 2}),
+    "dilated, uneven": (
+        (1, 24, 19, 20),
+        (17, 24, 3, 2),
+        {"padding": [(2, 1), (0, 3)], "dilation": (2, 3)},
+    ),
+    "strided, dilated": (
+        (2, 8, 20, 21),
+        (8, 8, 3, 4),
+        {"padding": 2, "stride": (2, 3), "dilation": 2},
+    ),
     "deep": ((1, 320, 5, 5), (72, 320, 3, 3), {"padding": 1}),
     "patches": ((2, 8, 24, 24), (16, 8, 12, 12), {"stride": 12}),
     "1-D": ((3, 32, 131), (48, 32, 5), {"padding": [(4, 0)], "stride": 2}),
@@ -114,7 +170,10 @@ VARIANTS = [("float16", "nhwc"), ("bfloat16", "nchw"), ("float32", "nhwc"), ("fl
 
 def convolve(x, w, padding=0, **geometry):
     rank = x.ndim - 2
-    pairs = [p if isinstance(p, tuple) else (p, p) for p in ([padding] * rank if isinstance(padding, int) else padding)]
+    pairs = [
+        p if isinstance(p, tuple) else (p, p)
+        for p in ([padding] * rank if isinstance(padding, int) else padding)
+    ]
     return CONVS[rank](F.pad(x, [n for pair in reversed(pairs) for n in pair]), w, **geometry)
 
 
@@ -133,7 +192,15 @@ def test_conv(device, case, dtype, layout):
     expected = F.elu(convolve(exact(x), exact(w), **geometry) + exact(z) + exact(bias))
     slack = sum_slack(convolve(exact(x).abs(), exact(w).abs(), **geometry) + 4, dtype)
     every = device == "cuda" and dtype == "float16"
-    check(device, lambda x, w, z, b: fp.elu(fp.conv(x, w, **geometry) + z + b), (x, w, z, bias), expected, slack, kernels=1, every=every)
+    check(
+        device,
+        lambda x, w, z, b: fp.elu(fp.conv(x, w, **geometry) + z + b),
+        (x, w, z, bias),
+        expected,
+        slack,
+        kernels=1,
+        every=every,
+    )
 
 
 @pytest.mark.parametrize("dtype, layout", VARIANTS[:3])
@@ -146,7 +213,14 @@ def test_data_gradient(device, case, dtype, layout):
 
     expected = theirs(exact(dy), exact(w)) * (exact(x) > 0) + 1
     slack = sum_slack(theirs(exact(dy).abs(), exact(w).abs()) + 1, dtype)
-    check(device, lambda dy, w, x: fp.relu_backward(fp.conv_dgrad(dy, w, x.shape, **geometry), x) + 1, (dy, w, x), expected, slack, kernels=1)
+    check(
+        device,
+        lambda dy, w, x: fp.relu_backward(fp.conv_dgrad(dy, w, x.shape, **geometry), x) + 1,
+        (dy, w, x),
+        expected,
+        slack,
+        kernels=1,
+    )
 
 
 @pytest.mark.parametrize("dtype, layout", VARIANTS[:3])
@@ -160,31 +234,68 @@ def test_filter_gradient(device, case, dtype, layout):
     expected = exact(w) - 0.25 * theirs(exact(x), exact(dy))
     slack = sum_slack(theirs(exact(x).abs(), exact(dy).abs()) + 1, dtype)
     every = device == "cuda" and dtype == "float16" and case in ("3x3", "ragged channels")
-    check(device, lambda x, dy, w: w - 0.25 * fp.conv_wgrad(x, dy, w.shape, **geometry), (x, dy, w), expected, slack, kernels=1, every=every)
+    check(
+        device,
+        lambda x, dy, w: w - 0.25 * fp.conv_wgrad(x, dy, w.shape, **geometry),
+        (x, dy, w),
+        expected,
+        slack,
+        kernels=1,
+        every=every,
+    )
 
 
 def test_many_patches_for_each_block(device):
-    x, w = channels_last(normal((5, 96, 100, 90), "float16")), channels_last(normal((48, 96, 3, 3), "float16", scale=0.1))
+    x, w = (
+        channels_last(normal((5, 96, 100, 90), "float16")),
+        channels_last(normal((48, 96, 3, 3), "float16", scale=0.1)),
+    )
     slack = sum_slack(F.conv2d(exact(x).abs(), exact(w).abs(), padding=1), "float16")
-    check(device, lambda x, w: fp.conv(x, w, padding=1), (x, w), F.conv2d(exact(x), exact(w), padding=1), slack, every=device == "cuda")
+    check(
+        device,
+        lambda x, w: fp.conv(x, w, padding=1),
+        (x, w),
+        F.conv2d(exact(x), exact(w), padding=1),
+        slack,
+        every=device == "cuda",
+    )
 
 
-@pytest.mark.parametrize("geometry", [{"stride": 2, "padding": 1, "output_padding": 1}, {"stride": (1, 3), "dilation": 2, "groups": 2}])
+@pytest.mark.parametrize(
+    "geometry",
+    [
+        {"stride": 2, "padding": 1, "output_padding": 1},
+        {"stride": (1, 3), "dilation": 2, "groups": 2},
+    ],
+)
 def test_conv_transpose(device, geometry):
     x, w = normal((2, 8, 7, 9)), normal((8, 6, 3, 3), seed=1)
     expected = F.conv_transpose2d(exact(x), exact(w), **geometry)
-    check(device, lambda x, w: fp.conv_transpose(x, w, **geometry), (x, w), expected, slack=2e-5, kernels=1)
+    check(
+        device,
+        lambda x, w: fp.conv_transpose(x, w, **geometry),
+        (x, w),
+        expected,
+        slack=2e-5,
+        kernels=1,
+    )
 
 
 def test_int8_conv(device):
     numbers = np.random.default_rng(0)
-    x, w = (channels_last(numbers.integers(-128, 128, s).astype("int8")) for s in ((2, 32, 9, 9), (24, 32, 3, 3)))
+    x, w = (
+        channels_last(numbers.integers(-128, 128, s).astype("int8"))
+        for s in ((2, 32, 9, 9), (24, 32, 3, 3))
+    )
     expected = F.conv2d(exact(x).double(), exact(w).double(), padding=1).long()
     check_exactly(device, lambda x, w: fp.conv(x, w, padding=1), (x, w), expected)
 
 
 def test_tile_padding_spreads_no_nan(device):
-    x, w = channels_last(normal((1, 24, 9, 9), "float16")), channels_last(normal((24, 24, 3, 3), "float16"))
+    x, w = (
+        channels_last(normal((1, 24, 9, 9), "float16")),
+        channels_last(normal((24, 24, 3, 3), "float16")),
+    )
     x[0, 23, 8, 8], w[23, 0, 1, 1] = np.inf, np.nan
     expected = F.conv2d(exact(x), exact(w)).numpy()
     for name, (y,) in each_result(device, fp.conv, x, w):
@@ -194,4 +305,6 @@ def test_tile_padding_spreads_no_nan(device):
 def test_several_contractions_pass_through_workspace(device):
     x, w1, w2 = normal((33, 48)), normal((48, 96), scale=0.2), normal((96, 48), scale=0.2)
     expected = exact(x) + F.gelu(exact(x) @ exact(w1)) @ exact(w2)
-    check(device, lambda x, a, b: x + fp.gelu(x @ a) @ b, (x, w1, w2), expected, slack=2e-5, kernels=2)
+    check(
+        device, lambda x, a, b: x + fp.gelu(x @ a) @ b, (x, w1, w2), expected, slack=2e-5, kernels=2
+    )

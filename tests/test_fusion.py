@@ -20,7 +20,16 @@ def test_a_slice_feeding_a_matmul_costs_no_copy(device):
     check(device, ours, (a, b), F.relu(exact(a)[1:9, 3:19] @ exact(b)), slack=1e-4, dtype="float16")
 
 
-@pytest.mark.parametrize("index", [1, (slice(None), -1), (..., slice(None, None, -2)), (None, slice(1, 3), ..., None, 2), slice(3, 1)])
+@pytest.mark.parametrize(
+    "index",
+    [
+        1,
+        (slice(None), -1),
+        (..., slice(None, None, -2)),
+        (None, slice(1, 3), ..., None, 2),
+        slice(3, 1),
+    ],
+)
 def test_indexing(device, index):
     x = iota(4, 5, 6)
     check_exactly(device, lambda x: (x * 2)[index] + 1, (x,), (x * 2)[index] + 1)
@@ -29,7 +38,15 @@ def test_indexing(device, index):
 def test_splitting_heads_stays_in_the_matmul(device):
     x, w = normal((2, 40, 32)), normal((32, 64), scale=0.2)
     expected = (exact(x) @ exact(w)).transpose(1, 2).reshape(2, 64, 5, 8) * 2
-    check(device, lambda x, w: fp.transpose((x @ w).reshape(2, 5, 8, 64), (0, 3, 1, 2)) * 2, (x, w), expected, slack=1e-5, layout="channels_last", kernels=1)
+    check(
+        device,
+        lambda x, w: fp.transpose((x @ w).reshape(2, 5, 8, 64), (0, 3, 1, 2)) * 2,
+        (x, w),
+        expected,
+        slack=1e-5,
+        layout="channels_last",
+        kernels=1,
+    )
 
 
 def test_views_of_intermediates(device):
@@ -40,7 +57,9 @@ def test_views_of_intermediates(device):
         t = x @ w
         return t + t.T, t[::2, 3:] * 2, t.T.reshape(-1), t.T @ x
 
-    check(device, ours, (x, w), (t + t.T, t[::2, 3:] * 2, t.T.reshape(-1), t.T @ exact(x)), slack=2e-5)
+    check(
+        device, ours, (x, w), (t + t.T, t[::2, 3:] * 2, t.T.reshape(-1), t.T @ exact(x)), slack=2e-5
+    )
 
 
 def test_producers_write_their_parts_of_a_concatenation(device):
@@ -50,7 +69,14 @@ def test_producers_write_their_parts_of_a_concatenation(device):
         return fp.concatenate([fp.relu(fp.conv(x, w, padding=1)), x], axis=1)
 
     assert trace(ours, x, w)[0].build(device).workspace_size == 0
-    check(device, ours, (x, w), torch.cat([F.conv2d(exact(x), exact(w), padding=1).relu(), exact(x)], 1), slack=1e-5, kernels=2)
+    check(
+        device,
+        ours,
+        (x, w),
+        torch.cat([F.conv2d(exact(x), exact(w), padding=1).relu(), exact(x)], 1),
+        slack=1e-5,
+        kernels=2,
+    )
 
 
 @pytest.mark.parametrize("layout", [np.asarray, channels_last])
@@ -58,8 +84,16 @@ def test_producers_write_their_parts_of_a_concatenation(device):
 def test_pad_and_upsample(device, layout, dtype):
     x = layout((iota(2, 8, 3, 5) % 7).astype(dtype))
     widths = [(0, 0), (0, 1), (2, 0), (1, 3)]
-    check_exactly(device, lambda x: fp.pad(x, widths, 1), (x,), np.pad(x, widths, constant_values=1), kernels=1)
-    check_exactly(device, lambda x: fp.upsample(x, (2, 3)), (x,), x.repeat(2, 2).repeat(3, 3), kernels=1)
+    check_exactly(
+        device,
+        lambda x: fp.pad(x, widths, 1),
+        (x,),
+        np.pad(x, widths, constant_values=1),
+        kernels=1,
+    )
+    check_exactly(
+        device, lambda x: fp.upsample(x, (2, 3)), (x,), x.repeat(2, 2).repeat(3, 3), kernels=1
+    )
 
 
 def test_a_diamond_and_an_output_that_feeds_later_ops(device):
@@ -70,7 +104,14 @@ def test_a_diamond_and_an_output_that_feeds_later_ops(device):
         gated = library.tanh(t) * library.sigmoid(t)
         return gated, gated @ w + t
 
-    check(device, lambda x, w: function(fp, x, w), (x, w), function(torch, exact(x), exact(w)), slack=1e-5, kernels=2)
+    check(
+        device,
+        lambda x, w: function(fp, x, w),
+        (x, w),
+        function(torch, exact(x), exact(w)),
+        slack=1e-5,
+        kernels=2,
+    )
 
 
 def test_dead_nodes_are_dropped():
@@ -78,7 +119,9 @@ def test_dead_nodes_are_dropped():
         fp.sum(x @ x)
         return x + 1, (x @ x)[:0]
 
-    assert [kernel.nodes for kernel in trace(ours, iota(4, 4))[0].build("cpu").kernels] == [("add",)]
+    assert [kernel.nodes for kernel in trace(ours, iota(4, 4))[0].build("cpu").kernels] == [
+        ("add",)
+    ]
 
 
 def test_workspace_is_reused():

@@ -36,14 +36,22 @@ def on(device, array):
 @pytest.mark.parametrize("w_strides", [(4, 4, 2, 1), (4, 1, 2, 1)])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_strides_of_size_one_axes_mean_nothing(device, x_strides, w_strides, dtype):
-    x, w = restrided(iota(1, 1, 3, 3, dtype=dtype), x_strides), restrided(iota(2, 1, 2, 2, dtype=dtype), w_strides)
+    x, w = (
+        restrided(iota(1, 1, 3, 3, dtype=dtype), x_strides),
+        restrided(iota(2, 1, 2, 2, dtype=dtype), w_strides),
+    )
     check_exactly(device, fp.conv, (x, w), [[[[19, 25], [37, 43]], [[51, 73], [117, 139]]]])
 
 
 @pytest.mark.parametrize("copies", [1, 64])
 def test_zero_strides(device, copies):
     x = np.broadcast_to(np.tile(f32(1, 2, 3), copies), (4, 3 * copies))
-    check_exactly(device, lambda x: (x.sum(0), x.sum(1), x.sum()), (x,), ([4, 8, 12] * copies, [6 * copies] * 4, 24 * copies))
+    check_exactly(
+        device,
+        lambda x: (x.sum(0), x.sum(1), x.sum()),
+        (x,),
+        ([4, 8, 12] * copies, [6 * copies] * 4, 24 * copies),
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
@@ -53,22 +61,35 @@ def test_negative_strides(device, dtype):
 
 
 def test_misalignment_after_warm_up(device):
-    memory, ones = on(device, (np.arange(80) % 7).astype("float16")), on(device, np.ones((16, 8), "float16"))
+    memory, ones = (
+        on(device, (np.arange(80) % 7).astype("float16")),
+        on(device, np.ones((16, 8), "float16")),
+    )
     product = fp.fuse(lambda a, b: a @ b)
-    for offset, step, column in [(0, 16, [43, 47, 51, 48]), (1, 16, [45, 49, 53, 43]), (0, 17, [43, 49, 48, 47])]:
-        assert product(memory.as_strided((4, 16), (step, 1), offset), ones).T.tolist() == [column] * 8
+    for offset, step, column in [
+        (0, 16, [43, 47, 51, 48]),
+        (1, 16, [45, 49, 53, 43]),
+        (0, 17, [43, 49, 48, 47]),
+    ]:
+        assert (
+            product(memory.as_strided((4, 16), (step, 1), offset), ones).T.tolist() == [column] * 8
+        )
 
     plan = trace(fp.matmul, memory[:64].view(4, 16), ones)[0].build(device)
     with pytest.raises(fp.BindError, match="aligned to 2 bytes"):
         plan(x0=memory[1:65].view(4, 16), x1=ones)
     arrays = (memory.cpu().numpy(), ones.cpu().numpy())
-    check_exactly(device, lambda x, b: (x[1:65].reshape(4, 16) @ b).T, arrays, [[45, 49, 53, 43]] * 8)
+    check_exactly(
+        device, lambda x, b: (x[1:65].reshape(4, 16) @ b).T, arrays, [[45, 49, 53, 43]] * 8
+    )
 
 
 def test_a_strided_output_with_a_ragged_tail(device):
     buffer = on(device, np.full((3, 24), -7, "float32"))
     fp.sum(on(device, iota(3, 5, 17)), axis=1, out=buffer[:, 2:19])
-    assert buffer.tolist() == [[-7] * 2 + [425 * i + 5 * j + 170 for j in range(17)] + [-7] * 5 for i in range(3)]
+    assert buffer.tolist() == [
+        [-7] * 2 + [425 * i + 5 * j + 170 for j in range(17)] + [-7] * 5 for i in range(3)
+    ]
 
 
 # Cache keys
@@ -93,11 +114,18 @@ def test_the_same_shape_with_other_strides(device):
 
 
 @pytest.mark.parametrize("dtype, copies", [("float32", 1), ("float16", 64)])
-@pytest.mark.parametrize("shape, expected", [((2, 1), [[119, 122], [243, 250]]), ((1, 2), [[119, 222], [143, 250]])])
+@pytest.mark.parametrize(
+    "shape, expected", [((2, 1), [[119, 122], [243, 250]]), ((1, 2), [[119, 222], [143, 250]])]
+)
 def test_the_broadcast_axis_of_a_square_result(device, shape, expected, dtype, copies):
     a, b = np.tile(f32([1, 2], [3, 4]), (copies, 1)), np.tile(f32([5, 6], [7, 8]), (1, copies))
     bias = np.tile(f32(100, 200), copies).reshape([-1 if size == 2 else 1 for size in shape])
-    check_exactly(device, lambda a, b, c: a @ b + c, [x.astype(dtype) for x in (a, b, bias)], np.tile(expected, (copies, copies)))
+    check_exactly(
+        device,
+        lambda a, b, c: a @ b + c,
+        [x.astype(dtype) for x in (a, b, bias)],
+        np.tile(expected, (copies, copies)),
+    )
 
 
 def test_an_intermediate_that_is_also_an_output(device):
@@ -105,7 +133,13 @@ def test_an_intermediate_that_is_also_an_output(device):
         t = fp.conv(x, w) + 0.5
         return t, fp.relu(t)
 
-    check_exactly(device, ours, (signal(3, 1, 4, 1), signal(1, -1)), (signal(2.5, -2.5, 3.5), signal(2.5, 0, 3.5)), kernels=1)
+    check_exactly(
+        device,
+        ours,
+        (signal(3, 1, 4, 1), signal(1, -1)),
+        (signal(2.5, -2.5, 3.5), signal(2.5, 0, 3.5)),
+        kernels=1,
+    )
 
 
 @pytest.mark.parametrize("size", [2, 1024])
@@ -130,7 +164,12 @@ def test_an_output_may_be_its_own_pointwise_operand(device):
 @pytest.mark.parametrize("dtype, copies", [("float32", 1), ("float16", 100)])
 def test_nan_passes_through_relu_and_max(device, dtype, copies):
     x = np.tile(signal(NAN, -1, 2, -INF, INF), copies).astype(dtype)
-    check_exactly(device, lambda x, w: fp.relu(fp.conv(x, w)), (x, signal(1).astype(dtype)), np.tile(signal(NAN, 0, 2, 0, INF), copies))
+    check_exactly(
+        device,
+        lambda x, w: fp.relu(fp.conv(x, w)),
+        (x, signal(1).astype(dtype)),
+        np.tile(signal(NAN, 0, 2, 0, INF), copies),
+    )
     check_exactly(device, fp.max, (np.tile(f32(1, NAN, 3), copies).astype(dtype),), NAN)
 
 
@@ -150,8 +189,15 @@ def test_max_pool_with_nan_ties_and_padding(device, channels):
 
 def test_no_algebra_ignores_zero(device):
     expected = ([INF, INF], [INF, -INF], [NAN, NAN])
-    check_exactly(device, lambda x, y: (1 / (x + 0.0), 1 / -x, y * 0), (f32(-0.0, 0.0), f32(INF, NAN)), expected)
-    check_exactly(device, fp.matmul, (f32([1, 2], [3, 4]), f32([5, 6], [7, 8])), [[19, 22], [43, 50]])
+    check_exactly(
+        device,
+        lambda x, y: (1 / (x + 0.0), 1 / -x, y * 0),
+        (f32(-0.0, 0.0), f32(INF, NAN)),
+        expected,
+    )
+    check_exactly(
+        device, fp.matmul, (f32([1, 2], [3, 4]), f32([5, 6], [7, 8])), [[19, 22], [43, 50]]
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
@@ -159,7 +205,14 @@ def test_activations_do_not_overflow(device, dtype):
     def ours(x):
         return fp.gelu(x, "tanh"), fp.gelu_backward(1.0, x, "tanh"), fp.tanh(x)
 
-    check(device, ours, (np.array([-100, -14, 11, 100], dtype),), ([0, 0, 11, 100], [0, 0, 1, 1], [-1, -1, 1, 1]), slack=1e-6, ulps=0)
+    check(
+        device,
+        ours,
+        (np.array([-100, -14, 11, 100], dtype),),
+        ([0, 0, 11, 100], [0, 0, 1, 1], [-1, -1, 1, 1]),
+        slack=1e-6,
+        ulps=0,
+    )
 
 
 # Lost precision
@@ -182,7 +235,13 @@ def test_float16_accumulates_in_float32(device):
     ],
 )
 def test_variance_does_not_cancel(device, norm):
-    check(device, norm, (f32(30000, 30001, 30002, 30003),), [-1.341635, -0.447212, 0.447212, 1.341635], slack=1e-6)
+    check(
+        device,
+        norm,
+        (f32(30000, 30001, 30002, 30003),),
+        [-1.341635, -0.447212, 0.447212, 1.341635],
+        slack=1e-6,
+    )
     check_exactly(device, norm, (np.full(256, 777, "float32"),), np.zeros(256))
 
 
@@ -196,9 +255,19 @@ def test_tf32_is_never_silent(device):
 
 def test_empty_extents(device):
     empty = np.zeros((2, 0), "float32")
-    check_exactly(device, lambda a, b, c: fp.relu(a @ b + c), (empty, iota(0, 3), f32(1, -2, 3)), [[1, 0, 3]] * 2)
+    check_exactly(
+        device,
+        lambda a, b, c: fp.relu(a @ b + c),
+        (empty, iota(0, 3), f32(1, -2, 3)),
+        [[1, 0, 3]] * 2,
+    )
     check_exactly(device, fp.matmul, (iota(0, 4), iota(4, 3)), iota(0, 3))
-    check_exactly(device, lambda x, y: (fp.sum(x, 1), fp.sum(y, [])), (empty, iota(2, 3)), ([0, 0], iota(2, 3)))
+    check_exactly(
+        device,
+        lambda x, y: (fp.sum(x, 1), fp.sum(y, [])),
+        (empty, iota(2, 3)),
+        ([0, 0], iota(2, 3)),
+    )
     with pytest.raises(fp.GraphError, match="empty"):
         fp.max(empty, axis=1)
 
@@ -211,12 +280,22 @@ def test_a_filter_wider_than_the_input():
 @pytest.mark.parametrize("length", [5, 6])
 def test_a_data_gradient_writes_its_gaps(device, length):
     expected = signal(10, 0, 20, 0, 30, 0)[..., :length]
-    check_exactly(device, lambda dy, w: fp.conv_dgrad(dy, w, (1, 1, length), stride=2), (signal(1, 2, 3), signal(10)), expected)
+    check_exactly(
+        device,
+        lambda dy, w: fp.conv_dgrad(dy, w, (1, 1, length), stride=2),
+        (signal(1, 2, 3), signal(10)),
+        expected,
+    )
 
 
 @pytest.mark.parametrize("counts, expected", [(True, [1, 3, 5, 3]), (False, [1.5, 3, 5, 6])])
 def test_the_average_pool_divisor(device, counts, expected):
-    check_exactly(device, lambda x: fp.avg_pool(x, 3, 2, 1, True, counts), (signal(1, 2, 3, 4, 5, 6),), signal(*expected))
+    check_exactly(
+        device,
+        lambda x: fp.avg_pool(x, 3, 2, 1, True, counts),
+        (signal(1, 2, 3, 4, 5, 6),),
+        signal(*expected),
+    )
 
 
 # Size limits
@@ -226,7 +305,9 @@ def test_the_average_pool_divisor(device, counts, expected):
 def test_offsets_past_31_bits(device, layout):
     if device == "cpu" and layout is torch.channels_last:
         pytest.skip("one 4 GiB array is enough for the CPU, whose offsets always have 64 bits")
-    x = torch.empty((1, 513, 2048, 2048), dtype=torch.float16, device=device, memory_format=layout).fill_(1)
+    x = torch.empty(
+        (1, 513, 2048, 2048), dtype=torch.float16, device=device, memory_format=layout
+    ).fill_(1)
     x[:, -1] = 3
     w = torch.ones((1, 513, 1, 1), dtype=torch.float16, device=device)
     found = trace(fp.conv, x, w)[0].candidates(device)
@@ -252,7 +333,12 @@ def test_more_than_65535_blocks(device):
     check_exactly(device, fp.matmul, (x, np.ones_like(x)), 2 * x)
     check_exactly(device, fp.conv, (x, np.ones((1, 2, 2), "float32")), 4 * numbers)
     check_exactly(device, lambda x: fp.max_pool(x, 2), (x,), x[..., :1])
-    check_exactly(device, lambda x: fp.layer_norm(x, eps=0.0), (x + f32(0, 2),), np.broadcast_to(f32(-1, 1), x.shape), ) 
+    check_exactly(
+        device,
+        lambda x: fp.layer_norm(x, eps=0.0),
+        (x + f32(0, 2),),
+        np.broadcast_to(f32(-1, 1), x.shape),
+    )
 
 
 def test_a_workspace_one_byte_short_is_refused(device):
@@ -268,5 +354,7 @@ def test_a_workspace_one_byte_short_is_refused(device):
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_every_group_can_do_without_workspace(device, dtype):
     x, w = np.ones((2, 16, 32, 32), dtype), np.ones((16, 16, 3, 3), dtype)
-    for _, (y,) in each_result(device, lambda x, w: fp.conv(x, w, padding=1), x, w, filters={"max_workspace": 0}):
+    for _, (y,) in each_result(
+        device, lambda x, w: fp.conv(x, w, padding=1), x, w, filters={"max_workspace": 0}
+    ):
         assert (y[:, :, [0, 0, 1], [0, 1, 1]] == [64, 96, 144]).all()

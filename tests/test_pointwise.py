@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import FLOATS, assert_within, check, check_exactly, each_result, exact, normal, numpy_type, rounding, trace
+from support import (
+    FLOATS,
+    assert_within,
+    check,
+    check_exactly,
+    each_result,
+    exact,
+    normal,
+    numpy_type,
+    rounding,
+    trace,
+)
 
 import fuseplan as fp
 
@@ -30,7 +41,10 @@ FUNCTIONS = {  # in PyTorch, and in mpmath
     "silu": (F.silu, lambda x: x / (1 + mpmath.exp(-x))),
     "elu": (F.elu, lambda x: x if x > 0 else mpmath.expm1(x)),
     "softplus": (lambda x: F.softplus(x, threshold=50), lambda x: mpmath.log1p(mpmath.exp(x))),
-    "gelu": (lambda x: x.clamp(min=-50) * torch.erfc(-x / math.sqrt(2)) / 2, lambda x: x * mpmath.ncdf(x)),
+    "gelu": (
+        lambda x: x.clamp(min=-50) * torch.erfc(-x / math.sqrt(2)) / 2,
+        lambda x: x * mpmath.ncdf(x),
+    ),
 }
 
 
@@ -39,9 +53,15 @@ def samples(dtype, count=60_000):
     if dtype in ("float16", "bfloat16"):
         return np.arange(2**16, dtype=np.uint16).view(numpy_type(dtype))
     numbers = np.random.default_rng(0)
-    patterns = numbers.integers(0, 256, count // 3 * numpy_type(dtype).itemsize, np.uint8).view(dtype)
+    patterns = numbers.integers(0, 256, count // 3 * numpy_type(dtype).itemsize, np.uint8).view(
+        dtype
+    )
     reach = 120 if dtype == "float32" else 760
-    ordinary = [numbers.normal(0, 2, count // 3), numbers.uniform(-reach, reach, count // 6), numbers.uniform(-40, 40, count // 6)]
+    ordinary = [
+        numbers.normal(0, 2, count // 3),
+        numbers.uniform(-reach, reach, count // 6),
+        numbers.uniform(-40, 40, count // 6),
+    ]
     return np.concatenate([patterns, np.concatenate([*ordinary, SPECIAL]).astype(dtype)])
 
 
@@ -51,7 +71,14 @@ def samples(dtype, count=60_000):
 def test_accuracy(device, name, dtype):
     x = samples(dtype)
     expected = FUNCTIONS[name][0](exact(x))
-    check(device, getattr(fp, name), (x,), expected, GELU_ALLOWANCE * (name == "gelu"), ulps=4 if dtype == "float32" else 1)
+    check(
+        device,
+        getattr(fp, name),
+        (x,),
+        expected,
+        GELU_ALLOWANCE * (name == "gelu"),
+        ulps=4 if dtype == "float32" else 1,
+    )
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -91,15 +118,41 @@ def test_activation_and_its_derivative(device, case, dtype):
         return getattr(fp, name)(x, **options), getattr(fp, f"{name}_backward")(dy, x, **options)
 
     slack = 2.0**-48 if dtype == "float64" else GELU_ALLOWANCE
-    check(device, ours, (x, np.ones_like(x)), expected, slack, ulps=1 if "16" in dtype else 4, kernels=1)
+    check(
+        device,
+        ours,
+        (x, np.ones_like(x)),
+        expected,
+        slack,
+        ulps=1 if "16" in dtype else 4,
+        kernels=1,
+    )
 
 
-OPERATORS = ["a + b", "a - b", "a * b", "a // b", "a % b", "-a", "abs(a)", "a < b", "a <= b", "a > b", "a >= b", "a == b", "a != b"]
+OPERATORS = [
+    "a + b",
+    "a - b",
+    "a * b",
+    "a // b",
+    "a % b",
+    "-a",
+    "abs(a)",
+    "a < b",
+    "a <= b",
+    "a > b",
+    "a >= b",
+    "a == b",
+    "a != b",
+]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint8", "int32", "int64"])
 def test_operators_match_numpy(device, dtype):
-    values = [*SPECIAL, 2.5, -2.5, 3.5, 7, -0.3] if "float" in dtype else [0, 1, -1, 2, -7, 100, np.iinfo(dtype).min, np.iinfo(dtype).max]
+    values = (
+        [*SPECIAL, 2.5, -2.5, 3.5, 7, -0.3]
+        if "float" in dtype
+        else [0, 1, -1, 2, -7, 100, np.iinfo(dtype).min, np.iinfo(dtype).max]
+    )
     a = np.array(values).astype(dtype)[:, None]
     b = a.T.copy()
 
@@ -122,19 +175,38 @@ def test_operators_match_numpy(device, dtype):
 def test_pow(device, dtype):
     a = np.array([*SPECIAL, 2.5, -3, 0.3, 1e-3], dtype)[:, None]
     with np.errstate(all="ignore"):
-        expected = (a.astype(float) ** a.T.astype(float), *(exact(a) ** e for e in (2, 3, 0.5, -1, 1.5)))
-    check(device, lambda a, b: (a**b, *(a**e for e in (2, 3, 0.5, -1, 1.5))), (a, a.T.copy()), expected, ulps=4)
+        expected = (
+            a.astype(float) ** a.T.astype(float),
+            *(exact(a) ** e for e in (2, 3, 0.5, -1, 1.5)),
+        )
+    check(
+        device,
+        lambda a, b: (a**b, *(a**e for e in (2, 3, 0.5, -1, 1.5))),
+        (a, a.T.copy()),
+        expected,
+        ulps=4,
+    )
 
 
 def test_integer_pow_and_bits(device):
-    a, b = np.array([[0], [1], [-1], [3], [-7]], "int32"), np.array([0, 1, 2, 9, 33, -1, -2], "int32")
+    a, b = (
+        np.array([[0], [1], [-1], [3], [-7]], "int32"),
+        np.array([0, 1, 2, 9, 33, -1, -2], "int32"),
+    )
     ta, tb = exact(a), exact(b)
-    check_exactly(device, lambda a, b: (a**b, a**3, a & b, a | b, a ^ b, ~a), (a, b), (ta**tb, ta**3, ta & tb, ta | tb, ta ^ tb, ~ta))
+    check_exactly(
+        device,
+        lambda a, b: (a**b, a**3, a & b, a | b, a ^ b, ~a),
+        (a, b),
+        (ta**tb, ta**3, ta & tb, ta | tb, ta ^ tb, ~ta),
+    )
 
 
 @pytest.mark.parametrize("source", ["float32", "float64"])
 def test_casts_to_integers_truncate_and_saturate(device, source):
-    x = np.array([math.nan, -math.inf, -3e9, -200.5, -1.9, 0.9, 127.9, 255.5, 2.0**31, 1e30], source)
+    x = np.array(
+        [math.nan, -math.inf, -3e9, -200.5, -1.9, 0.9, 127.9, 255.5, 2.0**31, 1e30], source
+    )
     low, high = -(2**31), 2**31 - 1
     expected = (
         [0, -128, -128, -128, -1, 0, 127, 127, 127, 127],
@@ -146,7 +218,9 @@ def test_casts_to_integers_truncate_and_saturate(device, source):
     )
 
     def ours(x):
-        return *(fp.cast(x, t) for t in ("int8", "uint8", "int32", "int64", "bool")), fp.cast(fp.cast(x, "int64"), "int8")
+        return *(fp.cast(x, t) for t in ("int8", "uint8", "int32", "int64", "bool")), fp.cast(
+            fp.cast(x, "int64"), "int8"
+        )
 
     check_exactly(device, ours, (x,), expected)
     assert [y.tolist() for y in fp.reference(*trace(ours, x)).values()] == list(expected)
@@ -155,7 +229,16 @@ def test_casts_to_integers_truncate_and_saturate(device, source):
 @pytest.mark.parametrize("dtype, step", [("float16", 2.0**-10), ("bfloat16", 2.0**-7)])
 def test_casts_round_once_to_nearest_even(device, dtype, step):
     # Just above a tie: rounding to float32 first would make it a tie, and go down.
-    x = np.array([1 + step / 2, 1 + 1.5 * step, 1 + step / 2 + 2.0**-40, -1 - step / 2 - 2.0**-40, 1e300, math.nan])
+    x = np.array(
+        [
+            1 + step / 2,
+            1 + 1.5 * step,
+            1 + step / 2 + 2.0**-40,
+            -1 - step / 2 - 2.0**-40,
+            1e300,
+            math.nan,
+        ]
+    )
     expected = [1, 1 + 2 * step, 1 + step, -1 - step, math.inf, math.nan]
     check_exactly(device, lambda x: fp.cast(fp.cast(x, dtype), "float64"), (x,), expected)
     check_exactly(device, lambda x: x, (x,), expected, dtype=dtype)
@@ -164,7 +247,9 @@ def test_casts_round_once_to_nearest_even(device, dtype, step):
 
 def test_numbers_and_scalars_are_held_wide(device):
     x = np.array([0, 2], "float16")
-    for _, (a, b) in each_result(device, lambda x, k: (fp.rsqrt(x + 1e-9), fp.rsqrt(x + k)), x, 1e-9):
+    for _, (a, b) in each_result(
+        device, lambda x, k: (fp.rsqrt(x + 1e-9), fp.rsqrt(x + k)), x, 1e-9
+    ):
         expected = [1e-9**-0.5, 0.5**0.5]
         assert a.dtype == b.dtype == np.float16
         assert_within(a, expected, rounding(expected, "float16"))
@@ -182,14 +267,34 @@ def test_types_promote_as_in_pytorch():
             graph = fp.Graph()
             is_number = not isinstance(other, tuple)
             ours = graph.input("a", (2,), left) * (other if is_number else graph.input("b", *other))
-            expected = theirs * (other if is_number else torch.ones(other[0], dtype=getattr(torch, other[1])))
-            assert f"torch.{ours.dtype}" == str(expected.dtype).replace("int16", "int32"), (left, other)
+            expected = theirs * (
+                other if is_number else torch.ones(other[0], dtype=getattr(torch, other[1]))
+            )
+            assert f"torch.{ours.dtype}" == str(expected.dtype).replace("int16", "int32"), (
+                left,
+                other,
+            )
 
 
 def test_sources(device):
     x = normal((3, 5))
-    expected = (exact(x) + torch.arange(2, 12, 2), torch.arange(0, 1, 0.25), torch.full((2, 3), 0.5), torch.full((2,), 7))
-    check(device, lambda x, k: (x + fp.arange(2, 12, 2), fp.arange(0, 1, 0.25), fp.full((2, 3), k), fp.full(2, 7, "int8")), (x, 0.5), expected)
+    expected = (
+        exact(x) + torch.arange(2, 12, 2),
+        torch.arange(0, 1, 0.25),
+        torch.full((2, 3), 0.5),
+        torch.full((2,), 7),
+    )
+    check(
+        device,
+        lambda x, k: (
+            x + fp.arange(2, 12, 2),
+            fp.arange(0, 1, 0.25),
+            fp.full((2, 3), k),
+            fp.full(2, 7, "int8"),
+        ),
+        (x, 0.5),
+        expected,
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "int8"])

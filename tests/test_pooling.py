@@ -35,7 +35,14 @@ def test_max_pool(device, case, dtype, layout):
     dy = layout(normal(y.shape, dtype, seed=1))
     dx = gradient(lambda z: pool(z + exact(x).abs(), *geometry), shape, exact(dy)) * (exact(x) > 0)
     arrays = (dy, layout(indices.numpy()), x)
-    check(device, lambda dy, at, x: fp.relu_backward(fp.max_pool_backward(dy, at, shape, *geometry), x), arrays, dx, sum_slack(4, dtype), kernels=1)
+    check(
+        device,
+        lambda dy, at, x: fp.relu_backward(fp.max_pool_backward(dy, at, shape, *geometry), x),
+        arrays,
+        dx,
+        sum_slack(4, dtype),
+        kernels=1,
+    )
 
 
 @pytest.mark.parametrize("counts", [False, True])
@@ -49,6 +56,20 @@ def test_avg_pool(device, case, dtype, layout, counts):
         return getattr(F, f"avg_pool{len(shape) - 2}d")(x, *geometry, counts)
 
     y = theirs(exact(x) + 1)
-    check(device, lambda x: fp.relu(fp.avg_pool(x + 1, *geometry, counts)), (x,), y.relu(), sum_slack(2, dtype), kernels=1)
+    check(
+        device,
+        lambda x: fp.relu(fp.avg_pool(x + 1, *geometry, counts)),
+        (x,),
+        y.relu(),
+        sum_slack(2, dtype),
+        kernels=1,
+    )
     dy = layout(normal(y.shape, dtype, seed=1))
-    check(device, lambda dy: fp.avg_pool_backward(dy, shape, *geometry, counts), (dy,), gradient(theirs, shape, exact(dy)), sum_slack(2, dtype), kernels=1)
+    check(
+        device,
+        lambda dy: fp.avg_pool_backward(dy, shape, *geometry, counts),
+        (dy,),
+        gradient(theirs, shape, exact(dy)),
+        sum_slack(2, dtype),
+        kernels=1,
+    )

@@ -14,9 +14,13 @@ def test_every_candidate_matches(device, graph_seed):
 
     reference = fp.reference(graph, drawing.inputs)
     for name, value in drawing.expected.items():
-        assert_within(reference[name].astype(np.float64), value.data.numpy(), bound(value), "reference")
+        assert_within(
+            reference[name].astype(np.float64), value.data.numpy(), bound(value), "reference"
+        )
 
     for candidate in graph.candidates(device):
         results = run(candidate.build(), graph, drawing.inputs, device)
         for name, value in drawing.expected.items():
-            assert_within(results[name], value.data.numpy(), bound(value), f"{candidate.name}, {name}")
+            assert_within(
+                results[name], value.data.numpy(), bound(value), f"{candidate.name}, {name}"
+            )

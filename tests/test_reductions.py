@@ -14,7 +14,10 @@ ALL_AXES = [axes for count in (1, 2, 3) for axes in itertools.combinations(range
 
 
 @pytest.mark.parametrize("axes", ALL_AXES)
-@pytest.mark.parametrize("shape, dtype", [((5, 33, 17), "float64"), ((64, 72, 128), "float16"), ((3, 40001, 3), "float32")])
+@pytest.mark.parametrize(
+    "shape, dtype",
+    [((5, 33, 17), "float64"), ((64, 72, 128), "float16"), ((3, 40001, 3), "float32")],
+)
 def test_one_pass_over_any_axes(device, shape, dtype, axes):
     x = normal(shape, dtype, scale=0.1)
     wide = exact(x)
@@ -23,7 +26,15 @@ def test_one_pass_over_any_axes(device, shape, dtype, axes):
         return fp.sum(x, axes), fp.sum(x * x, axes), fp.max(x, axes) * 2, x + 1
 
     expected = (wide.sum(axes), (wide * wide).sum(axes), wide.amax(axes) * 2, wide + 1)
-    check(device, ours, (x,), expected, sum_slack(wide.abs().sum(axes).max(), dtype), kernels=1, every=True)
+    check(
+        device,
+        ours,
+        (x,),
+        expected,
+        sum_slack(wide.abs().sum(axes).max(), dtype),
+        kernels=1,
+        every=True,
+    )
 
 
 @pytest.mark.parametrize("axis", [None, 0, 1])
@@ -33,7 +44,13 @@ def test_the_first_of_tied_extremes_wins(device, shape, axis):
     if axis is not None:
         x[5:, 7] = x[9, 3:] = np.nan
     expected = (x.argmax(axis), x.argmin(axis), x.min(axis))
-    check_exactly(device, lambda x: (fp.argmax(x, axis), fp.argmin(x, axis), fp.min(x, axis)), (x,), expected, every=True)
+    check_exactly(
+        device,
+        lambda x: (fp.argmax(x, axis), fp.argmin(x, axis), fp.min(x, axis)),
+        (x,),
+        expected,
+        every=True,
+    )
 
 
 @pytest.mark.parametrize("axis", [None, 0, -1])
@@ -43,19 +60,38 @@ def test_statistics(device, axis):
 
     def ours(x):
         norms = (fp.norm(x, order, axis) for order in (0, 1, 2, 3, np.inf, -np.inf))
-        return fp.mean(x, axis, keepdims=True), fp.var(x, axis, ddof=1), fp.std(x, axis), fp.prod(x, axis), *norms
+        return (
+            fp.mean(x, axis, keepdims=True),
+            fp.var(x, axis, ddof=1),
+            fp.std(x, axis),
+            fp.prod(x, axis),
+            *norms,
+        )
 
     flat = wide.ravel() if axis is None else wide
     norms = (np.linalg.norm(flat, order, axis) for order in (0, 1, 2, 3, np.inf, -np.inf))
-    expected = (wide.mean(axis, keepdims=True), wide.var(axis, ddof=1), wide.std(axis), wide.prod(axis), *norms)
+    expected = (
+        wide.mean(axis, keepdims=True),
+        wide.var(axis, ddof=1),
+        wide.std(axis),
+        wide.prod(axis),
+        *norms,
+    )
     check(device, ours, (x,), expected, ulps=64)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "uint8", "int8", "int64"])
 def test_integers_and_bool(device, dtype):
-    x = (np.random.default_rng(0).integers(-99, 99, (40, 300)) * np.arange(40)[:, None]).astype(dtype)
+    x = (np.random.default_rng(0).integers(-99, 99, (40, 300)) * np.arange(40)[:, None]).astype(
+        dtype
+    )
     names = ("sum", "max", "min", "any", "all", "argmax")
-    check_exactly(device, lambda x: tuple(getattr(fp, n)(x, axis=1) for n in names), (x,), tuple(getattr(np, n)(x, axis=1).astype(int) for n in names))
+    check_exactly(
+        device,
+        lambda x: tuple(getattr(fp, n)(x, axis=1) for n in names),
+        (x,),
+        tuple(getattr(np, n)(x, axis=1).astype(int) for n in names),
+    )
 
 
 @pytest.mark.parametrize("shape, axis", [((2**23 + 5,), 0), ((2**21, 4), 0)])
@@ -67,7 +103,12 @@ def test_long_sums_stay_accurate(device, shape, axis):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("shape", [(9, 5), (33, 768), (3, 4099), (130, 16384), (2, 50257)])
 def test_residual_norm_and_activation_are_one_kernel(device, shape, dtype):
-    x, r, scale, bias = normal(shape, dtype), normal(shape, dtype, seed=1), normal(shape[1:], dtype), normal(shape[1:], dtype, seed=2)
+    x, r, scale, bias = (
+        normal(shape, dtype),
+        normal(shape, dtype, seed=1),
+        normal(shape[1:], dtype),
+        normal(shape[1:], dtype, seed=2),
+    )
     total = exact(x) + exact(r)
     expected = (total, F.silu(F.layer_norm(total, shape[1:], exact(scale), exact(bias))))
 
@@ -106,7 +147,14 @@ def test_softmax(device, dtype, axis):
         y = fp.softmax(x, axis)
         return y, fp.softmax_backward(dy, y, axis)
 
-    check(device, ours, (x, dy), gradients(lambda x: x.softmax(axis), dy, x), sum_slack(4, dtype), kernels=1)
+    check(
+        device,
+        ours,
+        (x, dy),
+        gradients(lambda x: x.softmax(axis), dy, x),
+        sum_slack(4, dtype),
+        kernels=1,
+    )
 
 
 def layer(dy, x, scale, bias):
@@ -137,17 +185,33 @@ NORMS = {  # the axes of the scale, and PyTorch's version
 }
 
 
-@pytest.mark.parametrize("shape, dtype, layout", [((4, 12, 9, 12), "float64", np.asarray), ((8, 24, 48, 50), "float32", channels_last)])
+@pytest.mark.parametrize(
+    "shape, dtype, layout",
+    [((4, 12, 9, 12), "float64", np.asarray), ((8, 24, 48, 50), "float32", channels_last)],
+)
 @pytest.mark.parametrize("ours", NORMS)
 def test_norms_forward_and_backward(device, ours, shape, dtype, layout):
     axes, theirs = NORMS[ours]
     dy, x = layout(normal(shape, dtype, scale=0.01)), layout(normal(shape, dtype, seed=1) + 3)
     scale, bias = normal(shape[axes], dtype), normal(shape[axes], dtype, seed=1)
-    check(device, ours, (dy, x, scale, bias), gradients(theirs, dy, x, scale, bias), sum_slack(8, dtype))
+    check(
+        device,
+        ours,
+        (dy, x, scale, bias),
+        gradients(theirs, dy, x, scale, bias),
+        sum_slack(8, dtype),
+    )
 
 
 def test_inference_batch_norm_joins_the_convolution(device):
     x, w = channels_last(normal((2, 8, 9, 9))), normal((16, 8, 3, 3), scale=0.1)
     mean, var, scale, bias = (abs(normal((16,), seed=i)) + 0.5 for i in range(4))
     expected = F.batch_norm(F.conv2d(exact(x), exact(w)), *map(exact, (mean, var, scale, bias)))
-    check(device, lambda x, w, *rest: fp.batch_norm(fp.conv(x, w), *rest), (x, w, mean, var, scale, bias), expected, slack=2e-5, kernels=1)
+    check(
+        device,
+        lambda x, w, *rest: fp.batch_norm(fp.conv(x, w), *rest),
+        (x, w, mean, var, scale, bias),
+        expected,
+        slack=2e-5,
+        kernels=1,
+    )

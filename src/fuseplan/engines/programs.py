@@ -87,13 +87,17 @@ def _sweeps_beyond(body: Body, outer_axes: int) -> Sweeps:
 
 
 @functools.lru_cache(256)
-def _sweeps(program: Program, inner_inputs: Sequence[bool], inner_outputs: Sequence[bool]) -> Sweeps:
+def _sweeps(
+    program: Program, inner_inputs: Sequence[bool], inner_outputs: Sequence[bool]
+) -> Sweeps:
     """The fewest passes that compute a program. "Outer" values are the same all along a row."""
     steps = program.instructions
     is_inner: list[bool] = []
     stage: list[int] = []  # the sweeps that must have ended first
     for step in steps:
-        varies = inner_inputs[step.value] if step.op == "load" else any(is_inner[a] for a in step.args)
+        varies = (
+            inner_inputs[step.value] if step.op == "load" else any(is_inner[a] for a in step.args)
+        )
         is_inner.append(varies and step.op != "reduce")
         stage.append(max((stage[arg] for arg in step.args), default=0) + (step.op == "reduce"))
 

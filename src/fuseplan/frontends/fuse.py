@@ -70,7 +70,9 @@ class Arguments:
 
 
 def _is_float(value: Any) -> bool:
-    return isinstance(value, float) or (isinstance(value, np.generic) and isinstance(value.item(), float))
+    return isinstance(value, float) or (
+        isinstance(value, np.generic) and isinstance(value.item(), float)
+    )
 
 
 def _fixed_key(value: Any) -> Hashable:
@@ -102,12 +104,16 @@ class Fused:
         call = Arguments(args, kwargs)
         if call.has_tensors:  # inside another graph, which takes these ops in
             if out is not None:
-                raise GraphError("out= takes arrays, so it has no meaning while a graph is described.")
+                raise GraphError(
+                    "out= takes arrays, so it has no meaning while a graph is described."
+                )
             return self._function(*args, **kwargs)
         _refuse_gradients(call.arrays)
         count = len(call.seen)
         key = call.key if out is None else (call.key, call.add(out))
-        traced = self._plans.get(key) or self._plans.put(key, self._trace(args, kwargs, call, count, out))
+        traced = self._plans.get(key) or self._plans.put(
+            key, self._trace(args, kwargs, call, count, out)
+        )
         executable = traced.plan._executable()
         if out is not None:
             executable.run_into(call.seen, call.words, None, None)
@@ -115,13 +121,19 @@ class Fused:
         results = executable.run_new(call.seen, call.words, call.arrays)
         return results[0] if traced.container is None else _packed(traced.container, results)
 
-    def _trace(self, args: tuple[Any, ...], kwargs: dict[str, Any], call: Arguments, count: int, out: Any) -> Traced:
+    def _trace(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], call: Arguments, count: int, out: Any
+    ) -> Traced:
         if not count:
-            raise GraphError(f"{self._name} was called with no array, so there is no device to run on.")
+            raise GraphError(
+                f"{self._name} was called with no array, so there is no device to run on."
+            )
         graph, arrays = Graph(), iter(call.arrays)
         names = self._parameter_names()
         tensors = [_declared(graph, next(names), arg, arrays) for arg in args]
-        returned = self._function(*tensors, **{k: _declared(graph, k, v, arrays) for k, v in kwargs.items()})
+        returned = self._function(
+            *tensors, **{k: _declared(graph, k, v, arrays) for k, v in kwargs.items()}
+        )
         container = type(returned) if isinstance(returned, list | tuple) else None
         results = [returned] if container is None else list(returned)
         if not results or not all(isinstance(result, Tensor) for result in results):
@@ -133,17 +145,25 @@ class Fused:
         targets = call.seen[count:]
         wanted = list(out) if isinstance(out, list | tuple) else [out]
         if out is not None and not len(targets) == len(wanted) == len(results):
-            raise BindError(f"out must be {len(results)} array(s), one for each result of {self._name}.")
+            raise BindError(
+                f"out must be {len(results)} array(s), one for each result of {self._name}."
+            )
         for number, result in enumerate(results):
             name = _unused(graph, "out" if container is None else f"out[{number}]")
             _declare_output(graph, name, result, targets[number] if targets else None)
 
         device = call.seen[0][1].device
-        for port, (_, form) in zip([*graph.inputs.values(), *graph.outputs.values()], call.seen, strict=False):
+        for port, (_, form) in zip(
+            [*graph.inputs.values(), *graph.outputs.values()], call.seen, strict=False
+        ):
             is_output = port.name in graph.outputs
-            expected = binder.Parameter(port.name, port.shape, port.strides, port.dtype, 1, is_output)
+            expected = binder.Parameter(
+                port.name, port.shape, port.strides, port.dtype, 1, is_output
+            )
             if form.device != device:
-                raise BindError(f"{port.name!r} is on {form.device}, but the first array is on {device}. Move one.")
+                raise BindError(
+                    f"{port.name!r} is on {form.device}, but the first array is on {device}. Move one."
+                )
             binder.check_form(expected, form, device)
         return Traced(graph.build(device, **self._options), container)
 
@@ -176,7 +196,9 @@ def _declared(graph: Graph, name: str, value: Any, arrays: Iterator[Any]) -> Any
     if _is_float(value):
         return graph.scalar(_unused(graph, name))
     if isinstance(value, list | tuple):
-        return _packed(type(value), [_declared(graph, f"{name}[{i}]", x, arrays) for i, x in enumerate(value)])
+        return _packed(
+            type(value), [_declared(graph, f"{name}[{i}]", x, arrays) for i, x in enumerate(value)]
+        )
     if type(value) is dict:
         return {key: _declared(graph, f"{name}[{key!r}]", x, arrays) for key, x in value.items()}
     return value
@@ -192,7 +214,9 @@ def _declare_output(graph: Graph, name: str, result: Tensor, target: Seen | None
             f" shape {result.shape}. Pass an array like that, or cast the result."
         )
     try:
-        return graph.output(name, result, strides=form.strides, alignment=min(address & -address, 16) or 16)
+        return graph.output(
+            name, result, strides=form.strides, alignment=min(address & -address, 16) or 16
+        )
     except GraphError as error:
         raise BindError(str(error)) from None
 

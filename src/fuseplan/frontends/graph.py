@@ -88,7 +88,11 @@ def _read(kind: str, name: str, array: Any) -> tuple[int, Form]:
 
 def reference(graph: core.Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
     """The graph's outputs by plain NumPy: float64, exact integers, and rounding only at casts."""
-    values = {name: value for name, value in values.items() if name not in graph.outputs} if isinstance(values, Mapping) else values
+    values = (
+        {name: value for name, value in values.items() if name not in graph.outputs}
+        if isinstance(values, Mapping)
+        else values
+    )
     arrays = [name for name in graph.inputs if name not in graph.constants]
     binder.check_names(values, [*arrays, *graph.scalars])
     known: dict[str, Any] = dict(graph.constants)

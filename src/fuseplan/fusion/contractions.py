@@ -31,7 +31,9 @@ def contractions(node: Node, a: Access, b: Access, body: Body) -> list[Problem]:
 
     if node.op is WGRAD:
         # The batch is summed over, and dy is the filter: stride and dilation trade places.
-        turned = tuple(Window(w.size, w.taps, w.count, w.dilation, w.stride, w.before) for w in windows)
+        turned = tuple(
+            Window(w.size, w.taps, w.count, w.dilation, w.stride, w.before) for w in windows
+        )
         a, b = arranged(a, left, 1, 0, split=1), arranged(b, right, 1, 0, split=1)
         body = body.remap(lambda access: arranged(access, node.shape, 1, 0, split=0))
         sizes = (left[1] // groups, right[1] // groups, left[0])
@@ -66,7 +68,9 @@ def _phases(gradient: Contraction) -> list[Problem]:
             last, gap = max(taps, default=0), w.stride // math.gcd(w.stride, w.dilation)
             count = ceil_div(w.size - phase, w.stride)
             before = (last * w.dilation - phase - w.before) // w.stride
-            windows.append(Window(w.count, count, len(taps), 1, gap * w.dilation // w.stride, before))
+            windows.append(
+                Window(w.count, count, len(taps), 1, gap * w.dilation // w.stride, before)
+            )
             b = _sliced(b, axis, last, -gap)
             body = body.with_accesses([_sliced(x, axis, phase, w.stride) for x in body.accesses])
         problem = replace(gradient, windows=tuple(windows), b=b, body=body)
@@ -141,5 +145,7 @@ def _as_matmul(problem: Contraction) -> Contraction | None:
     a = a.moved(a.strides + (a_depth.strides or (0,)))
     b = b.moved([*b.strides, problem.b.strides[rank - 1], *(b_depth.strides or (0,))])
     pairs = zip(rest, problem.body.accesses, strict=True)
-    body = problem.body.with_accesses([new.moved(new.strides + old.strides[-1:]) for new, old in pairs])
+    body = problem.body.with_accesses(
+        [new.moved(new.strides + old.strides[-1:]) for new, old in pairs]
+    )
     return Contraction(batch, rows, problem.columns, math.prod(depth), (), a, b, body)

@@ -167,7 +167,9 @@ class Fuser:
     def _repeat(self, node: Node, target: Access) -> None:
         """Split each axis into (element, copy), and write the source with no step over copies."""
         value = self._free(node.inputs[0])
-        split = tuple(n for pair in zip(value.shape, node.attrs["scale"], strict=True) for n in pair)
+        split = tuple(
+            n for pair in zip(value.shape, node.attrs["scale"], strict=True) for n in pair
+        )
         term = self.terms.move(
             value.term, lambda access: access.moved([n for s in access.strides for n in (s, 0)])
         )

@@ -104,7 +104,11 @@ class Schedule:
         """Without the stores that nothing reads, as happens upstream of an empty tensor."""
         read: set[int] = set()
         for group in reversed(self.groups):
-            group.stores = [(term, to) for term, to in group.stores if to.buffer < self.first_temporary or to.buffer in read]
+            group.stores = [
+                (term, to)
+                for term, to in group.stores
+                if to.buffer < self.first_temporary or to.buffer in read
+            ]
             if group.stores:
                 read.update(access.buffer for access in group.reads())
         return [group for group in self.groups if group.stores]

@@ -109,4 +109,6 @@ def stores_of(
         value = listed[step.op][step.value] if step.op in listed else step.value
         args = tuple(made[arg] for arg in step.args)
         made.append(replace(terms.make(step.op, step.dtype, args, value, step.operand_types)))
-    return [(made[result], to) for result, to in zip(body.program.results, body.outputs, strict=True)]
+    return [
+        (made[result], to) for result, to in zip(body.program.results, body.outputs, strict=True)
+    ]

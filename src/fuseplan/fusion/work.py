@@ -78,7 +78,14 @@ def _in_place(graph: Graph, groups: list[Group], tasks: list[Task]) -> frozenset
     for group, task in zip(groups, tasks, strict=True):
         targets = [to for _, to in group.stores if to.buffer < outputs and writers[to.buffer] == 1]
         for buffer, (load, *others) in task.reads.items():
-            if buffer < inputs and last_reader[buffer] is task and not others and load not in group.operands:
+            if (
+                buffer < inputs
+                and last_reader[buffer] is task
+                and not others
+                and load not in group.operands
+            ):
                 place = (load.offset, load.strides)
-                pairs.update((buffer, to.buffer) for to in targets if (to.offset, to.strides) == place)
+                pairs.update(
+                    (buffer, to.buffer) for to in targets if (to.offset, to.strides) == place
+                )
     return frozenset(pairs)

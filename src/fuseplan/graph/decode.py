@@ -153,9 +153,17 @@ def _cycle(waiting: Mapping[str, set[str]]) -> str:
 
 
 def _references(operands: Any) -> Iterator[str]:
-    listed = operands.values() if isinstance(operands, Mapping) else operands if _is_list(operands) else [operands]
+    listed = (
+        operands.values()
+        if isinstance(operands, Mapping)
+        else operands
+        if _is_list(operands)
+        else [operands]
+    )
     for operand in listed:
-        yield from (item for item in (operand if _is_list(operand) else [operand]) if isinstance(item, str))
+        yield from (
+            item for item in (operand if _is_list(operand) else [operand]) if isinstance(item, str)
+        )
 
 
 def _op(entry: Mapping[str, Any]) -> PublicOp:
@@ -168,16 +176,22 @@ def _op(entry: Mapping[str, Any]) -> PublicOp:
 
 def _call(entry: Mapping[str, Any], wires: Wires) -> tuple[Tensor, ...]:
     op = _op(entry)
-    operands = {key: _operand(value, wires) for key, value in _by_name(op, entry.get("inputs", [])).items()}
+    operands = {
+        key: _operand(value, wires) for key, value in _by_name(op, entry.get("inputs", [])).items()
+    }
     attrs = entry.get("attrs", {})
     if not isinstance(attrs, Mapping):
         raise GraphError(f"'attrs' must be a dict by name, got {attrs!r:.60}.")
-    _check_keys(attrs, [name for name in op.signature.parameters if name not in operands], "its attrs")
+    _check_keys(
+        attrs, [name for name in op.signature.parameters if name not in operands], "its attrs"
+    )
     arguments = _scaled(operands, entry.get("factors"))
     arguments |= {key: _index(v) if key == "index" else _plain(v) for key, v in attrs.items()}
     for name, parameter in op.signature.parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
-            raise GraphError(f"{op.name} needs {name!r} among its {'inputs' if name in op.operands else 'attrs'}.")
+            raise GraphError(
+                f"{op.name} needs {name!r} among its {'inputs' if name in op.operands else 'attrs'}."
+            )
 
     returned = op.function(**arguments)
     first, *rest = returned if isinstance(returned, tuple) else (returned,)
@@ -213,7 +227,9 @@ def _scaled(operands: dict[str, Any], factors: Any) -> dict[str, Any]:
         return operands
     count = sum(len(value) if _is_list(value) else 1 for value in operands.values())
     if not _is_list(factors) or len(factors) > count:
-        raise GraphError(f"'factors' must list a number for each of its {count} inputs, got {factors!r:.60}.")
+        raise GraphError(
+            f"'factors' must list a number for each of its {count} inputs, got {factors!r:.60}."
+        )
     remaining = iter(factors)
 
     def scale(operand: Any) -> Any:

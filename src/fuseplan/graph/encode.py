@@ -18,7 +18,9 @@ VERSION = 1
 
 def encode(graph: Graph) -> dict[str, Any]:
     names = graph.call_names()
-    inputs = {name: {"shape": list(port.shape)} | _memory(port) for name, port in graph.inputs.items()}
+    inputs = {
+        name: {"shape": list(port.shape)} | _memory(port) for name, port in graph.inputs.items()
+    }
     for name, array in graph.constants.items():
         little_endian = array.view(f"u{array.itemsize}").astype(f"<u{array.itemsize}")
         inputs[name]["data"] = base64.b64encode(little_endian.tobytes()).decode()

@@ -63,7 +63,9 @@ class Ranking(NamedTuple):
     left_out: dict[str, str]  # why, for each engine that offers nothing
 
 
-def rank(problems: Sequence[Problem], target: Target, filters: Filters, base: int, top: int) -> Ranking:
+def rank(
+    problems: Sequence[Problem], target: Target, filters: Filters, base: int, top: int
+) -> Ranking:
     """Scratch space would start at `base`; the plan's other buffers end at `top`."""
     first, left_out = _parts(problems[0], target, filters, base, top)
     others = []
@@ -75,10 +77,14 @@ def rank(problems: Sequence[Problem], target: Target, filters: Filters, base: in
             return Ranking([], why)
         others.append(found)
     choices = [
-        Choice((part, *(next((p for p in found if p.name == part.name), found[0]) for found in others)))
+        Choice(
+            (part, *(next((p for p in found if p.name == part.name), found[0]) for found in others))
+        )
         for part in first
     ]
-    return Ranking(sorted(choices, key=lambda choice: choice.seconds) if others else choices, left_out)
+    return Ranking(
+        sorted(choices, key=lambda choice: choice.seconds) if others else choices, left_out
+    )
 
 
 def _parts(
@@ -135,7 +141,9 @@ def _copy_cost(problem: Problem, config: Config, target: Target) -> tuple[float,
     return seconds, sum(size for *_, size in copies)
 
 
-def steps_of(choice: Choice, target: Target, places: dict[int, Address], scratch: Address) -> list[Step]:
+def steps_of(
+    choice: Choice, target: Target, places: dict[int, Address], scratch: Address
+) -> list[Step]:
     """`places` says where the temporary buffers are, and `scratch` where this choice's may go."""
     steps = []
     for part in choice.parts:
@@ -144,13 +152,18 @@ def steps_of(choice: Choice, target: Target, places: dict[int, Address], scratch
         for name, copy, copied, size in _copies(part.problem, part.config):
             assert isinstance(problem, Contraction)
             engine, config = _copier(copy, target)
-            found += [s._replace(purpose="layout copy") for s in engine.steps(copy, config, target, SCRATCH)]
+            found += [
+                s._replace(purpose="layout copy")
+                for s in engine.steps(copy, config, target, SCRATCH)
+            ]
             problem = problem.with_operand(name, copied)
             own[copied.buffer] = Address(scratch.slot, start)
             start += size
         own[SCRATCH] = Address(scratch.slot, start)
         found += part.engine.steps(problem, part.config, target, SCRATCH)
-        steps += [s._replace(arguments=tuple(_placed(a, own, places) for a in s.arguments)) for s in found]
+        steps += [
+            s._replace(arguments=tuple(_placed(a, own, places) for a in s.arguments)) for s in found
+        ]
     return steps
 
 

@@ -65,7 +65,12 @@ class Filters:
 
 
 NO_FILTERS = Filters()
-CONTRACTION_NOTES = ("tensor_core", "tf32", "winograd", "fft")  # requiring one leaves other work free
+CONTRACTION_NOTES = (
+    "tensor_core",
+    "tf32",
+    "winograd",
+    "fft",
+)  # requiring one leaves other work free
 VENDORS = ("cudnn", "cublaslt", "cub")  # families that may be named whether or not they are here
 
 
@@ -108,4 +113,9 @@ def _heuristic(key: str, value: Any) -> str:
     return str(value)
 
 
-_CHECKS = {"engines": _engines, "exclude_engines": _engines, "max_workspace": _bytes, "heuristic": _heuristic}
+_CHECKS = {
+    "engines": _engines,
+    "exclude_engines": _engines,
+    "max_workspace": _bytes,
+    "heuristic": _heuristic,
+}

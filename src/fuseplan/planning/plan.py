@@ -45,7 +45,11 @@ class Plan:
         binaries: Mapping[str, bytes],
     ) -> None:
         self._graph, self._signature, self._target = graph, signature, target
-        self._kernels, self._workspace_size, self._binaries = tuple(kernels), workspace_size, binaries
+        self._kernels, self._workspace_size, self._binaries = (
+            tuple(kernels),
+            workspace_size,
+            binaries,
+        )
         self._loaded = None if device is None else self._load(device)
 
     @property
@@ -91,7 +95,10 @@ class Plan:
         lines = [f"{self!r}"]
         for number, kernel in enumerate(self._kernels):
             knobs = " ".join(f"{name}={value}" for name, value in kernel.knobs.items())
-            lines += [f"kernel {number}: {kernel.engine} {knobs}".rstrip(), f"  nodes: {', '.join(kernel.nodes)}"]
+            lines += [
+                f"kernel {number}: {kernel.engine} {knobs}".rstrip(),
+                f"  nodes: {', '.join(kernel.nodes)}",
+            ]
             if len(kernel.steps) > 1:
                 lines.append(f"  steps: {', '.join(step.purpose for step in kernel.steps)}")
             lines.append(f"  notes: {', '.join(sorted(kernel.notes))}")
@@ -110,11 +117,15 @@ class Plan:
         if self._loaded is None:
             found, device = devices.resolve("cuda")
             if found.arch != self._target.arch or device is None:
-                raise DeviceError(f"the plan was built for {self._target.arch}, but {device} is {found.arch}. Build for 'cuda'.")
+                raise DeviceError(
+                    f"the plan was built for {self._target.arch}, but {device} is {found.arch}. Build for 'cuda'."
+                )
             self._loaded = self._load(device)
         return self._loaded
 
     def _load(self, device: Device) -> Executable:
         launcher = executable.load(self.steps, self._binaries, device)
-        constants = {name: adapters.from_numpy(a, device) for name, a in self._graph.constants.items()}
+        constants = {
+            name: adapters.from_numpy(a, device) for name, a in self._graph.constants.items()
+        }
         return Executable(self._signature, launcher, device, self._workspace_size, constants)

@@ -19,7 +19,9 @@ from fuseplan.runtime.steps import Address, Target
 class Planner:
     """A graph, fused and ranked for one target. Making one compiles nothing."""
 
-    def __init__(self, graph: Graph, target: Target, device: Device | None, filters: Filters) -> None:
+    def __init__(
+        self, graph: Graph, target: Target, device: Device | None, filters: Filters
+    ) -> None:
         if not graph.outputs:
             raise GraphError("the graph has no output. Declare one with g.output(name, tensor).")
         self.graph = graph = graph.snapshot()
@@ -27,7 +29,9 @@ class Planner:
         self.work = split(graph)
         self.layout = workspace.lay_out(self.work)
         self.rankings = [
-            choices.rank(task.problems, target, filters, self.layout.scratch_start(i), self.layout.tops[i])
+            choices.rank(
+                task.problems, target, filters, self.layout.scratch_start(i), self.layout.tops[i]
+            )
             for i, task in enumerate(self.work.tasks)
         ]
 
@@ -71,11 +75,15 @@ class Planner:
         return "\n".join(lines)
 
     def workspace_size(self, chosen: Sequence[Choice]) -> int:
-        return max((self.layout.needs(i, choice.scratch) for i, choice in enumerate(chosen)), default=0)
+        return max(
+            (self.layout.needs(i, choice.scratch) for i, choice in enumerate(chosen)), default=0
+        )
 
     def signature(self) -> Signature:
         def parameter(port: Port, is_output: bool) -> Parameter:
-            return Parameter(port.name, port.shape, port.strides, port.dtype, port.alignment, is_output)
+            return Parameter(
+                port.name, port.shape, port.strides, port.dtype, port.alignment, is_output
+            )
 
         return Signature(
             tuple(parameter(port, False) for port in self.graph.inputs.values()),
@@ -93,7 +101,9 @@ class Planner:
             steps = tuple(choices.steps_of(choice, self.target, places, scratch))
             part = choice.parts[0]
             knobs = dict(part.config.knobs)
-            kernels.append(Kernel(part.engine.name, knobs, task.nodes, choice.notes, steps, task.reason))
+            kernels.append(
+                Kernel(part.engine.name, knobs, task.nodes, choice.notes, steps, task.reason)
+            )
         return kernels
 
     def build(self, chosen: Sequence[Choice]) -> Plan:

@@ -66,7 +66,10 @@ def compare(result: Array, expected: Array, tolerance: float) -> Difference:
 
 
 def on_device(values: Mapping[str, Any], device: Device) -> dict[str, Any]:
-    return {k: adapters.from_numpy(v, device) if isinstance(v, np.ndarray) else v for k, v in values.items()}
+    return {
+        k: adapters.from_numpy(v, device) if isinstance(v, np.ndarray) else v
+        for k, v in values.items()
+    }
 
 
 class Stopwatch:
@@ -77,7 +80,9 @@ class Stopwatch:
         if device != CPU:
             from fuseplan.runtime.cuda import driver
 
-            self._sweep = driver.Memory(device.ordinal, 2 * driver.attribute(device.ordinal, "L2_CACHE_SIZE"))
+            self._sweep = driver.Memory(
+                device.ordinal, 2 * driver.attribute(device.ordinal, "L2_CACHE_SIZE")
+            )
 
     def seconds(self, run: Any) -> float:
         if self._device == CPU:

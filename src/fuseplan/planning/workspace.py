@@ -23,7 +23,9 @@ class Layout(NamedTuple):
 
 
 def lay_out(work: Work) -> Layout:
-    last_use = {buffer: i for i, task in enumerate(work.tasks) for buffer in (*task.reads, *task.writes)}
+    last_use = {
+        buffer: i for i, task in enumerate(work.tasks) for buffer in (*task.reads, *task.writes)
+    }
     offsets: dict[int, int] = {}
     tops = []
     alive: list[tuple[int, int]] = []  # (start, end), in order

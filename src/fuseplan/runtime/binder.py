@@ -46,10 +46,14 @@ def check_names(given: Any, expected: Sequence[str]) -> None:
         raise BindError(f"pass arrays by name, as in {{'x': x}}; got a {type(given).__name__}.")
     for name in given:
         if name not in expected:
-            raise BindError(f"{name!r} is not among the names that this call takes. {suggest(name, expected)}")
+            raise BindError(
+                f"{name!r} is not among the names that this call takes. {suggest(name, expected)}"
+            )
     missing = [name for name in expected if name not in given]
     if missing:
-        raise BindError(f"missing {', '.join(map(repr, missing))}; this call takes {list(expected)}.")
+        raise BindError(
+            f"missing {', '.join(map(repr, missing))}; this call takes {list(expected)}."
+        )
 
 
 def check_contents(parameter: Parameter, form: Form) -> None:

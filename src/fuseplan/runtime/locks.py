@@ -38,7 +38,9 @@ class Recent(Generic[K, V]):
     def put(self, key: K, value: V) -> V:
         with state_lock:
             self._entries[key] = value
-            evicted = self._entries.popitem(last=False) if len(self._entries) > self._limit else None
+            evicted = (
+                self._entries.popitem(last=False) if len(self._entries) > self._limit else None
+            )
         del evicted  # outside the lock: dropping loaded code calls into LLVM
         return value
 

@@ -71,7 +71,9 @@ class Vectors:
             return stored
         if dtype is FLOAT16 and self.machine.converts_float16:
             return f.convert("fpext", f.convert("bitcast", stored, "half"), "float")
-        wide = f.convert("sext" if dtype.is_integer and dtype is not UINT8 else "zext", stored, "i32")
+        wide = f.convert(
+            "sext" if dtype.is_integer and dtype is not UINT8 else "zext", stored, "i32"
+        )
         if dtype.is_integer:
             return wide
         decode = casts.decode_bfloat16 if dtype is BFLOAT16 else casts.decode_float16

@@ -42,7 +42,9 @@ class Folds:
                 state[0] = convert(state[0], FLOAT64)
         return self._flat(states)
 
-    def absorb(self, running: Sequence[Variable], new: Sequence[Value], mask: Value | None = None) -> None:
+    def absorb(
+        self, running: Sequence[Variable], new: Sequence[Value], mask: Value | None = None
+    ) -> None:
         """Fold new states into running ones, in the lanes of the mask."""
         old = [variable.get() for variable in running]
         for variable, before, after in zip(running, old, self.combine(old, new), strict=True):
@@ -60,4 +62,7 @@ class Folds:
 
     def results(self, parts: Sequence[Value]) -> Values:
         pairs = zip(self._indices, self._each(parts), strict=True)
-        return {i: self._kernel.rendered(casts.wrap(state[-1], self._steps[i].dtype)) for i, state in pairs}
+        return {
+            i: self._kernel.rendered(casts.wrap(state[-1], self._steps[i].dtype))
+            for i, state in pairs
+        }

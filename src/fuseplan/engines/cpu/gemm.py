@@ -48,7 +48,9 @@ class Gemm(Engine):
             busy = math.prod(problem.batch) * count * (cycles * problem.depth + 6 * rows * vectors)
             for depth in (deepest, SHALLOW_BLOCK)[: 1 + (problem.depth > SHALLOW_BLOCK)]:
                 seconds = machine.CALL + busy * (1 if depth == deepest else 1.05) / machine.CLOCK
-                found.append(Config({"rows": rows, "columns": vectors * lanes, "depth": depth}, seconds))
+                found.append(
+                    Config({"rows": rows, "columns": vectors * lanes, "depth": depth}, seconds)
+                )
         return found
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
@@ -66,9 +68,13 @@ class Gemm(Engine):
         rank = len(problem.batch)
         launch.operand("a", view.a.access.moved([problem.a.strides[-1]]))
         launch.operand("b", view.b.access.moved([problem.b.strides[rank], problem.b.strides[-1]]))
-        launch.numbers(lead=lead, grid=(math.prod(problem.batch), *grid), block=(height, width, *depth))
+        launch.numbers(
+            lead=lead, grid=(math.prod(problem.batch), *grid), block=(height, width, *depth)
+        )
         launch.numbers(sizes=(problem.rows, problem.columns, problem.taps, problem.channels))
-        launch.numbers(guard_starts=[g.start for g in view.guards], guard_sizes=[g.size for g in view.guards])
+        launch.numbers(
+            guard_starts=[g.start for g in view.guards], guard_sizes=[g.size for g in view.guards]
+        )
         walks = {
             "a_batch": view.a.batch,
             "b_batch": view.b.batch,
@@ -103,10 +109,14 @@ def _depth_blocks(problem: Contraction, most: int) -> Blocks:
     """These fix the order of summation, so they never depend on the number of threads."""
     if problem.channels > most:
         return Blocks(1, _even(problem.channels, most, 16))
-    return Blocks(_even(problem.taps, min(most // problem.channels, gemm_kernel.MOST_TAPS)), problem.channels)
+    return Blocks(
+        _even(problem.taps, min(most // problem.channels, gemm_kernel.MOST_TAPS)), problem.channels
+    )
 
 
-def _task_size(problem: Contraction, rows: int, columns: int, depth: Blocks, target: Target) -> tuple[int, int]:
+def _task_size(
+    problem: Contraction, rows: int, columns: int, depth: Blocks, target: Target
+) -> tuple[int, int]:
     """A task's rows and columns: as large as scratch allows, while every thread gets several."""
     size, deep = problem.accumulator.size, depth.taps * depth.channels
     most_panels = max(1, min(gemm_kernel.PACKED_BYTES // (deep * size), 1024) // columns)
@@ -118,7 +128,9 @@ def _task_size(problem: Contraction, rows: int, columns: int, depth: Blocks, tar
     height = _even(tiles, most_rows // rows)
 
     batches = math.prod(problem.batch)
-    wanted = min(6 * target.cores, batches * problem.rows * problem.columns * problem.depth // SMALLEST_TASK)
+    wanted = min(
+        6 * target.cores, batches * problem.rows * problem.columns * problem.depth // SMALLEST_TASK
+    )
     while target.cores > 1 and batches * ceil_div(tiles, height) * ceil_div(panels, width) < wanted:
         # A shorter task packs `b` more often, and a narrower one reads `a` more often.
         if height > 1 and (width == 1 or height * rows > 4 * width * columns):

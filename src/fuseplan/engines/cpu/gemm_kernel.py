@@ -30,7 +30,7 @@ _SIZES = {
     "a": ROW_LANES * ROW_PITCH,
 }
 _STARTS = dict(zip(_SIZES, itertools.accumulate(_SIZES.values(), initial=0), strict=False))
-assert sum(_SIZES.values()) <= CPU_SCRATCH and DEEPEST_BYTES * 64 + 4096 <= _SIZES["packed"]
+assert sum(_SIZES.values()) <= CPU_SCRATCH and _SIZES["packed"] >= DEEPEST_BYTES * 64 + 4096
 
 
 class Feed(Enum):
@@ -83,7 +83,10 @@ class Block:
         self._list_rows()
         if self.guards and self.knobs.feed is not Feed.ACROSS_ROWS:
             with f.loop(0, self.most_channels, self.kernel.lanes) as channel:
-                f.store(f.constant("zeroinitializer", self.type), f.at(self.scratch["zeros"], channel, self.element))
+                f.store(
+                    f.constant("zeroinitializer", self.type),
+                    f.at(self.scratch["zeros"], channel, self.element),
+                )
         with (
             f.loop(0, self.all_taps, self.most_taps) as first_tap,
             f.loop(0, self.all_channels, self.most_channels) as self.channel,
@@ -125,7 +128,10 @@ class Block:
         origins = [*self._walk("a_batch", self.batch), *kernel.numbers("guard_starts")]
         row = Variable(f.constant(0))
         with (
-            kernel.runs(self.top, self.top + self.rows, kernel.numbers("a_rows_sizes")) as (at, length),
+            kernel.runs(self.top, self.top + self.rows, kernel.numbers("a_rows_sizes")) as (
+                at,
+                length,
+            ),
             f.loop(at[-1], at[-1] + length) as last,
         ):
             for array, place in enumerate(self._locate("a_rows", [*at[:-1], last])):
@@ -168,7 +174,9 @@ class Block:
         padded = (self.columns + (self.panel - 1)) // self.panel * self.panel
         with f.loop(0, padded, lanes) as column, f.loop(0, self.taps) as tap:
             first = start + f.load("i64", self._tap_entry(4, tap))
-            lines = [first + self.b.offset([f.least(column + i, self.columns - 1)]) for i in range(lanes)]
+            lines = [
+                first + self.b.offset([f.least(column + i, self.columns - 1)]) for i in range(lanes)
+            ]
             with f.loop(0, self.channels, lanes) as channel:
                 left = self.channels - channel
                 square = [kernel.read(self.b, line + channel, 1, left) for line in lines]
@@ -215,7 +223,9 @@ class Block:
             for i, pointer in enumerate(rows):
                 source = f.at(pointer, channel, stored_type(self.dtype))
                 values = self.kernel.read_from(source, self.dtype, 1, self.channels - channel)
-                f.store(values, f.at(self._converted(i), tap * self.channels + channel, self.element))
+                f.store(
+                    values, f.at(self._converted(i), tap * self.channels + channel, self.element)
+                )
 
     def _converted(self, row: int) -> Value:
         return self.f.at(self.scratch["a"], row * ROW_PITCH)
@@ -237,7 +247,9 @@ class Block:
         f.either(
             f.all(offsets.equals(first + lanes) | is_spare),
             lambda: copy(lambda step: f.masked_load(stored, self.a.pointer(first + step), inside)),
-            lambda: copy(lambda step: f.masked_load(stored, self.a.pointer(offsets + step), inside)),
+            lambda: copy(
+                lambda step: f.masked_load(stored, self.a.pointer(offsets + step), inside)
+            ),
         )
 
     # The register tile
@@ -254,7 +266,9 @@ class Block:
                 start = f.at(panel, tap * self.channels * self.panel, self.element)
                 self._products(sums, rows, 1, start, self.channels)
         elif knobs.feed is Feed.CONVERTED:
-            self._products(sums, [self._converted(i) for i in range(knobs.rows)], 1, panel, self.depth)
+            self._products(
+                sums, [self._converted(i) for i in range(knobs.rows)], 1, panel, self.depth
+            )
         else:
             rows = [f.at(self.scratch["a"], i, self.element) for i in range(knobs.rows)]
             self._products(sums, rows, ROW_LANES, panel, self.depth)
@@ -274,7 +288,11 @@ class Block:
                 left = f.spread(f.load(self.element, f.at(row, k * step, self.element)), lanes)
                 for b, total in zip(right, line, strict=True):
                     old = total.get()
-                    total.set(f.intrinsic("fmuladd", left, b, old) if self.dtype.is_float else left * b + old)
+                    total.set(
+                        f.intrinsic("fmuladd", left, b, old)
+                        if self.dtype.is_float
+                        else left * b + old
+                    )
 
         whole = depth & -UNROLL
         with f.loop(0, whole, UNROLL) as k:
@@ -288,7 +306,11 @@ class Block:
     ) -> None:
         """Add the earlier blocks of depth; then leave the sums for the next, or run the epilogue."""
         f, flat = self.f, [total for line in sums for total in line]
-        partial = f.at(self.scratch["partial"], row * self.partial_pitch + column * self.knobs.rows, self.element)
+        partial = f.at(
+            self.scratch["partial"],
+            row * self.partial_pitch + column * self.knobs.rows,
+            self.element,
+        )
 
         def add_earlier() -> None:
             for i, total in enumerate(flat):
@@ -306,7 +328,9 @@ class Block:
         """The rows move up by one each turn, so the code is written once and stays in registers."""
         kernel, f = self.kernel, self.f
         with f.loop(first, f.least(first + self.knobs.rows, self.rows)) as row:
-            at = kernel.unflatten(self.batch * self.all_rows + self.top + row, kernel.numbers("lead"))
+            at = kernel.unflatten(
+                self.batch * self.all_rows + self.top + row, kernel.numbers("lead")
+            )
             for j, total in enumerate(sums[0]):
                 shift = column + j * kernel.lanes
                 with f.when(shift < self.columns):

@@ -189,7 +189,14 @@ class Function:
     def masked_load(self, type: str, pointer: Value, mask: Value) -> Value:
         """From one pointer or a vector of them. Lanes that are masked off read as zero."""
         name = f"llvm.masked.{'gather' if pointer.lanes else 'load'}.{mangled(type)}.{mangled(pointer.type)}"
-        return self.call(type, name, pointer, self.constant(1, "i32"), mask, self.constant("zeroinitializer", type))
+        return self.call(
+            type,
+            name,
+            pointer,
+            self.constant(1, "i32"),
+            mask,
+            self.constant("zeroinitializer", type),
+        )
 
     def masked_store(self, value: Value, pointer: Value, mask: Value) -> None:
         name = f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{mangled(value.type)}.{mangled(pointer.type)}"
@@ -207,7 +214,12 @@ class Function:
         yield
         self._lines += [f"br label %{done}", f"{done}:"]
 
-    def either(self, condition: Value, then: Callable[[], Value | None], otherwise: Callable[[], Value | None]) -> Value:
+    def either(
+        self,
+        condition: Value,
+        then: Callable[[], Value | None],
+        otherwise: Callable[[], Value | None],
+    ) -> Value:
         """Run one of two branches, and give its value if they have one."""
         labels = [self._label("then"), self._label("otherwise")]
         done, slot, result = self._label("done"), None, None
@@ -220,7 +232,9 @@ class Function:
                 self.do(f"store {result}, {slot}")
             self.do(f"br label %{done}")
         self.do(f"{done}:")
-        return condition if result is None else self.emit(result.type, f"load {result.type}, {slot}")
+        return (
+            condition if result is None else self.emit(result.type, f"load {result.type}, {slot}")
+        )
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:

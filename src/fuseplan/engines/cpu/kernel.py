@@ -51,13 +51,22 @@ class Launch:
 
     def operand(self, name: str, access: Access) -> None:
         is_position = access.buffer == POSITION
-        start = access.offset if is_position else Address(access.buffer, access.offset * access.dtype.size)
+        start = (
+            access.offset
+            if is_position
+            else Address(access.buffer, access.offset * access.dtype.size)
+        )
         self._fields[name] = [start, *access.strides]
         known = tuple(stride if stride in (0, 1) else None for stride in access.strides)
         self._operands[name] = OperandSpec(access.dtype, is_position, known)
 
     def step(
-        self, engine: str, write: Callable[[Spec], Kernel], knobs: Hashable, tasks: int, target: Target
+        self,
+        engine: str,
+        write: Callable[[Spec], Kernel],
+        knobs: Hashable,
+        tasks: int,
+        target: Target,
     ) -> Step:
         fields = tuple((name, len(words)) for name, words in self._fields.items())
         spec = Spec(machine_of(target), knobs, fields, tuple(self._operands.items()), self._program)
@@ -103,7 +112,9 @@ class Kernel:
         for name, count in spec.fields:
             self._words[name] = [f.at(f.arguments, start + i, "i64") for i in range(count)]
             start += count
-        self._numbers = {name: [f.load("i64", at) for at in ats] for name, ats in self._words.items()}
+        self._numbers = {
+            name: [f.load("i64", at) for at in ats] for name, ats in self._words.items()
+        }
         self.operands = {name: self._operand(name, operand) for name, operand in spec.operands}
 
     def _operand(self, name: str, spec: OperandSpec) -> Operand:
@@ -153,7 +164,9 @@ class Kernel:
             return operand.start + offset + self.lane_numbers * step
         return self.read_from(operand.pointer(offset), operand.spec.dtype, step, count)
 
-    def read_from(self, first: Value, dtype: DType, step: Integer, count: Value | None = None) -> Value:
+    def read_from(
+        self, first: Value, dtype: DType, step: Integer, count: Value | None = None
+    ) -> Value:
         f, element = self.f, stored_type(dtype)
         type = vector(element, self.lanes)
 
@@ -170,10 +183,16 @@ class Kernel:
             pointer = first if step == 1 else f.at(first, self.lane_numbers * step, element)
             return f.masked_load(type, pointer, self.mask(count))
 
-        stored = f.spread(f.load(element, first), self.lanes) if step == 0 else self._whole_or_part(count, step, whole, part)
+        stored = (
+            f.spread(f.load(element, first), self.lanes)
+            if step == 0
+            else self._whole_or_part(count, step, whole, part)
+        )
         return self.vectors.widen(stored, dtype)
 
-    def write(self, operand: Operand, offset: Value, axis: int, value: Value, count: Value | None = None) -> None:
+    def write(
+        self, operand: Operand, offset: Value, axis: int, value: Value, count: Value | None = None
+    ) -> None:
         """Along an axis that the operand does not move on, there is one element: lane 0."""
         f, step, first = self.f, operand.strides[axis], operand.pointer(offset)
         stored = self.vectors.narrow(value, operand.spec.dtype)
@@ -205,7 +224,9 @@ class Kernel:
 
     # The program
 
-    def compute(self, indices: Sequence[int], values: Values, load: Callable[[Operand], Value]) -> Values:
+    def compute(
+        self, indices: Sequence[int], values: Values, load: Callable[[Operand], Value]
+    ) -> Values:
         """`values` with these instructions added. It must hold the accumulator, if one is used."""
         values = dict(values)
         for index in indices:
@@ -215,8 +236,12 @@ class Kernel:
             elif step.op == "load":
                 values[index] = as_expr(load(self.operands[f"in{step.value}"]))
             elif step.op == "scalar":
-                word = self.f.load(TYPES[programs.word_type(step)], self._words["scalars"][step.value])
-                values[index] = self.rendered(casts.cast(as_expr(self.f.spread(word, self.lanes)), step.dtype))
+                word = self.f.load(
+                    TYPES[programs.word_type(step)], self._words["scalars"][step.value]
+                )
+                values[index] = self.rendered(
+                    casts.cast(as_expr(self.f.spread(word, self.lanes)), step.dtype)
+                )
             elif step.op != "accumulator":
                 self.f.comment(step.op)
                 args = [values[arg] for arg in step.args]
@@ -227,16 +252,27 @@ class Kernel:
         return as_expr(self.vectors.value(expr))
 
     def store(
-        self, outputs: Sequence[int], values: Values, at: Sequence[Integer], axis: int, count: Value | None
+        self,
+        outputs: Sequence[int],
+        values: Values,
+        at: Sequence[Integer],
+        axis: int,
+        count: Value | None,
     ) -> None:
         for number in outputs:
             operand = self.operands[f"out{number}"]
             value = self.vectors.value(values[self.program.results[number]])
             self.write(operand, operand.offset(at), axis, value, count)
 
-    def evaluate(self, at: Sequence[Integer], count: Value | None, sums: Value | None = None) -> None:
+    def evaluate(
+        self, at: Sequence[Integer], count: Value | None, sums: Value | None = None
+    ) -> None:
         """Run a program with no reduction on the vector that starts at these coordinates."""
         steps = self.program.instructions
-        known = {i: as_expr(sums) for i, step in enumerate(steps) if sums and step.op == "accumulator"}
-        values = self.compute(range(len(steps)), known, lambda x: self.read(x, x.offset(at), -1, count))
+        known = {
+            i: as_expr(sums) for i, step in enumerate(steps) if sums and step.op == "accumulator"
+        }
+        values = self.compute(
+            range(len(steps)), known, lambda x: self.read(x, x.offset(at), -1, count)
+        )
         self.store(range(len(self.program.results)), values, at, -1, count)

@@ -24,7 +24,9 @@ class Map(Engine):
         launch = Launch(problem.body)
         # A transposed operand's cache lines must survive from one row of a tile to the next.
         cost = 1 + len(problem.body.program.instructions) // 8
-        tasks = tiles.plan_tiles(launch, problem.shape, target, cost, widest=64 if transposes else 4096)
+        tasks = tiles.plan_tiles(
+            launch, problem.shape, target, cost, widest=64 if transposes else 4096
+        )
         return [launch.step(self.name, _write, len(problem.shape), tasks, target)]
 
 

@@ -39,7 +39,11 @@ class Reduce(Engine):
         moving = problem.body.traffic(problem.kept + problem.reduced) / machine.BYTES_PER_SECOND
         width = 1 if _along_rows(problem) else min(problem.kept[-1], WIDEST_PANEL)
         pieces = min(64, problem.length * width // PIECE, problem.length // 32)
-        if problem.rows // width >= 16 or pieces < 2 or not programs.can_split(programs.row_sweeps(problem)):
+        if (
+            problem.rows // width >= 16
+            or pieces < 2
+            or not programs.can_split(programs.row_sweeps(problem))
+        ):
             return [Config({"pieces": 1}, machine.CALL + moving)]
         size = split_reduction(problem, pieces, 0).workspace
         return [
@@ -53,7 +57,9 @@ class Reduce(Engine):
         if pieces == 1:
             return [reduction_step(problem, target)]
         stages = split_reduction(problem, pieces, workspace)
-        first = Reduction((pieces, *problem.kept), problem.reduced, stages.first, problem.along_rows)
+        first = Reduction(
+            (pieces, *problem.kept), problem.reduced, stages.first, problem.along_rows
+        )
         return [reduction_step(first, target, pieces), reduction_step(stages.second, target)]
 
 
@@ -77,7 +83,9 @@ def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
         width = min(panel, round_up(max(1, min(cached, problem.rows // target.cores)), 64))
         grid = (*grid[:-1], ceil_div(grid[-1], width))
     share = max(1, rows // min(width, problem.kept[-1]))
-    launch.numbers(grid=grid, count=math.prod(grid), share=share, width=width, edge=problem.kept[-1])
+    launch.numbers(
+        grid=grid, count=math.prod(grid), share=share, width=width, edge=problem.kept[-1]
+    )
     launch.numbers(reduced=problem.reduced, length=problem.length, span=span)
     knobs = Knobs(sweeps, pieces > 1, panel)
     return launch.step(Reduce.name, _write, knobs, ceil_div(math.prod(grid), share), target)
@@ -97,7 +105,9 @@ def _write(spec: Spec) -> Kernel:
 class Row:
     """One row, in vectors. Outer values are the same in every lane."""
 
-    def __init__(self, kernel: Kernel, knobs: Knobs, row: list[Value], begin: Value, end: Value) -> None:
+    def __init__(
+        self, kernel: Kernel, knobs: Knobs, row: list[Value], begin: Value, end: Value
+    ) -> None:
         self.kernel, self.plan, self.row, self.bounds = kernel, knobs.sweeps, row, (begin, end)
 
     def write(self) -> None:
@@ -105,10 +115,14 @@ class Row:
         for sweep in self.plan.sweeps:
             values = self._outer(sweep.before, values)
             values |= self._sweep(sweep, values)
-        self.kernel.store(self.plan.stores, self._outer(self.plan.after, values), self.row, -1, None)
+        self.kernel.store(
+            self.plan.stores, self._outer(self.plan.after, values), self.row, -1, None
+        )
 
     def _outer(self, indices: Sequence[int], values: Values) -> Values:
-        return self.kernel.compute(indices, values, lambda x: self.kernel.read(x, x.offset(self.row), -1))
+        return self.kernel.compute(
+            indices, values, lambda x: self.kernel.read(x, x.offset(self.row), -1)
+        )
 
     def _sweep(self, sweep: Sweep, outer: Values) -> Values:
         kernel, f, folds = self.kernel, self.kernel.f, Folds(self.kernel, sweep.folds)
@@ -118,7 +132,9 @@ class Row:
 
             def visit(shift: Value, count: Value | None) -> None:
                 at = [*self.row, *start[:-1], start[-1] + shift]
-                values = kernel.compute(sweep.inner, outer, lambda x: kernel.read(x, x.offset(at), -1, count))
+                values = kernel.compute(
+                    sweep.inner, outer, lambda x: kernel.read(x, x.offset(at), -1, count)
+                )
                 kernel.store(sweep.stores, values, at, -1, count)
                 folds.absorb(block, folds.elements(values), count and kernel.mask(count))
 
@@ -134,7 +150,9 @@ class Row:
 class Panel:
     """Neighbouring rows, a lane each. What outlives a vector waits in cells of scratch memory."""
 
-    def __init__(self, kernel: Kernel, knobs: Knobs, row: list[Value], begin: Value, end: Value) -> None:
+    def __init__(
+        self, kernel: Kernel, knobs: Knobs, row: list[Value], begin: Value, end: Value
+    ) -> None:
         self.kernel, self.plan, self.bounds = kernel, knobs.sweeps, (begin, end)
         self.cell_bytes, self.cells_used = 8 * knobs.panel, 0
         self.outer, self.first = row[:-1], row[-1] * kernel.number("width")
@@ -172,13 +190,21 @@ class Panel:
         return cell
 
     def _known(self, shift: Value) -> Values:
-        return self.constants | {index: as_expr(cell.get(shift)) for index, cell in self.saved.items()}
+        return self.constants | {
+            index: as_expr(cell.get(shift)) for index, cell in self.saved.items()
+        }
 
-    def _compute(self, indices: Sequence[int], values: Values, at: list[Value], shift: Value) -> Values:
+    def _compute(
+        self, indices: Sequence[int], values: Values, at: list[Value], shift: Value
+    ) -> Values:
         kernel, count = self.kernel, self.width - shift
-        return kernel.compute(indices, values, lambda x: kernel.read(x, x.offset(at), self.axis, count))
+        return kernel.compute(
+            indices, values, lambda x: kernel.read(x, x.offset(at), self.axis, count)
+        )
 
-    def _outer(self, indices: Sequence[int], folds: Folds, totals: list["Cell"], shift: Value) -> Values:
+    def _outer(
+        self, indices: Sequence[int], folds: Folds, totals: list["Cell"], shift: Value
+    ) -> Values:
         """The outer values so far, given the totals of the sweep that has just ended."""
         values = self._known(shift) | folds.results([total.get(shift) for total in totals])
         return self._compute(indices, values, self._row(shift), shift)
@@ -197,7 +223,9 @@ class Panel:
                 kernel.store(sweep.stores, values, at, self.axis, self.width - shift)
                 folds.absorb(block, folds.elements(values))
             new = folds.as_total([part.get() for part in block])
-            for cell, part in zip(totals, folds.combine([t.get(shift) for t in totals], new), strict=True):
+            for cell, part in zip(
+                totals, folds.combine([t.get(shift) for t in totals], new), strict=True
+            ):
                 cell.set(shift, part)
 
 

@@ -17,7 +17,9 @@ def task_size(work: int, target: Target) -> int:
     return max(SMALLEST_TASK, work // (TASKS_A_THREAD * target.cores))
 
 
-def plan_tiles(launch: Launch, shape: Shape, target: Target, cost: int = 1, widest: int = 4096) -> int:
+def plan_tiles(
+    launch: Launch, shape: Shape, target: Target, cost: int = 1, widest: int = 4096
+) -> int:
     """Add the arguments of `each_vector`, and return the number of tasks. `cost` is per element."""
     *outer, rows, columns = (1, *shape) if len(shape) == 1 else shape
     elements = max(64, task_size(math.prod(shape) * cost, target) // cost)
@@ -25,7 +27,9 @@ def plan_tiles(launch: Launch, shape: Shape, target: Target, cost: int = 1, wide
     height = min(rows, max(1, min(elements, 4096) // width))
     grid = (*outer, ceil_div(rows, height), ceil_div(columns, width))
     share = max(1, elements // (width * height))
-    launch.numbers(grid=grid, tile=(height, width), edge=(rows, columns), share=share, tiles=math.prod(grid))
+    launch.numbers(
+        grid=grid, tile=(height, width), edge=(rows, columns), share=share, tiles=math.prod(grid)
+    )
     return ceil_div(math.prod(grid), share)
 
 

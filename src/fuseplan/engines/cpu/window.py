@@ -35,7 +35,9 @@ class Window(windows.WindowEngine):
     name, device, notes = "cpu.window", "cpu", machine.NOTES
 
     def seconds(self, problem: Windowed, target: Target) -> float:
-        vectors = math.prod(problem.shape) / min(problem.shape[-1], machine.machine_of(target).lanes())
+        vectors = math.prod(problem.shape) / min(
+            problem.shape[-1], machine.machine_of(target).lanes()
+        )
         return machine.CALL + 3 * vectors * math.prod(windows.turns(problem)) / machine.CLOCK
 
     def reduction_step(self, problem: Reduction, target: Target) -> Step:
@@ -53,7 +55,9 @@ class Window(windows.WindowEngine):
         tasks = tiles.plan_tiles(launch, problem.shape, target, cost=math.prod(turns))
         triples = zip(problem.axes, problem.windows, windows.unrolled_turns(problem), strict=True)
         slides = tuple(Slide(axis, w.stride, w.dilation, count) for axis, w, count in triples)
-        knobs = Knobs(len(problem.shape), slides, problem.transposed, programs.window_sweeps(problem))
+        knobs = Knobs(
+            len(problem.shape), slides, problem.transposed, programs.window_sweeps(problem)
+        )
         return launch.step(self.name, _write, knobs, tasks, target)
 
 
@@ -82,7 +86,9 @@ class Tap(NamedTuple):
 class Taps:
     """The loops over one output vector's taps."""
 
-    def __init__(self, kernel: Kernel, knobs: Knobs, at: list[Value], count: Value, outer: Values) -> None:
+    def __init__(
+        self, kernel: Kernel, knobs: Knobs, at: list[Value], count: Value, outer: Values
+    ) -> None:
         self.kernel, self.knobs, self.at, self.count, self.outer = kernel, knobs, at, count, outer
         (self.sweep,) = knobs.sweeps.sweeps
         self.folds = Folds(kernel, self.sweep.folds)
@@ -115,7 +121,11 @@ class Taps:
         kernel, f, number = self.kernel, self.kernel.f, len(tap.sources)
         slide, size = self.knobs.slides[number], kernel.numbers("sources")[number]
         before, which = kernel.numbers("before")[number], f.integer(turn)
-        point = self.at[slide.axis] + kernel.lane_numbers if number == self.across else self.at[slide.axis]
+        point = (
+            self.at[slide.axis] + kernel.lane_numbers
+            if number == self.across
+            else self.at[slide.axis]
+        )
         if not self.knobs.transposed:
             source = point * slide.stride + (which * slide.dilation - before)
             inside = source.in_range(size)
@@ -148,8 +158,12 @@ class Taps:
         if is_run and stride <= 2:
             # One contiguous load of every element, of which each stride-th is kept.
             nothing = f.constant("false", tap.mask.type)
-            picks = [kernel.lanes if i % stride else i // stride for i in range(stride * kernel.lanes)]
-            run = f.masked_load(vector(element, len(picks)), first, f.shuffle(tap.mask, nothing, picks))
+            picks = [
+                kernel.lanes if i % stride else i // stride for i in range(stride * kernel.lanes)
+            ]
+            run = f.masked_load(
+                vector(element, len(picks)), first, f.shuffle(tap.mask, nothing, picks)
+            )
             stored = f.shuffle(run, run, range(0, len(picks), stride))
         else:
             stored = f.masked_load(vector(element, kernel.lanes), operand.pointer(offset), tap.mask)

@@ -39,7 +39,9 @@ def add_epilogue(
     launch.body(body, (*rows, problem.columns), modes)
 
 
-def add_fragments(launch: Launch, problem: Contraction, tile_columns: int, warp_columns: int) -> int:
+def add_fragments(
+    launch: Launch, problem: Contraction, tile_columns: int, warp_columns: int
+) -> int:
     """The constants of fragment.cuh. Returns the shared memory that each warp needs."""
     width = math.gcd(warp_columns, 64)
     launch.constants.update(EPILOGUE_WIDTH=width, WHOLE_TILES=problem.columns % tile_columns == 0)
@@ -67,7 +69,11 @@ def partial_bytes(problem: Contraction, pieces: int) -> int:
 
 
 def join_time(problem: Contraction, pieces: int, target: Target) -> float:
-    return 0 if pieces == 1 else costs.LAUNCH + costs.memory_time(partial_bytes(problem, pieces), target)
+    return (
+        0
+        if pieces == 1
+        else costs.LAUNCH + costs.memory_time(partial_bytes(problem, pieces), target)
+    )
 
 
 def in_pieces(

@@ -95,7 +95,9 @@ def pointwise(program: Program) -> str:
 def folding(program: Program, plan: Sweeps) -> str:
     """For a program with reductions: outer values, and a sweep between each two lots of them."""
     steps = program.instructions
-    inner_loads = sorted({steps[i].value for s in plan.sweeps for i in s.inner if steps[i].op == "load"})
+    inner_loads = sorted(
+        {steps[i].value for s in plan.sweeps for i in s.inner if steps[i].op == "load"}
+    )
     lines = [f"const auto kept{number} = site.keep(p.in{number});" for number in inner_loads]
     known: dict[int, Expr] = {}
     element = "[i % Site::COUNT]"
@@ -115,7 +117,9 @@ def folding(program: Program, plan: Sweeps) -> str:
         lines += [*_indented(_sweep_body(program, sweep, known)), "});"]
         for index in sweep.folds:
             state = programs.identity(program, index)
-            field = variable(f"total{number}{element}.{_field(index, len(state) - 1)}", state[-1].dtype)
+            field = variable(
+                f"total{number}{element}.{_field(index, len(state) - 1)}", state[-1].dtype
+            )
             known[index] = casts.wrap(field, steps[index].dtype)
 
     last = Loop(program, "Site::COUNT", known)

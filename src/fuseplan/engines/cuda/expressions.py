@@ -39,7 +39,11 @@ def literal(expr: Expr) -> str:
     if dtype is BOOL:
         return str(value).lower()
     if dtype.is_integer:
-        return f"{TYPES[dtype]}({value % 2**dtype.bits}ull)" if value < 0 else f"{TYPES[dtype]}({value})"
+        return (
+            f"{TYPES[dtype]}({value % 2**dtype.bits}ull)"
+            if value < 0
+            else f"{TYPES[dtype]}({value})"
+        )
     if math.isfinite(value):
         return f"({value:.9e}f)" if dtype is FLOAT32 else f"({value!r})"
     (pattern,) = struct.unpack("Q", struct.pack("d", value))

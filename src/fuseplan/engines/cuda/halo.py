@@ -35,9 +35,16 @@ class Tile(NamedTuple):
 
     def counts(self, problem: Contraction, target: Target) -> tuple[int, int, int, int]:
         """Tiles down, across and along the filters; and the blocks that share one set of filters."""
-        down, across = (ceil_div(w.count, 8 * n) for w, n in zip(problem.windows, self[:2], strict=True))
+        down, across = (
+            ceil_div(w.count, 8 * n) for w, n in zip(problem.windows, self[:2], strict=True)
+        )
         columns = ceil_div(problem.columns, self.columns)
-        return down, across, columns, max(1, min(target.cores // columns, problem.images * down * across))
+        return (
+            down,
+            across,
+            columns,
+            max(1, min(target.cores // columns, problem.images * down * across)),
+        )
 
 
 class Halo(Engine):
@@ -51,15 +58,23 @@ class Halo(Engine):
             return "it takes 2-D convolution with stride 1 only"
         if not 1 < problem.taps <= MOST_TAPS:
             return f"it takes filters of 2 to {MOST_TAPS} taps, not {problem.taps}"
-        if max(abs(window.before) + window.count for window in problem.windows) >= hopper.MAP_LIMIT - 256:
+        if (
+            max(abs(window.before) + window.count for window in problem.windows)
+            >= hopper.MAP_LIMIT - 256
+        ):
             return "the padding is too large for a tensor map"
         copies = hopper.convolution_copies(problem, filter_runs=(-1,))
         widest = min(128, max(16, next_power_of_two(problem.columns)))
-        tiles = [Tile(*squares, n) for n in {widest, min(widest, 64), min(widest, 32)} for squares in SQUARES]
+        tiles = [
+            Tile(*squares, n)
+            for n in {widest, min(widest, 64), min(widest, 32)}
+            for squares in SQUARES
+        ]
         found = [
             Config(tile._asdict(), _seconds(problem, tile, target), copies=copies)
             for tile in sorted(tiles)
-            if tile.down * tile.across * tile.columns <= 256 and tile.memory(problem, target)[0] >= 1
+            if tile.down * tile.across * tile.columns <= 256
+            and tile.memory(problem, target)[0] >= 1
         ]
         return found or "its filters and one patch for each consumer do not fit in shared memory"
 

@@ -24,7 +24,10 @@ def objection(problem: Problem, target: Target) -> str | None:
         return f"it takes float16 and bfloat16, not {problem.a.dtype}"
     if problem.windows and problem.batch:
         return "it takes no grouped convolution"
-    if max(problem.rows, problem.columns, problem.depth, *problem.operand("a")[1]) >= MAP_LIMIT - 256:
+    if (
+        max(problem.rows, problem.columns, problem.depth, *problem.operand("a")[1])
+        >= MAP_LIMIT - 256
+    ):
         return "a size is too large for a tensor map"
     return None
 
@@ -32,7 +35,11 @@ def objection(problem: Problem, target: Target) -> str | None:
 def is_mappable(access: Access, shape: Shape, run: int, may_repeat: int = 0) -> bool:
     """Whether the TMA can read an operand in runs along this axis. Only its first `may_repeat`
     axes may be broadcast."""
-    if access.base_alignment < 16 or access.offset % 8 or (shape[run] > 1 and access.strides[run] != 1):
+    if (
+        access.base_alignment < 16
+        or access.offset % 8
+        or (shape[run] > 1 and access.strides[run] != 1)
+    ):
         return False
     return all(
         size == 1 or (step % 8 == 0 and int(axis >= may_repeat) <= step < 2**39)
@@ -74,7 +81,9 @@ def convolution_copies(problem: Contraction, filter_runs: tuple[int, ...]) -> di
     copies = {}
     if not is_mappable(*problem.operand("a"), run=-1):
         copies["a"] = mappable_strides(*problem.operand("a"), run=-1)
-    if not filter_taps(problem) or not any(is_mappable(*problem.operand("b"), r) for r in filter_runs):
+    if not filter_taps(problem) or not any(
+        is_mappable(*problem.operand("b"), r) for r in filter_runs
+    ):
         copies["b"] = mappable_strides(*problem.operand("b"), run=-1)
     return copies
 

@@ -52,7 +52,9 @@ class Reduce(Engine):
         if pieces == 1:
             return [reduction_step(problem, target)]
         stages = split_reduction(problem, pieces, workspace)
-        first = Reduction((pieces, *problem.kept), problem.reduced, stages.first, problem.along_rows)
+        first = Reduction(
+            (pieces, *problem.kept), problem.reduced, stages.first, problem.along_rows
+        )
         return [reduction_step(first, target, pieces), reduction_step(stages.second, target)]
 
 
@@ -76,7 +78,9 @@ def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
         rows //= width
         # A row of threads spans at least 128 bytes. The rest of a block shares out the length.
         most = THREADS // min(next_power_of_two(rows // pieces), 32 if width == 1 else 8)
-        lanes = min(most, next_power_of_two(wanted // rows), next_power_of_two(length // pieces // 8))
+        lanes = min(
+            most, next_power_of_two(wanted // rows), next_power_of_two(length // pieces // 8)
+        )
         if THREADS * width * _state_bytes(problem) > MOST_SHARED:
             lanes = 1
         return Shape(width, rows, length, lanes, THREADS, chunks=0)

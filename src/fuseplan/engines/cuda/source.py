@@ -73,7 +73,9 @@ class Launch:
     def numbers(self, **values: int | Sequence[int]) -> None:
         for name, value in values.items():
             items = [value] if isinstance(value, int) else list(value) or [0]
-            self.field(f"i64 {name}" if isinstance(value, int) else f"i64 {name}[{len(items)}]", items)
+            self.field(
+                f"i64 {name}" if isinstance(value, int) else f"i64 {name}[{len(items)}]", items
+            )
             self.covers(*items)
 
     def divisors(self, **values: int | Sequence[int]) -> None:
@@ -91,7 +93,10 @@ class Launch:
         for name, access, mode in zip(names, body.accesses, modes, strict=True):
             stored = "position" if access.buffer == POSITION else STORED_TYPES[access.dtype]
             moves = sum(1 << axis for axis, stride in enumerate(access.strides) if stride)
-            self.field(f"Operand<{stored}, {mode}, {moves:#b}> {name}", [address_of(access), *access.strides])
+            self.field(
+                f"Operand<{stored}, {mode}, {moves:#b}> {name}",
+                [address_of(access), *access.strides],
+            )
             self.covers(*reach(space, access.strides))
         for step in body.program.instructions if body.scalars else ():
             if step.op == "scalar":
@@ -103,7 +108,9 @@ class Launch:
     ) -> Step:
         """`parts` are file names and generated code, with "Params" where that structure goes."""
         self.covers(blocks * threads)
-        constants = tuple((k, v if isinstance(v, int) else tuple(v)) for k, v in self.constants.items())
+        constants = tuple(
+            (k, v if isinstance(v, int) else tuple(v)) for k, v in self.constants.items()
+        )
         source = _source(self._largest >= NARROW_LIMIT, constants, tuple(self._fields), parts)
         return Step(engine, source, tuple(self._arguments), blocks, threads, shared_memory)
 
@@ -127,5 +134,8 @@ def _source(
         else:
             lines.append(f"constexpr i64 {name}[] = {{{', '.join(map(str, value))}}};")
     params = "".join(["struct Params {\n", *(f"  {field};\n" for field in fields), "};\n"])
-    texts = (params if part == "Params" else _file(part) if part.endswith(".cuh") else part for part in parts)
+    texts = (
+        params if part == "Params" else _file(part) if part.endswith(".cuh") else part
+        for part in parts
+    )
     return "\n".join([_file("scalar.cuh"), "\n".join(lines) + "\n", _file("memory.cuh"), *texts])

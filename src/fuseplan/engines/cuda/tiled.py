@@ -40,7 +40,9 @@ class Tiled(Engine):
     def vector(self, operand: Operand) -> Vector: ...
 
     @abstractmethod
-    def finish(self, launch: Launch, problem: Contraction, tile: Tile) -> tuple[tuple[str, ...], int]:
+    def finish(
+        self, launch: Launch, problem: Contraction, tile: Tile
+    ) -> tuple[tuple[str, ...], int]:
         """Add the kernel's own constants. Returns its files and its dynamic shared memory."""
 
     def tile_notes(self, dtype: DType) -> frozenset[str]:
@@ -70,7 +72,9 @@ class Tiled(Engine):
                 latency = ceil_div(turns, tile.resident) * 400
                 cycles = span // tile.depth * max(turns * step, latency)
                 cycles += turns * tile.rows * tile.columns * finishing
-                seconds = costs.LAUNCH + max(cycles / costs.CLOCK, floor) + 0.1 * cycles / costs.CLOCK
+                seconds = (
+                    costs.LAUNCH + max(cycles / costs.CLOCK, floor) + 0.1 * cycles / costs.CLOCK
+                )
                 seconds += epilogue.join_time(problem, pieces, target)
                 knobs = {"rows": tile.rows, "columns": tile.columns, "pieces": pieces}
                 found.append(Config(knobs, seconds, notes, epilogue.partial_bytes(problem, pieces)))
@@ -133,18 +137,25 @@ def _add_operand(launch: Launch, name: str, operand: Operand, guards: tuple[Guar
         words += [step for steps in (walk.strides, *walk.shifts) for step in steps]
     words += [*(guard.start for guard in guards), 0, *(guard.size for guard in guards), 0]
     axes = ", ".join(str(len(walk.sizes)) for walk in walks)
-    launch.field(f"Gathered<{STORED_TYPES[operand.access.dtype]}, {axes}, {len(guards)}> {name}", words)
+    launch.field(
+        f"Gathered<{STORED_TYPES[operand.access.dtype]}, {axes}, {len(guards)}> {name}", words
+    )
 
     sizes = tuple(size for walk in walks for size in walk.sizes)
     launch.covers(*reach(sizes, tuple(step for walk in walks for step in walk.strides)))
     for number, guard in enumerate(guards):
         shifts = operand.lines.shifts[number] + operand.depth.shifts[number]
-        launch.covers(guard.start, guard.size, *reach(operand.lines.sizes + operand.depth.sizes, shifts))
+        launch.covers(
+            guard.start, guard.size, *reach(operand.lines.sizes + operand.depth.sizes, shifts)
+        )
     launch.covers(operand.lines.length)
 
 
 def _best_vector(operand: Operand, limit: int, line_limit: int) -> Vector:
-    along_depth, along_lines = operand.run(operand.depth, limit), operand.run(operand.lines, line_limit)
+    along_depth, along_lines = (
+        operand.run(operand.depth, limit),
+        operand.run(operand.lines, line_limit),
+    )
     if along_depth != along_lines:
         return Vector(along_depth > along_lines, max(along_depth, along_lines))
     # No vectors either way: neighbouring threads should still read neighbouring elements.
@@ -175,7 +186,9 @@ class Simt(Tiled):
         limit = min(4, 16 // operand.access.dtype.size)
         return _best_vector(operand, limit, limit)
 
-    def finish(self, launch: Launch, problem: Contraction, tile: Tile) -> tuple[tuple[str, ...], int]:
+    def finish(
+        self, launch: Launch, problem: Contraction, tile: Tile
+    ) -> tuple[tuple[str, ...], int]:
         return ("simt.cuh",), 0
 
 
@@ -215,7 +228,9 @@ class Mma(Tiled):
         # No instruction transposes bytes on their way from shared memory.
         return _best_vector(operand, 16 // size, 1 if size == 1 else 16 // size)
 
-    def finish(self, launch: Launch, problem: Contraction, tile: Tile) -> tuple[tuple[str, ...], int]:
+    def finish(
+        self, launch: Launch, problem: Contraction, tile: Tile
+    ) -> tuple[tuple[str, ...], int]:
         warp_columns = 16 if tile[:2] == (32, 32) else 32
         warps_down = tile.threads // 32 // (tile.columns // warp_columns)
         launch.constants.update(STAGES=self.STAGES, WARPS_DOWN=warps_down)

@@ -76,7 +76,9 @@ class Wgmma(Engine):
         finishing = epilogue.instructions(problem.body.program)
         found = []
         for tile in TILES:
-            is_wasteful = tile.columns >= 2 * max(problem.columns, 64) or tile.rows >= 2 * max(form.rows, 128)
+            is_wasteful = tile.columns >= 2 * max(problem.columns, 64) or tile.rows >= 2 * max(
+                form.rows, 128
+            )
             if is_wasteful or (tile.columns < 64 and not form.b_by_line):
                 continue
             count = _tile_count(problem, form, tile)
@@ -84,7 +86,9 @@ class Wgmma(Engine):
                 pieces = _whole_pieces(form, wanted)
                 if pieces == 1 and wanted > 1:
                     continue
-                cycles = _cycles(tile, count * pieces, ceil_div(form.steps, pieces), finishing, target)
+                cycles = _cycles(
+                    tile, count * pieces, ceil_div(form.steps, pieces), finishing, target
+                )
                 busy = cycles / costs.CLOCK
                 seconds = costs.LAUNCH + max(busy, floor) + 0.1 * min(busy, floor)
                 seconds += epilogue.join_time(problem, pieces, target)
@@ -111,7 +115,9 @@ def _form(problem: Contraction) -> Form | str:
 
     # A filter gradient shows as a convolution whose "filter" is far larger than its result.
     if problem.taps > math.prod(window.count for window in windows) and problem.taps > 9:
-        turned = tuple(Window(w.size, w.taps, w.count, w.dilation, w.stride, w.before) for w in windows)
+        turned = tuple(
+            Window(w.size, w.taps, w.count, w.dilation, w.stride, w.before) for w in windows
+        )
         if _fits_im2col(turned) and problem.a.strides[-1] != 1:
             copies = {}
             a, a_shape = problem.operand("a")
@@ -120,7 +126,15 @@ def _form(problem: Contraction) -> Form | str:
             if not is_mappable(*problem.operand("b"), run=0) or not _positions_step(problem):
                 copies["b"] = _position_major(b, problem)
             rows = problem.rows // problem.images * ceil_div(problem.images, 64) * 64
-            return Form(Kind.FILTER_GRADIENT, turned, rows, ceil_div(problem.depth, 64), False, False, copies)
+            return Form(
+                Kind.FILTER_GRADIENT,
+                turned,
+                rows,
+                ceil_div(problem.depth, 64),
+                False,
+                False,
+                copies,
+            )
 
     if not _fits_im2col(windows):
         return "the window, stride or padding is beyond what the TMA's im2col mode can address"
@@ -139,7 +153,9 @@ def _matrix_form(problem: Contraction) -> Form | str:
         access, shape = problem.operand(name)
         run = next((run for run in (-1, -2) if is_mappable(access, shape, run, rank)), None)
         if run is None:
-            run = -2 if access.strides[-2] == 1 and shape[-2] >= 8 else -1  # a copy that does not transpose
+            run = (
+                -2 if access.strides[-2] == 1 and shape[-2] >= 8 else -1
+            )  # a copy that does not transpose
             copies[name] = mappable_strides(access, shape, run, rank)
         by_line[name] = run == -1
     steps = ceil_div(problem.channels, 64)
@@ -201,7 +217,9 @@ def _cycles(tile: Tile, tiles: int, steps: int, finishing: float, target: Target
     return turns * (main + ending)
 
 
-def _matrix_map(access: Access, axes: list[tuple[int, int]], lines: int, by_line: bool) -> TensorMap:
+def _matrix_map(
+    access: Access, axes: list[tuple[int, int]], lines: int, by_line: bool
+) -> TensorMap:
     """`axes` are the lines, the depth, and up to two slower ones."""
     line, depth, *outer = axes
     outer += [(1, 0)] * (2 - len(outer))
@@ -246,11 +264,15 @@ def _step(problem: Contraction, body: Body, knobs: Mapping[str, int], target: Ta
 
     is_gradient = form.kind is Kind.FILTER_GRADIENT
     channels = problem.images if is_gradient else problem.channels
-    row_tiles, column_tiles = ceil_div(form.rows, tile.rows), ceil_div(problem.columns, tile.columns)
+    row_tiles, column_tiles = (
+        ceil_div(form.rows, tile.rows),
+        ceil_div(problem.columns, tile.columns),
+    )
     tiles = _tile_count(problem, form, tile) * pieces
     rank = len(problem.batch)
     a_batched, b_batched = (
-        [int(bool(step)) for step in (0, 0, *x.strides[:rank])[:-3:-1]] for x in (problem.a, problem.b)
+        [int(bool(step)) for step in (0, 0, *x.strides[:rank])[:-3:-1]]
+        for x in (problem.a, problem.b)
     )
     launch.numbers(
         tiles=tiles,
@@ -275,7 +297,9 @@ def _step(problem: Contraction, body: Body, knobs: Mapping[str, int], target: Ta
         taps=[window.taps for window in form.windows],
     )
     spatial = range(1, len(form.windows) + 1)
-    epilogue.add_epilogue(launch, problem, body, (*spatial, 0) if is_gradient else (0, *spatial), pieces)
+    epilogue.add_epilogue(
+        launch, problem, body, (*spatial, 0) if is_gradient else (0, *spatial), pieces
+    )
     epilogue.add_fragments(launch, problem, tile.columns, tile.columns)
     parts = (
         "hopper.cuh",

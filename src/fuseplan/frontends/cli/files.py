@@ -45,7 +45,9 @@ def _safetensors() -> Any:
     try:
         import safetensors.numpy
     except ImportError:
-        raise UsageError("that format needs a library: pip install safetensors. Or use .npz.") from None
+        raise UsageError(
+            "that format needs a library: pip install safetensors. Or use .npz."
+        ) from None
     _ = BFLOAT16.numpy  # registers the type with NumPy
     return safetensors
 
@@ -56,7 +58,9 @@ def read_arrays(name: str) -> dict[str, np.ndarray[Any, Any]]:
         try:
             return dict(_safetensors().numpy.load_file(name))
         except (_safetensors().SafetensorError, KeyError, TypeError) as error:
-            raise UsageError(f"{name} is not a safetensors file that can be read: {error}") from None
+            raise UsageError(
+                f"{name} is not a safetensors file that can be read: {error}"
+            ) from None
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as archive:
             arrays = dict(archive)
@@ -83,12 +87,16 @@ def stored_problem(name: str, graph: fp.Graph, inputs: str | None) -> Problem:
     if inputs is None:
         return problem
     arrays = read_arrays(inputs)
-    binder.check_names(arrays, [key for key in (*graph.inputs, *graph.scalars) if key not in graph.constants])
+    binder.check_names(
+        arrays, [key for key in (*graph.inputs, *graph.scalars) if key not in graph.constants]
+    )
     for key, array in arrays.items():
         if key in graph.scalars:
             problem.given[key] = array.item() if array.size == 1 else array
             continue
         port = graph.inputs[key]
-        binder.check_contents(binder.Parameter(key, port.shape, (), port.dtype, 1), adapters.read(key, array)[1])
+        binder.check_contents(
+            binder.Parameter(key, port.shape, (), port.dtype, 1), adapters.read(key, array)[1]
+        )
         problem.given[key] = array
     return problem

@@ -10,7 +10,20 @@ from fuseplan.dtypes import DType, find_dtype
 from fuseplan.errors import Error, suggest
 from fuseplan.graph.graph import CHANNELS_LAST_NAMES, ROW_MAJOR_NAMES
 
-REDUCTIONS = ("sum", "mean", "prod", "max", "min", "var", "std", "norm", "any", "all", "argmax", "argmin")
+REDUCTIONS = (
+    "sum",
+    "mean",
+    "prod",
+    "max",
+    "min",
+    "var",
+    "std",
+    "norm",
+    "any",
+    "all",
+    "argmax",
+    "argmin",
+)
 GRAPHS = {
     "conv": {
         0: "ConvFwd",
@@ -46,7 +59,9 @@ class Parser(argparse.ArgumentParser):
 def dims(text: str) -> tuple[int, ...]:
     entries = re.split(r"\s*[,x×]\s*|\s+", text.strip().strip("()[]").strip().rstrip(",").lower())
     if not all(re.fullmatch(r"-?[0-9]{1,18}", entry) for entry in entries):
-        raise argparse.ArgumentTypeError(f"expected whole numbers such as 8,64,128,128; got {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"expected whole numbers such as 8,64,128,128; got {text!r}"
+        )
     return tuple(map(int, entries))
 
 
@@ -60,7 +75,9 @@ def _dtype(text: str) -> DType:
     found = find_dtype({"0": "float32", "1": "float16"}.get(text.strip(), text))
     if found is None:
         known = ", ".join(DType)
-        raise argparse.ArgumentTypeError(f"expected 0 (float32), 1 (float16) or one of {known}; got {text!r}")
+        raise argparse.ArgumentTypeError(
+            f"expected 0 (float32), 1 (float16) or one of {known}; got {text!r}"
+        )
     return found
 
 
@@ -82,9 +99,14 @@ def _graph(command: str) -> Callable[[str], str]:
         word = re.sub(r"[-_ ]", "", text.lower()).removesuffix("graph")
         for index, name in graphs.items():
             plain = name.lower()
-            if text.strip() == str(index) or word in (plain, plain.removesuffix("exact").removesuffix("fwd")):
+            if text.strip() == str(index) or word in (
+                plain,
+                plain.removesuffix("exact").removesuffix("fwd"),
+            ):
                 return name
-        raise argparse.ArgumentTypeError(f"{command} has no graph {text!r}; it has {_listed(command)}")
+        raise argparse.ArgumentTypeError(
+            f"{command} has no graph {text!r}; it has {_listed(command)}"
+        )
 
     return choose
 
@@ -101,10 +123,31 @@ def _problem(commands: Any, name: str, summary: str, dtype: str = "float16") -> 
     parser: Parser = commands.add_parser(name, help=summary, description=summary)
     if name in GRAPHS:
         first = next(iter(GRAPHS[name].values()))
-        parser.flag("graph_index", "--graph", type=_graph(name), default=first, metavar="GRAPH", help=_listed(name))
-    parser.flag("data_type", "--dtype", type=_dtype, default=dtype, metavar="TYPE", help=f"0 float32, 1 float16, or a type's name (default: {dtype})")
+        parser.flag(
+            "graph_index",
+            "--graph",
+            type=_graph(name),
+            default=first,
+            metavar="GRAPH",
+            help=_listed(name),
+        )
+    parser.flag(
+        "data_type",
+        "--dtype",
+        type=_dtype,
+        default=dtype,
+        metavar="TYPE",
+        help=f"0 float32, 1 float16, or a type's name (default: {dtype})",
+    )
     layout = "nhwc" if name in GRAPHS else "nchw"
-    parser.flag("data_format", "--layout", type=_layout, default=layout, metavar="LAYOUT", help=f"0 nchw, 1 nhwc (default: {layout})")
+    parser.flag(
+        "data_format",
+        "--layout",
+        type=_layout,
+        default=layout,
+        metavar="LAYOUT",
+        help=f"0 nchw, 1 nhwc (default: {layout})",
+    )
     _dims(parser, "output", None, "checked against the inferred dims")
     _running(parser)
     return parser
@@ -117,10 +160,18 @@ def _dims(parser: Parser, name: str, default: str | None, meaning: str) -> None:
 
 def _planning(parser: Parser) -> None:
     parser.flag("device", default="auto", help="auto (default), cpu, cuda or cuda:N")
-    parser.flag("engine_index", type=_count, metavar="N", help="a ranked candidate, from 0 (the default)")
-    parser.flag("list_engines", action="store_true", help="show the candidates, and why other engines are left out")
+    parser.flag(
+        "engine_index", type=_count, metavar="N", help="a ranked candidate, from 0 (the default)"
+    )
+    parser.flag(
+        "list_engines",
+        action="store_true",
+        help="show the candidates, and why other engines are left out",
+    )
     for name in ("allow", "require", "exclude"):
-        parser.flag(name, type=_names, metavar="NOTES", help=f"notes to {name}, such as tf32 or tensor_core")
+        parser.flag(
+            name, type=_names, metavar="NOTES", help=f"notes to {name}, such as tf32 or tensor_core"
+        )
     parser.flag("engines", type=_names, metavar="NAMES", help="use only these engines")
     parser.flag("exclude_engines", type=_names, metavar="NAMES", help="never use these")
     parser.flag("max_workspace", type=_count, metavar="BYTES")
@@ -133,7 +184,9 @@ def _running(parser: Parser) -> None:
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
-    root = Parser(prog="fuseplan", description="Run a graph as fused kernels, check it and time it.")
+    root = Parser(
+        prog="fuseplan", description="Run a graph as fused kernels, check it and time it."
+    )
     root.add_argument("--version", action="version", version=f"fuseplan {fuseplan.__version__}")
     commands = root.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
@@ -150,7 +203,15 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     _dims(matmul, "b", "1,16,32", "batch...,K,N")
     _dims(matmul, "bias", None, "default: 1,1,N")
     for name in ("transpose_a", "transpose_b"):
-        matmul.flag(name, type=_count, choices=(0, 1), nargs="?", const=1, default=0, help="1 swaps the last two strides")
+        matmul.flag(
+            name,
+            type=_count,
+            choices=(0, 1),
+            nargs="?",
+            const=1,
+            default=0,
+            help="1 swaps the last two strides",
+        )
 
     pool = _problem(commands, "pool", "average or max pooling, forward or backward")
     _dims(pool, "input", "8,64,128,128", "N,C and 1 to 3 spatial sizes")
@@ -171,5 +232,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     options, extra = root.parse_known_args(arguments)
     if extra:
         known = list(commands.choices[options.command]._option_string_actions)
-        raise UsageError(f"{options.command} does not take {extra[0]!r}. {suggest(extra[0], known)}")
+        raise UsageError(
+            f"{options.command} does not take {extra[0]!r}. {suggest(extra[0], known)}"
+        )
     return options

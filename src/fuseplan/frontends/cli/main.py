@@ -44,7 +44,9 @@ def _run(options: Namespace) -> int:
         print(problem.graph.explain(options.device, **_filters(options)))
         return 0
     if device is None:
-        raise UsageError(f"--device {options.device} is a target to plan for. To run, use cuda or cpu.")
+        raise UsageError(
+            f"--device {options.device} is a target to plan for. To run, use cuda or cpu."
+        )
 
     facts, outputs = report.measure(problem, _plan(problem.graph, options), device)
     if getattr(options, "outputs", None):
@@ -65,5 +67,7 @@ def _plan(graph: fp.Graph, options: Namespace) -> fp.Plan:
     index = options.engine_index or 0
     if index >= len(found):
         listed = ", ".join(f"{candidate.rank} {candidate.name}" for candidate in found)
-        raise UsageError(f"-engine_index {index} is past the last of {len(found)} candidates: {listed}")
+        raise UsageError(
+            f"-engine_index {index} is past the last of {len(found)} candidates: {listed}"
+        )
     return found[index].build()

@@ -54,10 +54,15 @@ class Drafter:
         self.options, self.layout = options, options.data_format
         self.problem = Problem(f"{name}Graph", fp.Graph())
 
-    def input(self, name: str, shape: Shape, maker: Callable[[Any], Any] | None = None, **options: Any) -> Any:
+    def input(
+        self, name: str, shape: Shape, maker: Callable[[Any], Any] | None = None, **options: Any
+    ) -> Any:
         if maker:
             self.problem.makers[name] = maker
-        options = {"dtype": self.options.data_type, "layout": None if "strides" in options else self.layout} | options
+        options = {
+            "dtype": self.options.data_type,
+            "layout": None if "strides" in options else self.layout,
+        } | options
         return self.problem.graph.input(name, shape, **options)
 
     def weights(self, name: str, shape: Shape, terms: int, **options: Any) -> Any:
@@ -68,12 +73,16 @@ class Drafter:
         shape = self.options.bias or tuple(n if a == axis else 1 for a, n in enumerate(y.shape))
         pairs = zip(shape[::-1], y.shape[::-1], strict=False)
         if len(shape) > y.ndim or any(size not in (1, full) for size, full in pairs):
-            raise UsageError(f"-bias {shape} does not broadcast to the output {y.shape}. Each size must match or be 1.")
+            raise UsageError(
+                f"-bias {shape} does not broadcast to the output {y.shape}. Each size must match or be 1."
+            )
         return self.input(name, shape, maker)
 
     def finish(self, name: str, result: Any, *also_accepted: Shape) -> Problem:
         if self.options.output not in (None, result.shape, *also_accepted):
-            raise UsageError(f"-output is {self.options.output}, but the other flags give {result.shape}.")
+            raise UsageError(
+                f"-output is {self.options.output}, but the other flags give {result.shape}."
+            )
         self.problem.graph.output(name, result, layout=self.layout)
         return self.problem
 
@@ -83,18 +92,25 @@ def conv(options: Namespace) -> Problem:
     draft = Drafter(options, name)
     geometry = {key: getattr(options, key) for key in ("stride", "padding", "dilation", "groups")}
     trial = fp.Graph()
-    shape = fp.conv(trial.input("-input", options.input), trial.input("-filter", options.filter), **geometry).shape
+    shape = fp.conv(
+        trial.input("-input", options.input), trial.input("-filter", options.filter), **geometry
+    ).shape
     terms = math.prod(options.filter[1:])
     draft.problem.operations = 2 * math.prod(shape) * terms
 
     if name == "ConvBwdFilter":
-        x, dy = draft.input("x", options.input), draft.weights("dy", shape, shape[0] * math.prod(shape[2:]))
+        x, dy = (
+            draft.input("x", options.input),
+            draft.weights("dy", shape, shape[0] * math.prod(shape[2:])),
+        )
         return draft.finish("dw", fp.conv_wgrad(x, dy, options.filter, **geometry), shape)
     if name == "ConvBwdData":
         dy, w = draft.input("dy", shape), draft.weights("w", options.filter, terms)
         return draft.finish("dx", fp.conv_dgrad(dy, w, options.input, **geometry), shape)
 
-    y = fp.conv(draft.input("x", options.input), draft.weights("w", options.filter, terms), **geometry)
+    y = fp.conv(
+        draft.input("x", options.input), draft.weights("w", options.filter, terms), **geometry
+    )
     if name == "ConvAddBiasRelu":
         y = y + draft.input("z", shape)
     if name == "ConvBn":
@@ -119,9 +135,13 @@ def matmul(options: Namespace) -> Problem:
         return dense_strides(shape, [*batch, columns, rows] if transposed else None)
 
     a = draft.input("a", options.a, strides=strides(options.a, options.transpose_a))
-    y = a @ draft.weights("b", options.b, options.b[-2], strides=strides(options.b, options.transpose_b))
+    y = a @ draft.weights(
+        "b", options.b, options.b[-2], strides=strides(options.b, options.transpose_b)
+    )
     draft.problem.operations = 2 * math.prod(y.shape) * options.a[-1]
-    return draft.finish("y", ACTIVATIONS[options.graph_index](y + draft.bias("bias", y, y.ndim - 1)))
+    return draft.finish(
+        "y", ACTIVATIONS[options.graph_index](y + draft.bias("bias", y, y.ndim - 1))
+    )
 
 
 def pool(options: Namespace) -> Problem:
@@ -129,7 +149,9 @@ def pool(options: Namespace) -> Problem:
     draft = Drafter(options, name)
     geometry = {key: getattr(options, key) for key in ("window", "stride", "padding")}
     if name == "AvgPoolFwd":
-        return draft.finish("y", fp.avg_pool(draft.input("x", options.input), count_padding=False, **geometry))
+        return draft.finish(
+            "y", fp.avg_pool(draft.input("x", options.input), count_padding=False, **geometry)
+        )
     if name == "MaxPoolFwd":
         return draft.finish("y", fp.max_pool(draft.input("x", options.input), **geometry))
 
@@ -139,7 +161,9 @@ def pool(options: Namespace) -> Problem:
     shape = forward.outputs["indices"].shape
     dy = draft.input("dy", shape)
     if name == "AvgPoolBwd":
-        return draft.finish("dx", fp.avg_pool_backward(dy, options.input, count_padding=False, **geometry), shape)
+        return draft.finish(
+            "dx", fp.avg_pool_backward(dy, options.input, count_padding=False, **geometry), shape
+        )
 
     def real_indices(_: Any) -> Any:
         return fp.reference(forward, {"x": random_values(x.shape, x.dtype, seed=9)})["indices"]

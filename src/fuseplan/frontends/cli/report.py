@@ -18,10 +18,14 @@ from fuseplan.runtime.devices import Device
 TIMING_SECONDS = 0.2
 
 
-def measure(problem: Problem, plan: fp.Plan, device: Device) -> tuple[dict[str, Any], dict[str, Any]]:
+def measure(
+    problem: Problem, plan: fp.Plan, device: Device
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """The facts to report, and the outputs."""
     graph, inputs = problem.graph, problem.values()
-    blank = {name: trials.poisoned(p.shape, p.strides, p.dtype) for name, p in graph.outputs.items()}
+    blank = {
+        name: trials.poisoned(p.shape, p.strides, p.dtype) for name, p in graph.outputs.items()
+    }
     arrays = trials.on_device(inputs | blank, device)
     run = plan.bind(arrays)
     run()
@@ -32,7 +36,9 @@ def measure(problem: Problem, plan: fp.Plan, device: Device) -> tuple[dict[str, 
         trials.compare(outputs[name], expected[name], _tolerance(port, plan))
         for name, port in graph.outputs.items()
     ]
-    error = max((d.largest for d in differences), key=lambda gap: math.inf if math.isnan(gap) else gap)
+    error = max(
+        (d.largest for d in differences), key=lambda gap: math.inf if math.isnan(gap) else gap
+    )
 
     watch, times, deadline = trials.Stopwatch(device), [], time.monotonic() + TIMING_SECONDS
     while len(times) < 3 or (len(times) < 200 and time.monotonic() < deadline):
@@ -80,8 +86,12 @@ def show(facts: Mapping[str, Any]) -> None:
 
     table = Table("tensor", "dims", "strides", "type", box=None, padding=(0, 2, 0, 0))
     for name, tensor in (facts["inputs"] | facts["outputs"]).items():
-        table.add_row(name, *(",".join(map(str, tensor[key])) for key in ("dims", "strides")), tensor["dtype"])
-    knobs = " + ".join(" ".join(f"{k}={v}" for k, v in each.items()) for each in facts["knobs"] if each)
+        table.add_row(
+            name, *(",".join(map(str, tensor[key])) for key in ("dims", "strides")), tensor["dtype"]
+        )
+    knobs = " + ".join(
+        " ".join(f"{k}={v}" for k, v in each.items()) for each in facts["knobs"] if each
+    )
     rates = [f"{facts['gflops']:,.1f} GFLOP/s"] if facts["gflops"] else []
     rates.append(f"{facts['gbytes_per_second']:,.1f} GB/s")
     error = "not finite" if facts["max_error"] is None else f"{facts['max_error']:.2e} at most"
@@ -91,5 +101,7 @@ def show(facts: Mapping[str, Any]) -> None:
     console.print(table)
     console.print(f"engine   {facts['engine']} {knobs}".rstrip())
     console.print(f"kernels  {facts['kernels']}, with {facts['workspace_size']} bytes of workspace")
-    console.print(f"error    {error} against the reference: {'verified' if facts['verified'] else 'WRONG'}")
+    console.print(
+        f"error    {error} against the reference: {'verified' if facts['verified'] else 'WRONG'}"
+    )
     console.print(f"time     {facts['time_ms']:.4g} ms, {', '.join(rates)}")

@@ -224,7 +224,9 @@ def group_norm_backward(
     normed = (grouped - _along(mean, "mean", grouped, (0, 1))) * rstd
     g = reshape(_scaled(dy, scale, (1,)), grouped.shape)
     dx = reshape(_through_statistics(g, normed, rstd, axes), x.shape)
-    return retype(dx, dtype), *_parameter_gradients(dy, reshape(normed, x.shape), scale, (1,), dtype)
+    return retype(dx, dtype), *_parameter_gradients(
+        dy, reshape(normed, x.shape), scale, (1,), dtype
+    )
 
 
 @public("y", "mean", "var")

@@ -71,7 +71,9 @@ def to_numpy(name: str, array: object) -> np.ndarray[Any, Any]:
     copy: np.ndarray[Any, Any]
     copy, first = NUMPY.empty(form.shape, form.strides, form.dtype, CPU)
     if copy.size:
-        driver.download(form.device.ordinal, first + form.low, address + form.low, form.high - form.low)
+        driver.download(
+            form.device.ordinal, first + form.low, address + form.low, form.high - form.low
+        )
     return copy
 
 

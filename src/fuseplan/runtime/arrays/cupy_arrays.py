@@ -17,9 +17,13 @@ class CuPy(Framework):
     def read(self, array: Any) -> tuple[int, Form]:
         data = array.data
         device = Device("cuda", data.device_id)
-        return data.ptr, make_form(self, array.shape, array.strides, array.dtype, device, True, None, True)
+        return data.ptr, make_form(
+            self, array.shape, array.strides, array.dtype, device, True, None, True
+        )
 
-    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+    def empty(
+        self, shape: Shape, strides: Strides, dtype: DType, device: Device
+    ) -> tuple[Any, int]:
         low, high = (offset * dtype.size for offset in reach(shape, strides))
         lead = -low + low % 256
         with cupy.cuda.Device(device.ordinal):

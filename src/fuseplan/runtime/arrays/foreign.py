@@ -113,7 +113,9 @@ class Foreign(Framework):
         form = make_form(self, shape, tuple(strides), dtype, device, not read_only, stream, True)
         return address, form
 
-    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+    def empty(
+        self, shape: Shape, strides: Strides, dtype: DType, device: Device
+    ) -> tuple[Any, int]:
         if device == CPU:
             return NUMPY.empty(shape, strides, dtype, device)
         array = DeviceArray(shape, strides, dtype, device)

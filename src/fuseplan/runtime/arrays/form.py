@@ -44,7 +44,9 @@ def make_form(
         raise BindError(f"its dtype is {dtype}. Convert it to one of: {', '.join(DType)}.")
     shape = tuple(shape)
     if in_bytes:
-        if any(stride % known.size for size, stride in zip(shape, strides, strict=True) if size > 1):
+        if any(
+            stride % known.size for size, stride in zip(shape, strides, strict=True) if size > 1
+        ):
             raise BindError(f"its byte strides {strides} split {known} elements. Pass a copy.")
         strides = tuple(stride // known.size for stride in strides)
     low, high = (offset * known.size for offset in reach(shape, strides))
@@ -62,7 +64,9 @@ class Framework(ABC):
         """The address of the first element, and the form."""
 
     @abstractmethod
-    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+    def empty(
+        self, shape: Shape, strides: Strides, dtype: DType, device: Device
+    ) -> tuple[Any, int]:
         """A new array for the current stream, and its address."""
 
     def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:

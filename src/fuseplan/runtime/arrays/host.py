@@ -31,7 +31,9 @@ class NumPy(Framework):
         form = make_form(self, array.shape, array.strides, array.dtype, CPU, writable, None, True)
         return address_of(array), form
 
-    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+    def empty(
+        self, shape: Shape, strides: Strides, dtype: DType, device: Device
+    ) -> tuple[Any, int]:
         low, high = reach(shape, strides)
         memory = np.empty((high - low) * dtype.size + CACHE_LINE, np.uint8)
         base = address_of(memory)

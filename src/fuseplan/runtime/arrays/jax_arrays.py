@@ -25,7 +25,11 @@ class Result:
         if not is_dense(shape, strides):
             raise BindError(f"JAX holds only compact arrays, not strides {strides} of {shape}.")
         stored = [shape[axis] for axis in self._order]
-        gpus = [gpu for gpu in jax.local_devices(backend="cuda") if gpu.local_hardware_id == device.ordinal]
+        gpus = [
+            gpu
+            for gpu in jax.local_devices(backend="cuda")
+            if gpu.local_hardware_id == device.ordinal
+        ]
         self.memory = jnp.zeros(stored, dtype.numpy, device=gpus[0])
 
     def __dlpack_device__(self) -> Any:
@@ -56,7 +60,9 @@ class Jax(Foreign):
             raise BindError("it is a JAX tracer. Call fuseplan outside jit, grad and vmap.")
         return super().read(array)
 
-    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+    def empty(
+        self, shape: Shape, strides: Strides, dtype: DType, device: Device
+    ) -> tuple[Any, int]:
         if dtype.bits == 64 and not jax.config.jax_enable_x64:
             raise BindError(
                 f"a result is {dtype}, which JAX would silently narrow. Cast it to 32 bits, or"
@@ -75,7 +81,9 @@ class Jax(Foreign):
         with state_lock:
             while self._in_use and self._in_use[0][0].is_reached():
                 self._in_use.popleft()
-            self._in_use.append((driver.Event(device.ordinal).record(LEGACY_STREAM), (used, results)))
+            self._in_use.append(
+                (driver.Event(device.ordinal).record(LEGACY_STREAM), (used, results))
+            )
         return [result.imported() for result in results]
 
 

@@ -38,7 +38,9 @@ class PyTorch(Framework):
         except RuntimeError as error:
             raise BindError(f"it has no plain memory ({error}). Pass a dense tensor.") from error
 
-    def empty(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> tuple[Any, int]:
+    def empty(
+        self, shape: Shape, strides: Strides, dtype: DType, device: Device
+    ) -> tuple[Any, int]:
         try:
             array = torch.empty_strided(
                 shape, strides, dtype=_TYPES[dtype], device=_torch_device(device)
@@ -54,7 +56,9 @@ class PyTorch(Framework):
             return self.empty((size,), (1,), UINT8, device)
         # The allocator reuses freed memory in the order of the stream that it was taken on.
         where = _torch_device(device)
-        named = torch.cuda.ExternalStream(stream, where) if stream else torch.cuda.default_stream(where)
+        named = (
+            torch.cuda.ExternalStream(stream, where) if stream else torch.cuda.default_stream(where)
+        )
         with torch.cuda.stream(named):
             return self.empty((size,), (1,), UINT8, device)
 

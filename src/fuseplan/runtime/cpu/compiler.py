@@ -38,7 +38,9 @@ def host(threads: int) -> Target:
 
 
 def identity(target: Target) -> str:
-    return f"LLVM {llvm.llvm_version_info} {PIPELINE} {target.triple} {target.arch} {target.features}"
+    return (
+        f"LLVM {llvm.llvm_version_info} {PIPELINE} {target.triple} {target.arch} {target.features}"
+    )
 
 
 @functools.cache

@@ -56,7 +56,9 @@ def source(triple: str) -> str:
     nothing = "void @llvm.donothing()"
     family = triple.split("-")[0].replace("arm64", "aarch64")
     declared, called = RELAX.get(family, (nothing, nothing))
-    relax = f"declare {declared}\ndefine internal void @relax() {{\n  call {called}\n  ret void\n}}\n"
+    relax = (
+        f"declare {declared}\ndefine internal void @relax() {{\n  call {called}\n  ret void\n}}\n"
+    )
     return (Path(__file__).parent / "pool.ll").read_text() + relax
 
 

@@ -7,7 +7,9 @@ from fuseplan import settings
 from fuseplan.errors import DeviceError
 from fuseplan.runtime.steps import Target
 
-REMEDY = "Install fuseplan's CUDA extra. In its checkout, run: pip install '.[cu13]' (or '.[cu12]')."
+REMEDY = (
+    "Install fuseplan's CUDA extra. In its checkout, run: pip install '.[cu13]' (or '.[cu12]')."
+)
 
 
 @functools.cache
