@@ -189,12 +189,15 @@ def test_fork_after_running_and_while_compiling(first):
 import os, threading, numpy as np, fuseplan as fp
 ones = np.ones((256, 256), "float32")
 assert (fp.matmul(ones, ones) == 256).all()
-compiling = threading.Thread(target=lambda: [fp.fuse(lambda x: x * (os.getpid() + i))(ones) for i in range(20)])
+def compile_many():
+    for i in range(20):
+        fp.fuse(lambda x: x * (os.getpid() + i))(ones)
+compiling = threading.Thread(target=compile_many)
 compiling.start()
 for i in range(5):
     if (child := os.fork()) == 0:
-        right = (fp.matmul(ones, ones) == 256).all() and (fp.fuse(lambda x: x + i)(ones) == 1 + i).all()
-        os._exit(0 if right else 1)
+        product = fp.fuse(lambda x: x @ x + i)(ones)
+        os._exit(0 if (product == 256 + i).all() else 1)
     assert os.waitpid(child, 0)[1] == 0
 compiling.join()
 print("done")
@@ -223,12 +226,13 @@ def test_bits_do_not_depend_on_the_thread_count():
     script = """
 import hashlib, numpy as np, fuseplan as fp
 x = np.random.default_rng(0).standard_normal((700, 1500), "float32")
-results = [fp.matmul(x, x.T), fp.sum(x), fp.sum(x, axis=0), fp.softmax(x, axis=0), fp.sum(x.reshape(-1, 100), axis=0)]
+results = [fp.matmul(x, x.T), fp.sum(x), fp.sum(x, axis=0), fp.softmax(x, axis=0)]
+results.append(fp.sum(x.reshape(-1, 100), axis=0))
 print(hashlib.sha256(b"".join(y.tobytes() for y in results)).hexdigest())
 """
     assert len({python(script, FUSEPLAN_NUM_THREADS=threads) for threads in ("1", "2", "7")}) == 1
 
 
 def test_importing_loads_no_framework_compiler_or_driver():
-    script = "import sys, fuseplan; print({'torch', 'jax', 'cupy', 'cuda', 'llvmlite', 'rich'} & set(sys.modules))"
-    assert python(script) == "set()"
+    loaded = python("import sys, fuseplan; print(*sys.modules)").split()
+    assert not {"torch", "jax", "cupy", "cuda", "llvmlite", "rich"} & set(loaded)

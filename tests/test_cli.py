@@ -9,8 +9,14 @@ import fuseplan as fp
 from fuseplan.frontends.cli.flags import GRAPHS
 from fuseplan.frontends.cli.main import main
 
-CONV = "conv -input 8,64,128,128 -filter 32,64,3,3 -bias 1,32,1,1 -data_type 1 -data_format 1 -graph_index 4 -engine_index 2"
-MATMUL = "matmul -a 1,8,16 -b 1,16,32 -bias 1,1,32 -data_type 1 -data_format 1 -engine_index 4 -graph_index 102"
+CONV = (
+    "conv -input 8,64,128,128 -filter 32,64,3,3 -bias 1,32,1,1"
+    " -data_type 1 -data_format 1 -graph_index 4 -engine_index 2"
+)
+MATMUL = (
+    "matmul -a 1,8,16 -b 1,16,32 -bias 1,1,32"
+    " -data_type 1 -data_format 1 -engine_index 4 -graph_index 102"
+)
 SIZES = {
     "conv": "-input 2,16,20,21 -filter 24,16,3,3",
     "matmul": "-a 2,70,40 -b 2,40,24",
@@ -51,14 +57,16 @@ def test_every_graph_is_one_verified_kernel(
 ):
     monkeypatch.setattr("fuseplan.frontends.cli.report.TIMING_SECONDS", 0)
     found = facts(
-        f"{command} {SIZES[command]} -graph_index {index} -data_type {data_type} -data_format {data_format} --device {device}"
+        f"{command} {SIZES[command]} -graph_index {index}"
+        f" -data_type {data_type} -data_format {data_format} --device {device}"
     )
     assert (found["graph_name"], found["kernels"]) == (GRAPHS[command][index] + "Graph", 1)
 
 
 def test_readable_flags(facts):
     found = facts(
-        "conv --input 1x8x9x9 --filter '4, 8, 3, 3' --graph conv-bias-elu --dtype BF16 --layout NCHW --stride 2,1 --output 1,4,5,9"
+        "conv --input 1x8x9x9 --filter '4, 8, 3, 3' --graph conv-bias-elu"
+        " --dtype BF16 --layout NCHW --stride 2,1 --output 1,4,5,9"
     )
     assert (found["output_strides"], found["outputs"]["y"]["dtype"]) == (
         [180, 45, 9, 1],
@@ -98,9 +106,8 @@ def test_run_reads_and_writes_files(device, facts, tmp_path, suffix, dtype):
     (tmp_path / "g.json").write_text(graph.to_json(), encoding="utf-16")
     write_arrays(f"{tmp_path}/in{suffix}", {"x0": x.T, "x1": np.array(2.0)})
     facts(f"run {tmp_path}/g.json --device {device}")
-    facts(
-        f"run {tmp_path}/g.json --inputs {tmp_path}/in{suffix} --outputs {tmp_path}/out{suffix} --device {device}"
-    )
+    files = f"--inputs {tmp_path}/in{suffix} --outputs {tmp_path}/out{suffix}"
+    facts(f"run {tmp_path}/g.json {files} --device {device}")
     y = read_arrays(f"{tmp_path}/out{suffix}")["y0"]
     assert y.dtype == x.dtype and (y.astype(float) == np.maximum(x.T.astype(float) - 2, 0)).all()
 

@@ -91,13 +91,18 @@ def test_float64_accuracy(device, name):
     check(device, getattr(fp, name), (x,), expected, ulps=4)
 
 
+def tanh_gelu(x, approximate):
+    """PyTorch's own adds 1 to a tanh, which cancels on the left even in float64."""
+    return x * F.logsigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)).exp()
+
+
 ACTIVATIONS = {
     "relu": (F.relu, {}),
     "relu6": (F.relu6, {}),
     "leaky_relu": (F.leaky_relu, {}),
     "elu": (F.elu, {}),
     "gelu": (F.gelu, {}),
-    "gelu tanh": (F.gelu, {"approximate": "tanh"}),
+    "gelu tanh": (tanh_gelu, {"approximate": "tanh"}),
     "silu": (F.silu, {}),
     "tanh": (torch.tanh, {}),
     "sigmoid": (torch.sigmoid, {}),

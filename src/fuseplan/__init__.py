@@ -1,17 +1,16 @@
 """fuseplan runs graphs of deep-learning primitives as few, fused kernels, on GPU and CPU."""
 
 from fuseplan import settings as _settings
-from fuseplan.errors import (
-    BindError,
-    DeviceError,
-    Error,
-    GraphError,
-    PlanFileError,
-    UnsupportedError,
-)
-from fuseplan.frontends.fuse import fuse
-from fuseplan.frontends.graph import Graph, reference
-from fuseplan.graph.calls import Tensor
+from fuseplan.errors import BindError as BindError
+from fuseplan.errors import DeviceError as DeviceError
+from fuseplan.errors import Error as Error
+from fuseplan.errors import GraphError as GraphError
+from fuseplan.errors import PlanFileError as PlanFileError
+from fuseplan.errors import UnsupportedError as UnsupportedError
+from fuseplan.frontends.fuse import fuse as fuse
+from fuseplan.frontends.graph import Graph as Graph
+from fuseplan.frontends.graph import reference as reference
+from fuseplan.graph.calls import Tensor as Tensor
 from fuseplan.graph.ops.activations import *
 from fuseplan.graph.ops.arithmetic import *
 from fuseplan.graph.ops.contractions import *
@@ -22,8 +21,8 @@ from fuseplan.graph.ops.pooling import *
 from fuseplan.graph.ops.reductions import *
 from fuseplan.graph.ops.sources import *
 from fuseplan.graph.ops.views import *
-from fuseplan.planning.plan import Plan
-from fuseplan.runtime.stats import stats
+from fuseplan.planning.plan import Plan as Plan
+from fuseplan.runtime.stats import stats as stats
 
 __version__ = "0.1.0"
 

@@ -51,7 +51,8 @@ class DType(StrEnum):
         if self is BFLOAT16:
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            extension: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return extension
         return np.dtype(self.value)
 
 

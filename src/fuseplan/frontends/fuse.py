@@ -48,7 +48,7 @@ class Arguments:
         self.key = tuple([self.add(arg) for arg in args]), self.add(kwargs) if kwargs else None
 
     def add(self, value: Any) -> Hashable:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in PLAIN_TYPES:
             return kind, value
         if adapters.framework_of(value) is not None:
@@ -89,7 +89,7 @@ def _fixed_key(value: Any) -> Hashable:
 
 
 class Fused:
-    """A function that runs as fused kernels. It is traced again for each new shape, type or layout."""
+    """A function that runs as fused kernels. It is traced for each new shape, type or layout."""
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
         Filters.parse(options)
@@ -162,7 +162,8 @@ class Fused:
             )
             if form.device != device:
                 raise BindError(
-                    f"{port.name!r} is on {form.device}, but the first array is on {device}. Move one."
+                    f"{port.name!r} is on {form.device}, but the first array is on {device}."
+                    " Move one."
                 )
             binder.check_form(expected, form, device)
         return Traced(graph.build(device, **self._options), container)

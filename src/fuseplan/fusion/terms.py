@@ -82,7 +82,7 @@ class Terms:
 def body_of(stores: list[tuple[Term, Access]]) -> Body:
     """Number the terms, and part the program from the memory that it works on."""
     numbers: dict[Term, int] = {}
-    instructions = []
+    instructions: list[Instruction] = []
     listed: dict[str, list[Any]] = {"load": [], "scalar": []}
     for term in walk(term for term, _ in stores):
         value = term.value

@@ -74,16 +74,12 @@ def _in_place(graph: Graph, groups: list[Group], tasks: list[Task]) -> frozenset
     last_reader = {buffer: task for task in tasks for buffer in task.reads}
     writers = Counter(access.buffer for group in groups for _, access in group.stores)
     inputs, outputs = len(graph.inputs), len(graph.inputs) + len(graph.outputs)
-    pairs = set()
+    pairs: set[tuple[int, int]] = set()
     for group, task in zip(groups, tasks, strict=True):
         targets = [to for _, to in group.stores if to.buffer < outputs and writers[to.buffer] == 1]
         for buffer, (load, *others) in task.reads.items():
-            if (
-                buffer < inputs
-                and last_reader[buffer] is task
-                and not others
-                and load not in group.operands
-            ):
+            is_last_use = buffer < inputs and last_reader[buffer] is task
+            if is_last_use and not others and load not in group.operands:
                 place = (load.offset, load.strides)
                 pairs.update(
                     (buffer, to.buffer) for to in targets if (to.offset, to.strides) == place

@@ -79,7 +79,8 @@ def dtype(named: object) -> DType:
 
 def broadcast(shapes: Sequence[Shape], what: str = "shapes") -> Shape:
     """The shape that these broadcast to, as in NumPy."""
-    result = list(max(shapes, key=len))
+    longest = max(shapes, key=len)
+    result = list(longest)
     for other in shapes:
         for position, size in enumerate(other, len(result) - len(other)):
             if result[position] == 1:

@@ -153,17 +153,8 @@ def _cycle(waiting: Mapping[str, set[str]]) -> str:
 
 
 def _references(operands: Any) -> Iterator[str]:
-    listed = (
-        operands.values()
-        if isinstance(operands, Mapping)
-        else operands
-        if _is_list(operands)
-        else [operands]
-    )
-    for operand in listed:
-        yield from (
-            item for item in (operand if _is_list(operand) else [operand]) if isinstance(item, str)
-        )
+    for operand in operands.values() if isinstance(operands, Mapping) else _as_list(operands):
+        yield from (item for item in _as_list(operand) if isinstance(item, str))
 
 
 def _op(entry: Mapping[str, Any]) -> PublicOp:
@@ -189,9 +180,8 @@ def _call(entry: Mapping[str, Any], wires: Wires) -> tuple[Tensor, ...]:
     arguments |= {key: _index(v) if key == "index" else _plain(v) for key, v in attrs.items()}
     for name, parameter in op.signature.parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
-            raise GraphError(
-                f"{op.name} needs {name!r} among its {'inputs' if name in op.operands else 'attrs'}."
-            )
+            place = "inputs" if name in op.operands else "attrs"
+            raise GraphError(f"{op.name} needs {name!r} among its {place}.")
 
     returned = op.function(**arguments)
     first, *rest = returned if isinstance(returned, tuple) else (returned,)
@@ -207,7 +197,7 @@ def _by_name(op: PublicOp, given: Any) -> dict[str, Any]:
     if isinstance(given, Mapping):
         _check_keys(given, ports, "its inputs")
         return {name: given[name] for name in ports if name in given}
-    listed = list(given) if _is_list(given) else [given]
+    listed = _as_list(given)
     if ports == ["tensors"] and not any(map(_is_list, listed)):
         listed = [listed]
     if len(listed) > len(ports):
@@ -290,6 +280,10 @@ def _input(graph: Graph, name: str, spec: Any) -> Tensor:
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if _is_list(value) else [value]
 
 
 def _check_keys(given: Mapping[Any, Any], known: Sequence[str], where: str) -> None:

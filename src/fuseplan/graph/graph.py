@@ -189,8 +189,8 @@ def _strides(where: str, shape: Shape, layout: Any, strides: Any, default: Order
     raise GraphError(f"{where}: unknown layout {layout!r}. {suggest(word, known)}")
 
 
-def _alignment(where: str, alignment: Any, dtype: DType) -> int:
-    alignment = checks.integer(alignment, f"{where}: alignment", least=1)
+def _alignment(where: str, given: Any, dtype: DType) -> int:
+    alignment = checks.integer(given, f"{where}: alignment", least=1)
     if alignment & (alignment - 1) or alignment < dtype.size:
         raise GraphError(
             f"{where}: alignment {alignment} must be a power of two, and at least the"

@@ -1,1 +1,1 @@
-"""Planning: asks the engines for configs, filters and ranks them, and turns a choice into a plan."""
+"""Planning: asks the engines for configs, filters and ranks them, and makes a plan of a choice."""

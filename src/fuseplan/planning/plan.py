@@ -118,7 +118,8 @@ class Plan:
             found, device = devices.resolve("cuda")
             if found.arch != self._target.arch or device is None:
                 raise DeviceError(
-                    f"the plan was built for {self._target.arch}, but {device} is {found.arch}. Build for 'cuda'."
+                    f"the plan was built for {self._target.arch}, but {device} is {found.arch}."
+                    " Build for 'cuda'."
                 )
             self._loaded = self._load(device)
         return self._loaded

@@ -53,7 +53,7 @@ def compare(result: Array, expected: Array, tolerance: float) -> Difference:
         wrong = result != expected
         gap = np.abs(result[wrong].astype(float) - expected[wrong].astype(float))
         return Difference(float(gap.max(initial=0)), not gap.size)
-    wide = np.float64 if max(result.itemsize, expected.itemsize) > 4 else np.float32
+    wide: Any = np.float64 if max(result.itemsize, expected.itemsize) > 4 else np.float32
     with np.errstate(all="ignore"):
         got, wanted = result.astype(wide), expected.astype(wide)
         overflowed = np.isinf(got) & (got == expected.astype(result.dtype).astype(wide))

@@ -14,7 +14,7 @@ from fuseplan.runtime.arrays.form import Form
 from fuseplan.runtime.arrays.host import view_of
 from fuseplan.runtime.devices import Device
 
-OVERLAP_EFFORT = 100_000  # steps that NumPy may spend on proving interleaved arrays disjoint
+OVERLAP_EFFORT: Any = 100_000  # steps that NumPy may spend on proving interleaved arrays disjoint
 
 _pack_float, _unpack_word = struct.Struct("d").pack, struct.Struct("Q").unpack
 

@@ -1,24 +1,38 @@
 """Locks that a forked child finds free, and the bounded cache built on them."""
 
+import contextlib
 import os
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
-# Held around brief updates of shared state, and around each use of LLVM, which has one lock of
-# its own. Forking waits for both, so that no child inherits work half done.
+# Held around each use of LLVM, and around brief updates of shared state.
 llvm_lock = threading.RLock()
 state_lock = threading.RLock()
 
+# Forking waits for these, in this order, so that no child inherits work half done.
+fork_waits_for: list[Any] = [llvm_lock, state_lock]
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.held = contextlib.ExitStack()
+    for lock in fork_waits_for:  # it may grow meanwhile
+        _forking.held.enter_context(lock)
+
+
+def _after_fork() -> None:
+    _forking.held.close()
+
+
 if hasattr(os, "register_at_fork"):
-    for _lock in (state_lock, llvm_lock):  # taken in reverse order
-        os.register_at_fork(
-            before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-        )
+    os.register_at_fork(
+        before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
+    )
 
 
 class Recent(Generic[K, V]):

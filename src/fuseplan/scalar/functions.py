@@ -72,7 +72,7 @@ def exp(x: Expr, times: Expr | None = None, tail: Expr | None = None) -> Expr:
 
 def expm1(x: Expr) -> Expr:
     if x.is_rough:
-        return where(abs(x) < 0.02, x * fma(x, 0.5, 1), _rough_exp2(x * LOG2_E) - 1)
+        return where(abs(x) < 0.02, x * fma(x, 0.5, 1), exp(x) - 1)
     exponent, rest = _reduce(clamp(x, -40, FORMATS[x.dtype].exp_range[1]))
     half = _power_of_two(exponent - 1)
     return where(exponent.equals(0), copysign(rest, x), fma(half, rest, half - 0.5) * 2)

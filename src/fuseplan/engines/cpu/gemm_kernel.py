@@ -304,7 +304,7 @@ class Block:
     def _finish(
         self, sums: list[list[Variable]], row: Value, column: Value, is_first: Value, is_last: Value
     ) -> None:
-        """Add the earlier blocks of depth; then leave the sums for the next, or run the epilogue."""
+        """Add the earlier blocks of depth; then keep the sums for the next, or end them."""
         f, flat = self.f, [total for line in sums for total in line]
         partial = f.at(
             self.scratch["partial"],

@@ -25,7 +25,7 @@ def _reflected(op: str) -> Callable[[Value, Integer], Value]:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A named value or a constant. The operators are for integers, and spread a scalar over lanes."""
+    """A named value or a constant. The operators are for integers; a scalar spreads over lanes."""
 
     function: Function
     type: str
@@ -188,18 +188,14 @@ class Function:
 
     def masked_load(self, type: str, pointer: Value, mask: Value) -> Value:
         """From one pointer or a vector of them. Lanes that are masked off read as zero."""
-        name = f"llvm.masked.{'gather' if pointer.lanes else 'load'}.{mangled(type)}.{mangled(pointer.type)}"
-        return self.call(
-            type,
-            name,
-            pointer,
-            self.constant(1, "i32"),
-            mask,
-            self.constant("zeroinitializer", type),
-        )
+        verb = "gather" if pointer.lanes else "load"
+        name = f"llvm.masked.{verb}.{mangled(type)}.{mangled(pointer.type)}"
+        zeros = self.constant("zeroinitializer", type)
+        return self.call(type, name, pointer, self.constant(1, "i32"), mask, zeros)
 
     def masked_store(self, value: Value, pointer: Value, mask: Value) -> None:
-        name = f"llvm.masked.{'scatter' if pointer.lanes else 'store'}.{mangled(value.type)}.{mangled(pointer.type)}"
+        verb = "scatter" if pointer.lanes else "store"
+        name = f"llvm.masked.{verb}.{mangled(value.type)}.{mangled(pointer.type)}"
         self.call("void", name, value, pointer, self.constant(1, "i32"), mask)
 
     # Control flow

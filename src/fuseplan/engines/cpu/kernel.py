@@ -141,7 +141,7 @@ class Kernel:
     def runs(
         self, begin: Value, end: Value, sizes: Sequence[Value], longest: int | None = None
     ) -> Iterator[tuple[list[Value], Value]]:
-        """Loop over flat indices in runs along the last axis: their first coordinates and length."""
+        """Loop over flat indices in runs along the last axis: their start and length."""
         f, position = self.f, Variable(begin)
         with f.repeat_while(lambda: position.get() < end):
             coordinates = self.unflatten(position.get(), sizes)
@@ -159,7 +159,7 @@ class Kernel:
 
     def read(self, operand: Operand, offset: Value, axis: int, count: Value | None = None) -> Value:
         """A vector along an axis, in its compute type. Lanes that do not exist are not touched."""
-        f, step = self.f, operand.strides[axis]
+        step = operand.strides[axis]
         if operand.spec.is_position:
             return operand.start + offset + self.lane_numbers * step
         return self.read_from(operand.pointer(offset), operand.spec.dtype, step, count)

@@ -34,7 +34,7 @@ class Tile(NamedTuple):
         return stages, fixed + stages * pair
 
     def counts(self, problem: Contraction, target: Target) -> tuple[int, int, int, int]:
-        """Tiles down, across and along the filters; and the blocks that share one set of filters."""
+        """Tiles down, across and along the filters; and the blocks that share a set of filters."""
         down, across = (
             ceil_div(w.count, 8 * n) for w, n in zip(problem.windows, self[:2], strict=True)
         )

@@ -47,7 +47,7 @@ def mode_of(access: Access, axis: int, width: int) -> Mode:
 
 
 def widest_vector(body: Body, axis: int) -> int:
-    """The elements in 16 bytes of the widest floats that move along an axis, or else of any type."""
+    """The elements in 16 bytes of the widest floats that move along an axis, or of any type."""
     moving = [a.dtype for a in body.accesses if a.strides[axis] and a.buffer != POSITION]
     floats = [dtype for dtype in moving if dtype.is_float]
     return min(8, 16 // max((dtype.size for dtype in floats or moving), default=4))

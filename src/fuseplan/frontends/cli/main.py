@@ -1,4 +1,4 @@
-"""The entry point. Exit status: 0, or 1 for a wrong result or a failed device, or 2 for bad input."""
+"""The entry point. Exit status 1 means a wrong result or a failed device, and 2 bad input."""
 
 import json
 import sys

@@ -74,7 +74,8 @@ class Drafter:
         pairs = zip(shape[::-1], y.shape[::-1], strict=False)
         if len(shape) > y.ndim or any(size not in (1, full) for size, full in pairs):
             raise UsageError(
-                f"-bias {shape} does not broadcast to the output {y.shape}. Each size must match or be 1."
+                f"-bias {shape} does not broadcast to the output {y.shape}."
+                " Each size must match or be 1."
             )
         return self.input(name, shape, maker)
 

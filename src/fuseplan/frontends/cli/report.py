@@ -40,7 +40,8 @@ def measure(
         (d.largest for d in differences), key=lambda gap: math.inf if math.isnan(gap) else gap
     )
 
-    watch, times, deadline = trials.Stopwatch(device), [], time.monotonic() + TIMING_SECONDS
+    watch, deadline = trials.Stopwatch(device), time.monotonic() + TIMING_SECONDS
+    times: list[float] = []
     while len(times) < 3 or (len(times) < 200 and time.monotonic() < deadline):
         times.append(watch.seconds(run))
     seconds = max(statistics.median(times), 1e-9)

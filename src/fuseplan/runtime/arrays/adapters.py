@@ -65,16 +65,13 @@ def to_numpy(name: str, array: object) -> np.ndarray[Any, Any]:
     """Any array in NumPy. A host array is viewed, and a GPU array is copied."""
     address, form = read(name, array)
     if form.device == CPU:
-        return view_of(address, form, owner=array).view(form.dtype.numpy)
+        return np.asarray(view_of(address, form, owner=array).view(form.dtype.numpy))
     from fuseplan.runtime.cuda import driver
 
-    copy: np.ndarray[Any, Any]
     copy, first = NUMPY.empty(form.shape, form.strides, form.dtype, CPU)
-    if copy.size:
-        driver.download(
-            form.device.ordinal, first + form.low, address + form.low, form.high - form.low
-        )
-    return copy
+    if size := form.high - form.low:
+        driver.download(form.device.ordinal, first + form.low, address + form.low, size)
+    return np.asarray(copy)
 
 
 def from_numpy(array: np.ndarray[Any, Any], device: Device) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from fuseplan.errors import DeviceError
-from fuseplan.runtime.locks import llvm_lock
+from fuseplan.runtime.locks import fork_waits_for, llvm_lock
 from fuseplan.runtime.steps import Target
 
 PIPELINE = "sroa, instcombine, simplifycfg, loop-rotate"  # part of each binary's cache key
@@ -25,6 +25,9 @@ LIBRARY_SYMBOLS = (
 )
 
 _library_numbers = itertools.count()
+
+# llvmlite's own lock is also taken wherever one of its objects is collected.
+fork_waits_for.append(llvm.ffi.lib._lock)
 
 
 def host(threads: int) -> Target:
