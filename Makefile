@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# The CUDA extra that fits the NVIDIA driver; empty if there is none. CUDA 13 needs driver 580.
+DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
+CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cu13 || echo cu12))
+# The tests compile the CUDA kernels even with no GPU, wherever NVRTC exists.
+TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname -s)),cu13))
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/fuseplan conv -input 8,64,128,128 -filter 32,64,3,3 -bias 1,32,1,1 \
+		-data_type 1 -data_format 1 -graph_index 4 -engine_index 2
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 12
+
+lint: .venv/installed-for-tests
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.$(CUDA:%=[%])'
+	touch $@
+
+.venv/installed-for-tests: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$(TEST_CUDA:%=%,)test]'
+	touch $@
