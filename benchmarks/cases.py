@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ ACTIVATIONS = {
 
 @dataclass
 class Case:
-    shapes: dict[str, tuple[int, ...]]  # 4-D arrays are channels-last
+    shapes: dict[str, tuple[int, ...]]
     ours: Callable[..., Any]
     eager: Callable[..., Any]
     dtype: torch.dtype
@@ -33,59 +33,61 @@ class Case:
     derived: dict[str, Callable[[str], torch.Tensor]] = field(default_factory=dict)
     cudnn: dict[str, Any] | None = None  # what the cuDNN peer needs to build the same graph
     allow: tuple[str, ...] = ()
+    channels_last: bool = True  # of the arrays with 4 or 5 axes
 
     def inputs(self, device: str) -> dict[str, torch.Tensor]:
         found = {}
         for name, shape in self.shapes.items():
             values = (torch.randn(shape, device=device) * self.scales.get(name, 1)).to(self.dtype)
-            found[name] = (
-                values.contiguous(memory_format=torch.channels_last) if len(shape) == 4 else values
-            )
+            if self.channels_last and len(shape) > 3:
+                values = values.movedim(1, -1).contiguous().movedim(-1, 1)
+            found[name] = values
         return found | {name: make(device) for name, make in self.derived.items()}
 
 
-def conv(n, c, size, k, taps, activation, stride=1, groups=1, residual=False, dtype=torch.float16):
-    geometry = {"stride": stride, "padding": taps // 2, "groups": groups}
-    out = (size + 2 * (taps // 2) - taps) // stride + 1
-    shapes = {"x": (n, c, size, size), "w": (k, c // groups, taps, taps)}
+def conv(n, c, size, k, taps, activation, stride=1, groups=1, residual=False, rank=2, **options):
+    geometry = {"stride": stride, "padding": taps // 2 if taps % 2 else 0, "groups": groups}
+    out = (size + 2 * geometry["padding"] - taps) // stride + 1
+    shapes = {"x": (n, c, *[size] * rank), "w": (k, c // groups, *[taps] * rank)}
     shapes |= {"b": (k,)} if activation else {}
-    shapes |= {"z": (n, k, out, out)} if residual else {}
+    shapes |= {"z": (n, k, *[out] * rank)} if residual else {}
     fused, plain = ACTIVATIONS[activation]
 
     def ours(x, w, b=None, z=None):
         y = fp.conv(x, w, **geometry)
         y = y if z is None else y + z
-        return fused(y if b is None else y + b.reshape(-1, 1, 1))
+        return fused(y if b is None else y + b.reshape(-1, *[1] * rank))
 
     def eager(x, w, b=None, z=None):
-        y = F.conv2d(x, w, b, **geometry)
+        y = getattr(F, f"conv{rank}d")(x, w, b, **geometry)
         return plain(y if z is None else y.add_(z))
 
     depth = math.prod(shapes["w"][1:])
-    operations = 2 * n * k * out * out * depth
-    return Case(
-        shapes,
-        ours,
-        eager,
-        dtype,
-        operations,
-        {"w": depth**-0.5},
-        cudnn=geometry | {"activation": activation},
-    )
+    case = Case(shapes, ours, eager, torch.float16, 2 * n * k * out**rank * depth)
+    case = replace(case, scales={"w": depth**-0.5}, **options)
+    return with_cudnn(case, geometry | {"activation": activation}) if rank == 2 else case
 
 
-def matmul(m, k, n, activation, dtype=torch.float16, allow=()):
+def matmul(m, k, n, activation, row_major=False, **options):
+    """With an activation there is a bias. The weights are [N, K] unless `row_major`."""
     fused, plain = ACTIVATIONS[activation]
-    return Case(
-        {"x": (m, k), "w": (n, k), "b": (n,)},
-        lambda x, w, b: fused(x @ w.T + b),
-        lambda x, w, b: plain(F.linear(x, w, b)),
-        dtype,
-        2 * m * n * k,
-        {"w": k**-0.5},
-        cudnn={"activation": activation} if dtype is torch.float16 else None,
-        allow=allow,
-    )
+    shapes = {"x": (m, k), "w": (k, n) if row_major else (n, k)}
+    shapes |= {"b": (n,)} if activation else {}
+
+    def ours(x, w, b=None):
+        y = x @ (w if row_major else w.T)
+        return fused(y if b is None else y + b)
+
+    def eager(x, w, b=None):
+        return plain(F.linear(x, w.T if row_major else w, b))
+
+    case = Case(shapes, ours, eager, torch.float16, 2 * m * n * k, {"w": k**-0.5})
+    case = replace(case, **options)
+    return case if row_major or not activation else with_cudnn(case, {"activation": activation})
+
+
+def with_cudnn(case, options):
+    return replace(case, cudnn=options) if case.dtype is torch.float16 else case
 
 
 def conv_gradient(n, c, size, k, of):
@@ -211,9 +213,9 @@ GPU = {
     "seed-wgrad": conv_gradient(8, 64, 128, 32, "filter"),
     "r50-28-dgrad": conv_gradient(64, 128, 28, 128, "data"),
     "r50-28-wgrad": conv_gradient(64, 128, 28, 128, "filter"),
-    "float32-tanh": matmul(2048, 2048, 2048, "tanh", torch.float32),
-    "tf32-tanh": matmul(2048, 2048, 2048, "tanh", torch.float32, allow=("tf32",)),
-    "float64-tanh": matmul(2048, 2048, 2048, "tanh", torch.float64),
+    "float32-tanh": matmul(2048, 2048, 2048, "tanh", dtype=torch.float32),
+    "tf32-tanh": matmul(2048, 2048, 2048, "tanh", dtype=torch.float32, allow=("tf32",)),
+    "float64-tanh": matmul(2048, 2048, 2048, "tanh", dtype=torch.float64),
     **SUMS,
     "max-pool": pool("max", 64, torch.float16),
     "max-pool-backward": pool_gradient("max"),
@@ -227,8 +229,8 @@ CPU = {
     "seed-conv-elu": conv(8, 64, 128, 32, 3, "elu", dtype=torch.float32),
     "r50-3x3-28": conv(8, 128, 28, 128, 3, "relu", dtype=torch.float32),
     "r50-1x1-56": conv(8, 256, 56, 64, 1, "relu", dtype=torch.float32),
-    "bert-gelu": matmul(512, 768, 3072, "gelu", torch.float32),
-    "seed-matmul-gelu": matmul(8, 16, 32, "gelu", torch.float32),
+    "bert-gelu": matmul(512, 768, 3072, "gelu", dtype=torch.float32),
+    "seed-matmul-gelu": matmul(8, 16, 32, "gelu", dtype=torch.float32),
     **SUMS,
     "max-pool": pool("max", 8, torch.float32),
     "avg-pool": pool("avg", 8, torch.float32),

@@ -27,7 +27,7 @@ def graph_of(case, inputs):
 
 
 def expected_of(case, inputs):
-    wide = torch.float32 if case.dtype is torch.float16 else torch.float64
+    wide = torch.float32 if case.dtype.itemsize == 2 else torch.float64
     return case.eager(
         **{name: x.to(wide) if x.is_floating_point() else x for name, x in inputs.items()}
     )

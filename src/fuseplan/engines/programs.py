@@ -125,6 +125,19 @@ def _sweeps(
     return Sweeps(tuple(found), outer(count), once)
 
 
+def summed_factors(program: Program, sweep: Sweep) -> tuple[int, ...]:
+    """The two factors, if all that a sweep folds is a sum of float products. Each such step can
+    be one fused multiply-add."""
+    steps = program.instructions
+    if len(sweep.folds) != 1 or steps[sweep.folds[0]].value != "sum":
+        return ()
+    (index,) = steps[sweep.folds[0]].args
+    term = steps[index]
+    is_product = term.op == "multiply" and term.dtype.is_float and index in sweep.inner
+    is_uniform = all(steps[arg].dtype.compute is term.dtype.compute for arg in term.args)
+    return term.args if is_product and is_uniform else ()
+
+
 def can_split(plan: Sweeps) -> bool:
     """Whether a row can be reduced in pieces: there is one sweep, and something comes of it."""
     return len(plan.sweeps) == 1 and bool(plan.sweeps[0].folds) and bool(plan.stores)

@@ -31,9 +31,7 @@ def contractions(node: Node, a: Access, b: Access, body: Body) -> list[Problem]:
 
     if node.op is WGRAD:
         # The batch is summed over, and dy is the filter: stride and dilation trade places.
-        turned = tuple(
-            Window(w.size, w.taps, w.count, w.dilation, w.stride, w.before) for w in windows
-        )
+        turned = tuple(window.turned() for window in windows)
         a, b = arranged(a, left, 1, 0, split=1), arranged(b, right, 1, 0, split=1)
         body = body.remap(lambda access: arranged(access, node.shape, 1, 0, split=0))
         sizes = (left[1] // groups, right[1] // groups, left[0])

@@ -29,6 +29,10 @@ class Window(NamedTuple):
     def is_padded(self) -> bool:
         return self.before > 0 or self.after > 0
 
+    def turned(self) -> "Window":
+        """With positions and taps exchanged, as the filter's gradient sees it."""
+        return Window(self.size, self.taps, self.count, self.dilation, self.stride, self.before)
+
     def inside(self, tap: int) -> tuple[slice, slice]:
         """The positions at which this tap meets an element, and those elements."""
         shift = tap * self.dilation - self.before

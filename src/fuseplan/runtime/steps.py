@@ -38,9 +38,10 @@ class Scalar(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """The recipe of a Hopper tensor map of 16-bit elements. Axes run from the innermost."""
+    """The recipe of a Hopper tensor map. Axes run from the innermost."""
 
     address: Address
+    width: int  # bytes of an element; the TMA rounds those of 4 to TF32
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # bytes, of all axes but the first
     box: tuple[int, ...]  # a tile's sizes; for im2col, its channels and pixels

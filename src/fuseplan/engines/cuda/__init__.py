@@ -3,8 +3,9 @@
 from fuseplan.engines.cuda.halo import Halo
 from fuseplan.engines.cuda.map import Map
 from fuseplan.engines.cuda.reduce import Reduce
+from fuseplan.engines.cuda.stem import Stem
 from fuseplan.engines.cuda.tiled import Mma, Simt
 from fuseplan.engines.cuda.wgmma import Wgmma
 from fuseplan.engines.cuda.window import Window
 
-ENGINES = (Wgmma(), Halo(), Mma(), Simt(), Map(), Reduce(), Window())
+ENGINES = (Wgmma(), Halo(), Stem(), Mma(), Simt(), Map(), Reduce(), Window())

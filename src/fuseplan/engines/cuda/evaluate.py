@@ -1,7 +1,8 @@
 """Generates `evaluate`, the fused program that every kernel calls.
 
 A kernel hands it a *site*: the COUNT elements that one thread has in hand, which knows how to
-`load` and `store` an operand there. A site that folds also offers `sweep` and `keep`.
+`load` and `store` an operand there. A site that folds also offers `sweep` and `keep`. A sweep
+visits *spots* of INNER elements, which know the `owner` of each among the site's.
 """
 
 import functools
@@ -28,8 +29,11 @@ def _function(signature: str, lines: Sequence[str]) -> str:
 class Loop:
     """Instructions computed for each of `count` elements. Other values come from `known`."""
 
-    def __init__(self, program: Program, count: str, known: dict[int, Expr]) -> None:
+    def __init__(
+        self, program: Program, count: str, known: dict[int, Expr], owner: str = ""
+    ) -> None:
         self.program, self.count, self.values = program, count, dict(known)
+        self.first_lines = [f"[[maybe_unused]] const int owner = {owner};"] if owner else []
         self.before: list[str] = []
         self.code = Statements()
         self.after: list[str] = []
@@ -71,7 +75,8 @@ class Loop:
             return self.before
         pragma = "UNROLL" if len(self.code.lines) <= LONGEST_UNROLLED else "ROLLED"
         head = f"{pragma} for (int i = 0; i < {self.count}; ++i) {{"
-        return [*self.before, head, *_indented(self.code.lines), "}", *self.after]
+        body = _indented(self.first_lines + self.code.lines)
+        return [*self.before, head, *body, "}", *self.after]
 
 
 @functools.lru_cache(256)
@@ -80,14 +85,29 @@ def pointwise(program: Program) -> str:
     loop = Loop(program, "Site::COUNT", {})
     loop.compute(range(len(program.instructions)))
     loop.store(range(len(program.results)))
-    loads = [step.value for step in program.instructions if step.op == "load"]
     return _function(
         "template <class Site, class Sum = float>\n"
         "DEV void evaluate(const Params& p, const Site& site, const Sum* sums = nullptr)",
         loop.lines(),
+    )
+
+
+@functools.lru_cache(256)
+def epilogue(program: Program) -> str:
+    """The same for fragment.cuh, which starts on the inputs early, through `fetch_inputs`."""
+    loop = Loop(program, "Site::COUNT", {})
+    loop.compute(range(len(program.instructions)), load="site.load(p.in{0}, fetched.in{0})")
+    loop.store(range(len(program.results)))
+    names = [f"in{step.value}" for step in program.instructions if step.op == "load"]
+    fields = [f"decltype(fetch(p.{name})) {name};" for name in names]
+    calls = ", ".join(f"fetch(p.{name})" for name in names)
+    return _function(
+        "template <class Fetch> DEV auto fetch_inputs(const Params& p, Fetch fetch)",
+        ["struct Fetched {", *_indented(fields), "};", f"return Fetched{{{calls}}};"],
     ) + _function(
-        "\ntemplate <class Visit> DEV void each_input(const Params& p, Visit visit)",
-        [f"visit(p.in{number});" for number in loads],
+        "\ntemplate <class Site, class Sum, class Fetched>\n"
+        "DEV void evaluate(const Params& p, const Site& site, const Sum* sums, Fetched& fetched)",
+        loop.lines(),
     )
 
 
@@ -100,9 +120,9 @@ def folding(program: Program, plan: Sweeps) -> str:
     )
     lines = [f"const auto kept{number} = site.keep(p.in{number});" for number in inner_loads]
     known: dict[int, Expr] = {}
-    element = "[i % Site::COUNT]"
+    element = "[owner]"
     for number, sweep in enumerate(plan.sweeps):
-        outer = Loop(program, "Site::COUNT", known)
+        outer = Loop(program, "Site::COUNT", known, owner="i")
         outer.compute(sweep.before)
         for index in sweep.before:
             known[index] = outer.values[index]
@@ -122,7 +142,7 @@ def folding(program: Program, plan: Sweeps) -> str:
             )
             known[index] = casts.wrap(field, steps[index].dtype)
 
-    last = Loop(program, "Site::COUNT", known)
+    last = Loop(program, "Site::COUNT", known, owner="i")
     last.compute(plan.after)
     last.store(plan.stores)
     states = [_state(program, f"State{number}", s.folds) for number, s in enumerate(plan.sweeps)]
@@ -135,12 +155,16 @@ def _field(index: int, part: int) -> str:
 
 
 def _sweep_body(program: Program, sweep: Sweep, known: dict[int, Expr]) -> list[str]:
-    loop = Loop(program, "Site::INNER", known)
+    loop = Loop(program, "Site::INNER", known, owner="spot.owner(i)")
     loop.compute(sweep.inner, load="spot.load(p.in{0}, kept{0})")
-    if sweep.folds:
+    if factors := programs.summed_factors(program, sweep):
+        a, b = (loop.code.value(loop.values[factor]) for factor in factors)
+        total = f"states[owner].{_field(sweep.folds[0], 0)}"
+        loop.code.lines.append(f"{total} = fma({a}, {b}, {total});")
+    elif sweep.folds:
         args = [arg for index in sweep.folds for arg in program.instructions[index].args]
         names = [loop.code.value(loop.values[arg]) for arg in args]
-        loop.code.lines.append(f"states[i % Site::COUNT].merge({{{', '.join(names)}}});")
+        loop.code.lines.append(f"states[owner].merge({{{', '.join(names)}}});")
     loop.store(sweep.stores, site="spot")
     return loop.lines()
 

@@ -10,7 +10,7 @@ from fuseplan.fusion.problems import Contraction, Problem
 from fuseplan.layout import ceil_div, next_power_of_two, round_up
 from fuseplan.runtime.steps import Step, Target
 
-SQUARES = ((2, 2), (1, 2), (2, 1), (1, 1))  # of 8 x 8 pixels, down and across a tile
+SQUARES = ((1, 2), (2, 1), (1, 1))  # of 8 x 8 pixels, down and across a tile
 MOST_STAGES = 4  # of each consumer
 MOST_TAPS = 49
 
@@ -54,6 +54,8 @@ class Halo(Engine):
         if reason := hopper.objection(problem, target):
             return reason
         assert isinstance(problem, Contraction)
+        if not problem.a.dtype.is_half:
+            return f"it takes float16 and bfloat16, not {problem.a.dtype}"
         if len(problem.windows) != 2 or any(window.stride > 1 for window in problem.windows):
             return "it takes 2-D convolution with stride 1 only"
         if not 1 < problem.taps <= MOST_TAPS:
@@ -118,7 +120,7 @@ class Halo(Engine):
             "hopper.cuh",
             hopper.multiply(problem.a.dtype, tile.columns),
             "Params",
-            evaluate.pointwise(problem.body.program),
+            evaluate.epilogue(problem.body.program),
             "fragment.cuh",
             "halo.cuh",
         )

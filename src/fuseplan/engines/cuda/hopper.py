@@ -20,8 +20,6 @@ def objection(problem: Problem, target: Target) -> str | None:
         return "it takes contractions only"
     if target.arch != "sm_90":
         return f"it needs sm_90, and the target is {target.arch}"
-    if not problem.a.dtype.is_half:
-        return f"it takes float16 and bfloat16, not {problem.a.dtype}"
     if problem.windows and problem.batch:
         return "it takes no grouped convolution"
     if (
@@ -35,14 +33,12 @@ def objection(problem: Problem, target: Target) -> str | None:
 def is_mappable(access: Access, shape: Shape, run: int, may_repeat: int = 0) -> bool:
     """Whether the TMA can read an operand in runs along this axis. Only its first `may_repeat`
     axes may be broadcast."""
-    if (
-        access.base_alignment < 16
-        or access.offset % 8
-        or (shape[run] > 1 and access.strides[run] != 1)
-    ):
+    unit = 16 // access.dtype.size
+    is_aligned = access.base_alignment >= 16 and access.offset % unit == 0
+    if not is_aligned or (shape[run] > 1 and access.strides[run] != 1):
         return False
     return all(
-        size == 1 or (step % 8 == 0 and int(axis >= may_repeat) <= step < 2**39)
+        size == 1 or (step % unit == 0 and int(axis >= may_repeat) <= step < 2**38)
         for axis, (size, step) in enumerate(zip(shape, access.strides, strict=True))
         if axis != run % len(shape)
     )
@@ -51,8 +47,8 @@ def is_mappable(access: Access, shape: Shape, run: int, may_repeat: int = 0) -> 
 def mappable_strides(access: Access, shape: Shape, run: int, may_repeat: int = 0) -> Strides:
     """The strides of a copy that the TMA can read. It never reads the gaps that align its runs."""
     run %= len(shape)
-    sizes = [size if access.strides[a] or a >= may_repeat else 1 for a, size in enumerate(shape)]
-    sizes[run] = round_up(sizes[run], 8)
+    sizes = [size if a >= may_repeat or access.strides[a] else 1 for a, size in enumerate(shape)]
+    sizes[run] = round_up(sizes[run], 16 // access.dtype.size)
     strides = dense_strides(tuple(sizes), [*(a for a in range(len(shape)) if a != run), run])
     return tuple(step if size > 1 else 0 for size, step in zip(sizes, strides, strict=True))
 
@@ -65,8 +61,10 @@ def tensor_map(
 ) -> TensorMap:
     """`axes` are (size, stride) from the innermost. One that is never stepped along has size 1."""
     sizes = (axes[0][0], *(size if stride else 1 for size, stride in axes[1:]))
-    strides = tuple(2 * stride if size > 1 and stride else 16 for size, stride in axes[1:])
-    return TensorMap(Address(access.buffer, 2 * access.offset), sizes, strides, box, corners)
+    width = access.dtype.size
+    strides = tuple(width * stride if size > 1 and stride else 16 for size, stride in axes[1:])
+    address = Address(access.buffer, width * access.offset)
+    return TensorMap(address, width, sizes, strides, box, corners)
 
 
 def filter_taps(problem: Contraction) -> tuple[int, int] | None:
@@ -91,15 +89,16 @@ def convolution_copies(problem: Contraction, filter_runs: tuple[int, ...]) -> di
 @functools.cache
 def multiply(dtype: DType, columns: int, a_by_line: bool = True, b_by_line: bool = True) -> str:
     """The MMA of 64 rows by these columns. It lists each register, so it has to be generated."""
-    count, stored = columns // 2, STORED_TYPES[dtype]
+    count, stored = columns // 2, STORED_TYPES[dtype] if dtype.is_half else "tf32"
+    shape = f"m64n{columns}k{32 // dtype.size}"
     registers = ", ".join(f"%{i}" for i in range(count))
     operands = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    transposes = f"{int(not a_by_line)}, {int(not b_by_line)}"
-    return f"""// sums = a times b over 16 elements of depth, plus the old sums unless `add` is 0.
+    transposes = f", {int(not a_by_line)}, {int(not b_by_line)}" if dtype.is_half else ""
+    return f"""// sums = a times b over 32 bytes of depth, plus the old sums unless `add` is 0.
 DEV void multiply(float (&sums)[{count}], u64 a, u64 b, int add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
-               " wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{stored}.{stored}"
-               " {{{registers}}}, %{count}, %{count + 1}, add, 1, 1, {transposes}; }}"
+               " wgmma.mma_async.sync.aligned.{shape}.f32.{stored}.{stored}"
+               " {{{registers}}}, %{count}, %{count + 1}, add, 1, 1{transposes}; }}"
                : {operands}
                : "l"(a), "l"(b), "r"(add));
 }}

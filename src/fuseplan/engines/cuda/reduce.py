@@ -9,10 +9,11 @@ from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
 from fuseplan.fusion.problems import Problem, Reduction
 from fuseplan.fusion.rewrite import split_reduction
-from fuseplan.layout import ceil_div, next_power_of_two
+from fuseplan.layout import ceil_div, next_power_of_two, round_up
 from fuseplan.runtime.steps import Step, Target
 
 THREADS = 256
+IN_FLIGHT = 4  # vectors that a thread loads at once
 MOST_KEPT = 32  # elements of a row that one thread holds in registers, for each operand
 MOST_SHARED = 48 << 10
 BUSY_THREADS = 1024  # on each multiprocessor: enough loads in flight to fill the memory bus
@@ -39,9 +40,14 @@ class Reduce(Engine):
         shape = _shape(problem, 1, target)
         busy = shape.rows * shape.lanes / (BUSY_THREADS * target.cores)
         found = [Config({"pieces": 1}, costs.LAUNCH + floor / min(1, 2 * busy))]
-        pieces = min(int(2 / busy), shape.length // (shape.lanes * 4))
-        if pieces > 1 and programs.can_split(programs.row_sweeps(problem)):
-            seconds = 2 * costs.LAUNCH + floor / min(1, 2 * busy * pieces)
+        if not programs.can_split(programs.row_sweeps(problem)):
+            return found
+        lanes = min(shape.lanes, THREADS)
+        filling = BUSY_THREADS * target.cores // (shape.rows * lanes)
+        counts = (min(n * filling, shape.length // (lanes * IN_FLIGHT)) for n in (2, 1, 4))
+        whole = (_whole_pieces(shape.length, count) for count in counts if count > 1)
+        for pieces in dict.fromkeys(count for count in whole if count > 1):
+            seconds = 1.5 * costs.LAUNCH + floor / min(1, 2 * pieces / filling)
             size = split_reduction(problem, pieces, 0).workspace
             found.append(Config({"pieces": pieces}, seconds, workspace=size))
         return found
@@ -56,6 +62,17 @@ class Reduce(Engine):
             (pieces, *problem.kept), problem.reduced, stages.first, problem.along_rows
         )
         return [reduction_step(first, target, pieces), reduction_step(stages.second, target)]
+
+
+def _span(length: int, pieces: int) -> int:
+    """Long pieces are whole rounds of a block's loads, so that each starts on a cache line."""
+    span = ceil_div(length, pieces)
+    return round_up(span, THREADS * IN_FLIGHT) if span > THREADS * IN_FLIGHT else span
+
+
+def _whole_pieces(length: int, wanted: int) -> int:
+    """None of them empty."""
+    return ceil_div(length, _span(length, wanted))
 
 
 def _vector_axis(problem: Reduction) -> int:
@@ -108,12 +125,12 @@ def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
         LANES=shape.lanes,
         WIDTH=shape.width,
         CHUNKS=shape.chunks,
-        IN_FLIGHT=4 if shape.width > 1 else 8,
+        IN_FLIGHT=IN_FLIGHT * (1 if shape.width > 1 else 2),
         KEPT=len(problem.kept),
         ALONG_ROWS=problem.along_rows,
         SPLIT=pieces > 1,
     )
-    launch.numbers(rows=shape.rows, length=shape.length, span=ceil_div(shape.length, pieces))
+    launch.numbers(rows=shape.rows, length=shape.length, span=_span(shape.length, pieces))
     launch.divisors(kept=vectors[: len(problem.kept)], reduced=vectors[len(problem.kept) :])
     launch.body(body, space, [mode_of(access, axis, shape.width) for access in body.accesses])
 

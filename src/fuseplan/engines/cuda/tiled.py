@@ -92,7 +92,8 @@ class Tiled(Engine):
             width = min(4, tile.columns // 16) if self.general else 8
             epilogue.add_epilogue(launch, problem, body, view.row_order, pieces, width)
             files, shared = self.finish(launch, problem, tile)
-            parts = ("walk.cuh", "Params", evaluate.pointwise(body.program), "gather.cuh", *files)
+            program = (evaluate.pointwise if self.general else evaluate.epilogue)(body.program)
+            parts = ("walk.cuh", "Params", program, "gather.cuh", *files)
             blocks = _tile_count(problem, tile) * pieces
             return launch.step(self.name, parts, blocks, tile.threads, shared)
 
@@ -239,4 +240,4 @@ class Mma(Tiled):
         size = problem.a.dtype.size
         pitch = tile.depth * size + (32 if size == 8 else 16)
         stage = sum(max(n * pitch, tile.depth * (n * size + 32) * (size > 1)) for n in tile[:2])
-        return ("fragment.cuh", "mma.cuh"), self.STAGES * stage
+        return ("fragment.cuh", "multiply.cuh", "mma.cuh"), self.STAGES * stage

@@ -1,65 +1,71 @@
 """cuda.wgmma: Hopper matmul and convolution, persistent and warp-specialized."""
 
+import functools
 import math
 from collections.abc import Mapping
-from enum import IntEnum
 from typing import NamedTuple
 
+from fuseplan.dtypes import FLOAT32
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper
-from fuseplan.engines.cuda.hopper import is_mappable, mappable_strides, tensor_map
 from fuseplan.engines.cuda.source import NOTES, Launch
-from fuseplan.fusion.problems import Access, Body, Contraction, Problem
-from fuseplan.graph.windows import Window
-from fuseplan.layout import Strides, ceil_div, collapse
-from fuseplan.runtime.steps import Step, Target, TensorMap
+from fuseplan.engines.cuda.wgmma_forms import (
+    Form,
+    Kind,
+    form_of,
+    loaded_bytes,
+    step_depth,
+    tensor_maps,
+)
+from fuseplan.fusion.problems import Body, Contraction, Problem
+from fuseplan.layout import ceil_div
+from fuseplan.runtime.steps import Step, Target
 
-BAND = 8  # as in wgmma.cuh
+BAND = 8  # rows of tiles that are finished together
 MOST_STAGES = 8
 L2_BYTES_PER_CYCLE = 40  # that one multiprocessor gets when all are loading
-CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's offsets, by the number of spatial axes
-
-
-class Kind(IntEnum):
-    """As in wgmma.cuh."""
-
-    MATRIX = 0
-    IMAGE = 1
-    FILTER_GRADIENT = 2
 
 
 class Tile(NamedTuple):
     rows: int
     columns: int
     ping_pong: int
+    cluster: int = 1
+
+    def counts(self, problem: Contraction, form: Form) -> tuple[int, int]:
+        """Of a cluster's tiles, down and across one matrix."""
+        down = ceil_div(form.rows, self.rows * self.cluster)
+        return down, ceil_div(problem.columns, self.columns)
+
+    def suits(self, problem: Contraction, form: Form) -> bool:
+        """It can be loaded, and is not mostly empty."""
+        is_full = self.columns < 2 * max(problem.columns, 32 if form.b_by_line else 64)
+        is_full &= self.rows * self.cluster < 2 * max(form.rows, 64)
+        return is_full and (form.b_by_line or self.columns // self.cluster % 64 == 0)
 
 
 TILES = (
     Tile(128, 256, 0),
+    Tile(128, 256, 0, 2),
     Tile(256, 128, 0),
+    Tile(256, 128, 0, 2),
     Tile(128, 192, 0),
     Tile(128, 128, 0),
+    Tile(128, 128, 0, 2),
+    Tile(192, 128, 1),
+    Tile(192, 128, 1, 2),
     Tile(128, 128, 1),
+    Tile(128, 128, 1, 2),
     Tile(64, 256, 1),
+    Tile(64, 256, 1, 2),
     Tile(256, 64, 1),
     Tile(128, 64, 1),
     Tile(64, 128, 1),
+    Tile(64, 128, 1, 2),
     Tile(64, 64, 1),
     Tile(256, 32, 1),
     Tile(64, 32, 1),
 )
-
-
-class Form(NamedTuple):
-    """A problem as the kernel reads it."""
-
-    kind: Kind
-    windows: tuple[Window, ...]  # of the forward convolution
-    rows: int  # for a filter gradient, with each tap's channels padded to whole slabs
-    steps: int  # of 64 elements of depth
-    a_by_line: bool
-    b_by_line: bool
-    copies: dict[str, Strides]
 
 
 class Wgmma(Engine):
@@ -69,133 +75,34 @@ class Wgmma(Engine):
         if reason := hopper.objection(problem, target):
             return reason
         assert isinstance(problem, Contraction)
-        form = _form(problem)
+        if not problem.a.dtype.is_half and problem.a.dtype is not FLOAT32:
+            return f"it takes float16, bfloat16 and TF32, not {problem.a.dtype}"
+        form = form_of(problem)
         if isinstance(form, str):
             return form
+        notes = frozenset({"tf32"} if problem.a.dtype is FLOAT32 else ())
         floor = costs.memory_time(problem.traffic(), target)
         finishing = epilogue.instructions(problem.body.program)
         found = []
         for tile in TILES:
-            is_wasteful = tile.columns >= 2 * max(problem.columns, 64) or tile.rows >= 2 * max(
-                form.rows, 128
-            )
-            if is_wasteful or (tile.columns < 64 and not form.b_by_line):
+            if not tile.suits(problem, form):
                 continue
-            count = _tile_count(problem, form, tile)
-            for wanted in epilogue.piece_counts(problem, count, target.cores):
-                pieces = _whole_pieces(form, wanted)
-                if pieces == 1 and wanted > 1:
-                    continue
-                cycles = _cycles(
-                    tile, count * pieces, ceil_div(form.steps, pieces), finishing, target
-                )
-                busy = cycles / costs.CLOCK
+            count = math.prod(problem.batch + tile.counts(problem, form)) * tile.cluster
+            wanted = epilogue.piece_counts(problem, count, target.cores)
+            for pieces in dict.fromkeys(_whole_pieces(form, each) for each in wanted):
+                steps = ceil_div(form.steps, pieces)
+                busy = _cycles(tile, count * pieces, steps, finishing, target) / costs.CLOCK
                 seconds = costs.LAUNCH + max(busy, floor) + 0.1 * min(busy, floor)
                 seconds += epilogue.join_time(problem, pieces, target)
                 size = epilogue.partial_bytes(problem, pieces)
                 knobs = {**tile._asdict(), "pieces": pieces}
-                found.append(Config(knobs, seconds, workspace=size, copies=form.copies))
+                found.append(Config(knobs, seconds, notes, size, form.copies))
         return found
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
-        return epilogue.in_pieces(
-            problem,
-            config.knobs["pieces"],
-            target,
-            workspace,
-            lambda body: _step(problem, body, config.knobs, target),
-        )
-
-
-def _form(problem: Contraction) -> Form | str:
-    if not problem.windows:
-        return _matrix_form(problem)
-    windows, b = problem.windows, problem.b
-
-    # A filter gradient shows as a convolution whose "filter" is far larger than its result.
-    if problem.taps > math.prod(window.count for window in windows) and problem.taps > 9:
-        turned = tuple(
-            Window(w.size, w.taps, w.count, w.dilation, w.stride, w.before) for w in windows
-        )
-        if _fits_im2col(turned) and problem.a.strides[-1] != 1:
-            copies = {}
-            a, a_shape = problem.operand("a")
-            if not is_mappable(a, a_shape, run=0):
-                copies["a"] = mappable_strides(a, a_shape, run=0)
-            if not is_mappable(*problem.operand("b"), run=0) or not _positions_step(problem):
-                copies["b"] = _position_major(b, problem)
-            rows = problem.rows // problem.images * ceil_div(problem.images, 64) * 64
-            return Form(
-                Kind.FILTER_GRADIENT,
-                turned,
-                rows,
-                ceil_div(problem.depth, 64),
-                False,
-                False,
-                copies,
-            )
-
-    if not _fits_im2col(windows):
-        return "the window, stride or padding is beyond what the TMA's im2col mode can address"
-    copies = hopper.convolution_copies(problem, filter_runs=(-1, 0))
-    b_by_line = "b" in copies or is_mappable(*problem.operand("b"), run=-1)
-    steps = problem.taps * ceil_div(problem.channels, 64)
-    return Form(Kind.IMAGE, windows, problem.rows, steps, True, b_by_line, copies)
-
-
-def _matrix_form(problem: Contraction) -> Form | str:
-    rank = len(problem.batch)
-    if rank > 2:
-        return f"its strides leave {rank} batch axes, and a tensor map has room for 2"
-    copies, by_line = {}, {}
-    for name in "ab":
-        access, shape = problem.operand(name)
-        run = next((run for run in (-1, -2) if is_mappable(access, shape, run, rank)), None)
-        if run is None:
-            run = (
-                -2 if access.strides[-2] == 1 and shape[-2] >= 8 else -1
-            )  # a copy that does not transpose
-            copies[name] = mappable_strides(access, shape, run, rank)
-        by_line[name] = run == -1
-    steps = ceil_div(problem.channels, 64)
-    return Form(Kind.MATRIX, (), problem.rows, steps, by_line["a"], by_line["b"], copies)
-
-
-def _corners(window: Window) -> tuple[int, int, int]:
-    """Where the first and last windows start, from the first and last element; and the stride."""
-    last = (window.count - 1) * window.stride - window.before
-    return -window.before, last - (window.size - 1), window.stride
-
-
-def _fits_im2col(windows: tuple[Window, ...]) -> bool:
-    limit = 1 << CORNER_BITS[len(windows)]
-    return all(
-        w.stride <= 8
-        and (w.taps - 1) * w.dilation < limit
-        and all(-limit // 2 <= corner < limit // 2 for corner in _corners(w)[:2])
-        for w in windows
-    )
-
-
-def _positions_step(problem: Contraction) -> int:
-    """For a filter gradient: dy's stride over (image, positions...) as one axis, or 0."""
-    *taps, image = problem.b.strides[1:]
-    sizes = (problem.channels, *(window.taps for window in problem.windows))
-    merged, (steps,) = collapse(sizes, [(image, *taps)])
-    return steps[0] if len(merged) == 1 else 0
-
-
-def _position_major(b: Access, problem: Contraction) -> Strides:
-    column, *taps, image = problem.operand("b")[1]
-    shape = (column, image, *taps)
-    column, image, *taps = mappable_strides(b.moved([1] * len(shape)), shape, run=0)
-    return (column, *taps, image)
-
-
-def _tile_count(problem: Contraction, form: Form, tile: Tile) -> int:
-    down, across = ceil_div(form.rows, tile.rows), ceil_div(problem.columns, tile.columns)
-    return math.prod(problem.batch) * down * across
+        step = functools.partial(_step, problem, config.knobs, target)
+        return epilogue.in_pieces(problem, config.knobs["pieces"], target, workspace, step)
 
 
 def _whole_pieces(form: Form, wanted: int) -> int:
@@ -208,7 +115,8 @@ def _whole_pieces(form: Form, wanted: int) -> int:
 def _cycles(tile: Tile, tiles: int, steps: int, finishing: float, target: Target) -> float:
     multiplying = 4 * tile.rows / 64 * hopper.multiply_cycles(tile.columns)
     crowding = max(0.6, min(1, tiles / target.cores))
-    loading = (tile.rows + tile.columns) * hopper.ROW_BYTES / L2_BYTES_PER_CYCLE * crowding
+    lines = tile.rows + tile.columns / tile.cluster
+    loading = lines * hopper.ROW_BYTES / L2_BYTES_PER_CYCLE * crowding
     main = steps * (max(multiplying, loading) + 0.1 * min(multiplying, loading))
     ending = tile.rows * tile.columns * (finishing + 2) / 128 + 300
     turns = ceil_div(tiles, target.cores)
@@ -217,35 +125,15 @@ def _cycles(tile: Tile, tiles: int, steps: int, finishing: float, target: Target
     return turns * (main + ending)
 
 
-def _matrix_map(
-    access: Access, axes: list[tuple[int, int]], lines: int, by_line: bool
-) -> TensorMap:
-    """`axes` are the lines, the depth, and up to two slower ones."""
-    line, depth, *outer = axes
-    outer += [(1, 0)] * (2 - len(outer))
-    if by_line:
-        return tensor_map(access, [depth, line, *outer], (64, lines, 1, 1))
-    return tensor_map(access, [line, depth, *outer], (64, 64, 1, 1))
+def _batched(problem: Contraction, name: str) -> list[int]:
+    """Whether an operand moves along the inner and the outer batch axis."""
+    steps = problem.operand(name)[0].strides[: len(problem.batch)]
+    return [int(step != 0) for step in (*reversed(steps), 0, 0)[:2]]
 
 
-def _maps(problem: Contraction, form: Form, tile: Tile) -> tuple[TensorMap, TensorMap]:
-    a, b = (list(zip(shape, x.strides, strict=True)) for x, shape in map(problem.operand, "ab"))
-    corners = tuple(_corners(window) for window in reversed(form.windows))
-    if form.kind is Kind.MATRIX:
-        a_map = _matrix_map(problem.a, a[-2:] + a[:-2][::-1], tile.rows, form.a_by_line)
-        b_axes = b[-2:] + b[:-2][::-1]
-    elif form.kind is Kind.IMAGE:
-        a_map = tensor_map(problem.a, a[::-1], (64, tile.rows), corners)
-        b_axes = [b[0], b[-1], hopper.filter_taps(problem) or (1, 0)]
-    else:
-        a_map = tensor_map(problem.a, [a[0], *a[-2:0:-1], a[-1]], (64, 64), corners)
-        b_axes = [b[0], (problem.depth, _positions_step(problem))]
-    return a_map, _matrix_map(problem.b, b_axes, tile.columns, form.b_by_line)
-
-
-def _step(problem: Contraction, body: Body, knobs: Mapping[str, int], target: Target) -> Step:
+def _step(problem: Contraction, knobs: Mapping[str, int], target: Target, body: Body) -> Step:
     tile, pieces = Tile(*(knobs[name] for name in Tile._fields)), knobs["pieces"]
-    form = _form(problem)
+    form = form_of(problem)
     assert isinstance(form, Form) and not form.copies
     fixed = hopper.OVERHEAD + 8 * epilogue.staging_bytes(tile.columns)
     stage = (tile.rows + tile.columns) * hopper.ROW_BYTES
@@ -255,59 +143,58 @@ def _step(problem: Contraction, body: Body, knobs: Mapping[str, int], target: Ta
         SPATIAL=len(form.windows),
         TILE_ROWS=tile.rows,
         TILE_COLUMNS=tile.columns,
+        STEP_DEPTH=step_depth(problem),
         PING_PONG=tile.ping_pong,
+        CLUSTER=tile.cluster,
+        BAND=BAND,
         STAGES=stages,
         A_BY_LINE=form.a_by_line,
         B_BY_LINE=form.b_by_line,
     )
-    launch.field("TensorMap a, b", _maps(problem, form, tile))
+    share = tile.columns // tile.cluster
+    a, b = tensor_maps(problem, form, tile.rows, share)
+    launch.field("TensorMap a, b", (a, b))
 
     is_gradient = form.kind is Kind.FILTER_GRADIENT
     channels = problem.images if is_gradient else problem.channels
-    row_tiles, column_tiles = (
-        ceil_div(form.rows, tile.rows),
-        ceil_div(problem.columns, tile.columns),
-    )
-    tiles = _tile_count(problem, form, tile) * pieces
-    rank = len(problem.batch)
-    a_batched, b_batched = (
-        [int(bool(step)) for step in (0, 0, *x.strides[:rank])[:-3:-1]]
-        for x in (problem.a, problem.b)
-    )
+    down, across = tile.counts(problem, form)
+    tiles = math.prod(problem.batch) * down * across * pieces
     launch.numbers(
         tiles=tiles,
-        row_tiles=row_tiles,
+        row_tiles=down,
         row_count=problem.rows,
         slabs=ceil_div(form.rows, 64),
         channels=channels,
         steps=ceil_div(form.steps, pieces),
-        a_batched=a_batched,
-        b_batched=b_batched,
+        stage_bytes=loaded_bytes(a, tile.rows, form.a_by_line)
+        + loaded_bytes(b, share, form.b_by_line) * tile.cluster,
+        a_batched=_batched(problem, "a"),
+        b_batched=_batched(problem, "b"),
         stride=[window.stride for window in form.windows],
         dilation=[window.dilation for window in form.windows],
         before=[window.before for window in form.windows],
     )
     launch.divisors(
-        matrix_tiles=row_tiles * column_tiles,
-        band_tiles=BAND * column_tiles,
+        matrix_tiles=down * across,
+        band_tiles=BAND * across,
         batches=math.prod(problem.batch),
-        inner_batch=problem.batch[-1] if rank else 1,
-        channel_blocks=ceil_div(channels, 64),
+        inner_batch=problem.batch[-1] if problem.batch else 1,
+        channel_blocks=ceil_div(channels, step_depth(problem)),
         positions=[window.count for window in form.windows],
         taps=[window.taps for window in form.windows],
     )
     spatial = range(1, len(form.windows) + 1)
-    epilogue.add_epilogue(
-        launch, problem, body, (*spatial, 0) if is_gradient else (0, *spatial), pieces
-    )
+    order = (*spatial, 0) if is_gradient else (0, *spatial)
+    epilogue.add_epilogue(launch, problem, body, order, pieces)
     epilogue.add_fragments(launch, problem, tile.columns, tile.columns)
     parts = (
+        f"#define CLUSTER_DIMS {'__cluster_dims__(CLUSTER)' if tile.cluster > 1 else ''}\n",
         "hopper.cuh",
         hopper.multiply(problem.a.dtype, tile.columns, form.a_by_line, form.b_by_line),
         "Params",
-        evaluate.pointwise(body.program),
+        evaluate.epilogue(body.program),
         "fragment.cuh",
         "wgmma.cuh",
     )
-    blocks = min(tiles, target.cores)
+    blocks = min(tiles, target.cores // tile.cluster) * tile.cluster
     return launch.step(Wgmma.name, parts, blocks, hopper.THREADS, fixed + stages * stage)

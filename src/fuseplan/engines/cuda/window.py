@@ -6,11 +6,13 @@ from fuseplan.engines import programs, windows
 from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.reduce import reduction_step
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
-from fuseplan.fusion.problems import Reduction, Windowed
+from fuseplan.fusion.problems import POSITION, Reduction, Windowed
 from fuseplan.layout import ceil_div
 from fuseplan.runtime.steps import Step, Target
 
-THREADS = 256
+THREADS = 128
+MOST_POINTS = 4  # of a thread's patch
+LONGEST_SHARED = 8  # instructions for each tap; a longer formula is not copied for each point
 
 
 class Window(windows.WindowEngine):
@@ -27,37 +29,67 @@ class Window(windows.WindowEngine):
         return reduction_step(problem, target)
 
     def window_step(self, problem: Windowed, target: Target) -> Step:
-        shape, body, width = problem.shape, problem.body, _width(problem)
-        vectors = [*shape[:-1], shape[-1] // width]
+        shape, body, width, runs = problem.shape, problem.body, _width(problem), _runs(problem)
+        patches = [*shape[:-1], shape[-1] // width]
+        for axis, run in zip(problem.axes, runs, strict=True):
+            patches[axis] = ceil_div(patches[axis], run)
+        pairs = zip(problem.windows, runs, strict=True)
+        phased = [w if problem.transposed and run > 1 else None for w, run in pairs]
         launch = Launch(
             THREADS=THREADS,
             WIDTH=width,
+            POINTS=math.prod(runs),
             AXES=len(shape),
             WINDOWS=len(problem.windows),
             TRANSPOSE=problem.transposed,
             AXIS=problem.axes,
+            RUN=runs,
             STRIDE=[window.stride for window in problem.windows],
             DILATION=[window.dilation for window in problem.windows],
             TURNS=windows.unrolled_turns(problem),
+            PHASE=[w.before % w.stride if w else 0 for w in phased],
+            TAPS=[w.taps if w else 0 for w in phased],
         )
         launch.numbers(
-            threads=math.prod(vectors),
+            threads=math.prod(patches),
+            edges=[shape[axis] for axis in problem.axes],
             sources=problem.source_sizes,
             before=[window.before for window in problem.windows],
             taps=[window.taps for window in problem.windows],
             turns=windows.turns(problem),
         )
-        launch.covers(*(w.count * w.stride + w.taps * w.dilation for w in problem.windows))
-        launch.divisors(vectors=vectors)
+        launch.covers(
+            *((w.count + MOST_POINTS) * w.stride + w.taps * w.dilation for w in problem.windows)
+        )
+        launch.divisors(patches=patches)
         modes = [mode_of(access, len(shape) - 1, width) for access in body.accesses]
         launch.body(body, problem.space, modes)
         program = evaluate.folding(body.program, programs.window_sweeps(problem))
         parts = ("states.cuh", "Params", program, "window.cuh")
-        return launch.step(self.name, parts, ceil_div(math.prod(vectors), THREADS), THREADS)
+        return launch.step(self.name, parts, ceil_div(math.prod(patches), THREADS), THREADS)
 
 
 def _width(problem: Windowed) -> int:
     last = len(problem.shape) - 1
     if last in problem.axes:
         return 1
-    return math.gcd(widest_vector(problem.body, last), problem.shape[-1])
+    # Indices take many registers, so no operand gets more than 32 bytes.
+    sizes = [x.dtype.size for x in problem.body.accesses if x.buffer != POSITION]
+    return math.gcd(widest_vector(problem.body, last), 32 // max(sizes), problem.shape[-1])
+
+
+def _runs(problem: Windowed) -> list[int]:
+    """A patch's points along each window: enough to share the loads of overlapping windows."""
+    runs = [1] * len(problem.windows)
+    (sweep,) = programs.window_sweeps(problem).sweeps
+    if 0 in windows.unrolled_turns(problem) or len(sweep.inner) > LONGEST_SHARED:
+        return runs
+    for number in sorted(range(len(runs)), key=lambda number: problem.axes[number]):
+        w, room = problem.windows[number], MOST_POINTS // math.prod(runs)
+        if w.dilation > 1 or w.taps == 1 or w.stride > room:
+            continue
+        if problem.transposed and w.stride > 1:
+            runs[number] = w.stride
+        elif w.taps > w.stride and max(runs) == 1:
+            runs[number] = room // w.stride
+    return runs

@@ -3,6 +3,9 @@
 // Tensor cores leave a thread two neighbouring columns of every eight, in two rows eight apart.
 // Whole 16-bit tiles pass through a swizzled buffer in shared memory, so that global memory sees
 // 16 bytes a thread. CONTIGUOUS promises 16-byte alignment and a multiple of 8 columns.
+//
+// A kernel calls `look_ahead` before it multiplies and `finish_rows` after, so that the
+// epilogue's operands travel meanwhile.
 
 constexpr int STAGING_BYTES = 16 * EPILOGUE_WIDTH * 2;  // of each warp
 
@@ -10,10 +13,12 @@ constexpr int STAGING_BYTES = 16 * EPILOGUE_WIDTH * 2;  // of each warp
 DEV void load_matrices(u32 address, u32* words, bool transposed = false) {
   if (transposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address) : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(address) : "memory");
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address) : "memory");
   }
 }
 
@@ -23,27 +28,39 @@ template <class Rows> struct Fragment {
   static constexpr int PIECES = WIDTH / 8;         // of 16 bytes, in a row
   static constexpr int ROWS_A_TURN = 32 / PIECES;  // when each thread moves one piece
   using Piece = Bits<float, 4>;
+  using Pieces = Array<Piece, 16 / ROWS_A_TURN>;
+  template <class X> using Values = Array<typename X::Value, COUNT>;
 
   const Params& p;
   Rows rows;
-  Index column;
+  Index first_column;  // of the warp
+  int start;           // of this fragment, from there
   char* staging;
 
   static DEV int lane() { return threadIdx.x % 32; }
 
+  template <class X> static DEV constexpr bool has_rows() { return X::moves(0, RANK - 1); }
+
   template <class X> static DEV constexpr bool is_staged() {
-    return X::MODE == CONTIGUOUS && is_half<typename X::Stored> && X::moves(0, RANK - 1);
+    return X::MODE == CONTIGUOUS && is_half<typename X::Stored> && has_rows<X>();
+  }
+
+  template <class X> static DEV constexpr bool is_bias() {
+    return X::MODE == CONTIGUOUS && sizeof(typename X::Stored) > 1 && !has_rows<X>();
   }
 
   DEV char* staged(int row, int piece) const {
     return staging + (row * PIECES + (piece ^ (row * PIECES / 8 % PIECES))) * 16;
   }
 
-  DEV bool has_column(int shift) const { return WHOLE_TILES || column + shift < Index(p.columns); }
+  DEV bool has_column(int shift) const {
+    return WHOLE_TILES || first_column + start + shift < Index(p.columns);
+  }
 
   template <class X> DEV typename X::Stored* address(const X& x, Index row, int shift) const {
     const Index step = X::MODE == CONTIGUOUS ? 1 : x.step(RANK - 1);
-    return x.base + (x.offset(unflatten(row, p.rows)) + column * step) + shift * step;
+    const Index offset = x.offset(unflatten(row, p.rows)) + first_column * step;
+    return x.base + offset + (start + shift) * step;
   }
 
   // Calls visit(first value, address, how many of the two exist) for each of this thread's pairs.
@@ -52,58 +69,112 @@ template <class Rows> struct Fragment {
       const Index row = BY_ROW ? rows(lane() / 4 + 8 * half) : 0;
       UNROLL for (int piece = 0; piece < PIECES; ++piece) {
         const int shift = 8 * piece + lane() % 4 * 2;
-        const int count = X::MODE == CONTIGUOUS ? 2 * has_column(shift) : has_column(shift) + has_column(shift + 1);
+        const int count = has_column(shift) + has_column(shift + (X::MODE != CONTIGUOUS));
         visit(4 * piece + 2 * half, address(x, row, shift), row >= 0 ? count : 0);
       }
     }
   }
 
-  // Calls visit(turn, staged address, global address, whether it exists) for this thread's pieces.
+  DEV Piece& staged_piece(int turn) const {
+    return *reinterpret_cast<Piece*>(staged(turn * ROWS_A_TURN + lane() / PIECES, lane() % PIECES));
+  }
+
+  // Calls visit(turn, the piece in global memory) for each of this thread's pieces that exists.
   template <class X, class Visit> DEV void each_piece(const X& x, Visit visit) const {
-    const int piece = lane() % PIECES;
+    const int shift = lane() % PIECES * 8;
     UNROLL for (int turn = 0; turn < 16 / ROWS_A_TURN; ++turn) {
-      const int line = turn * ROWS_A_TURN + lane() / PIECES;
-      const Index row = rows(line);
-      visit(turn, reinterpret_cast<Piece*>(staged(line, piece)),
-            reinterpret_cast<Piece*>(address(x, row, 8 * piece)), row >= 0 && has_column(8 * piece));
+      const Index row = rows(turn * ROWS_A_TURN + lane() / PIECES);
+      Piece* piece = reinterpret_cast<Piece*>(address(x, row, shift));
+      if (row >= 0 && has_column(shift)) visit(turn, *piece);
     }
   }
 
-  template <class X> DEV Array<typename X::Value, COUNT> load(const X& x) const {
-    Array<typename X::Value, COUNT> values;
-    if constexpr (is_staged<X>()) {
-      Piece pieces[16 / ROWS_A_TURN] = {};
-      each_piece(x, [&](int turn, Piece*, Piece* global, bool exists) {
-        if (exists) pieces[turn] = *global;
-      });
-      __syncwarp();
-      each_piece(x, [&](int turn, Piece* shared, Piece*, bool) { *shared = pieces[turn]; });
-      __syncwarp();
-      UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
-        u32 words[4];
-        load_matrices(shared_address(staged(lane() % 16, piece + lane() / 16)), words);
-        UNROLL for (int i = 0; i < 8; ++i) values[4 * piece + i] = unpack<typename X::Stored>(words[i / 2], i % 2);
+  template <class X> DEV Pieces read_pieces(const X& x) const {
+    Pieces pieces = {};
+    each_piece(x, [&](int turn, const Piece& global) { pieces[turn] = global; });
+    return pieces;
+  }
+
+  template <class X> DEV Values<X> unstage(const Pieces& pieces) const {
+    __syncwarp();
+    UNROLL for (int turn = 0; turn < 16 / ROWS_A_TURN; ++turn) staged_piece(turn) = pieces[turn];
+    __syncwarp();
+    Values<X> values;
+    UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
+      u32 words[4];
+      load_matrices(shared_address(staged(lane() % 16, piece + lane() / 16)), words);
+      UNROLL for (int i = 0; i < 8; ++i) {
+        values[4 * piece + i] = unpack<typename X::Stored>(words[i / 2], i % 2);
       }
+    }
+    return values;
+  }
+
+  // Starts on an operand for all of the warp's columns. A bias is dealt out to the lanes in
+  // pairs. Any other waits in registers if there is room, and else in the L2 cache.
+  template <int COLUMNS, bool HAS_ROOM, class X> DEV auto fetch(const X& x) const {
+    if constexpr (is_bias<X>()) {
+      using Pair = Bits<typename X::Stored, 2>;
+      Array<Pair, (COLUMNS + 63) / 64> pairs = {};
+      UNROLL for (int first = 0; first < COLUMNS; first += 64) {
+        const int shift = first + 2 * lane();
+        const Pair* pair = reinterpret_cast<Pair*>(address(x, 0, shift));
+        if (shift < COLUMNS && has_column(shift)) pairs[first / 64] = *pair;
+      }
+      return pairs;
+    } else if constexpr (is_staged<X>() && HAS_ROOM) {
+      Array<Pieces, COLUMNS / WIDTH> all;
+      UNROLL for (int i = 0; i < COLUMNS / WIDTH; ++i) {
+        all[i] = Fragment{p, rows, first_column, i * WIDTH, staging}.read_pieces(x);
+      }
+      return all;
     } else {
-      each_pair<X::moves(0, RANK - 1)>(x, [&](int first, const auto* address, int count) {
+      if constexpr (X::MODE == CONTIGUOUS && has_rows<X>()) {
+        constexpr int LINE = 128 / sizeof(typename X::Stored);
+        const Index row = rows(lane() / 2);
+        for (int shift = lane() % 2 * LINE; shift < COLUMNS; shift += 2 * LINE) {
+          if (row < 0 || !has_column(shift)) break;
+          asm volatile("prefetch.global.L2 [%0];" :: "l"(address(x, row, shift)));
+        }
+      }
+      return Empty{};
+    }
+  }
+
+  template <class X, class Fetched> DEV Values<X> load(const X& x, const Fetched& fetched) const {
+    Values<X> values;
+    if constexpr (is_bias<X>()) {
+      UNROLL for (int piece = 0; piece < PIECES; ++piece) {
+        const int shift = start + 8 * piece;
+        auto pair = fetched[shift / 64];
+        const int holder = shift % 64 / 2 + lane() % 4;
+        UNROLL for (auto& word : pair.words) word = __shfl_sync(~0u, word, holder);
+        UNROLL for (int i = 0; i < 4; ++i) values[4 * piece + i] = pair.get(i % 2);
+      }
+    } else if constexpr (!is_same<Fetched, Empty>) {
+      values = unstage<X>(fetched[start / WIDTH]);
+    } else if constexpr (is_staged<X>()) {
+      values = unstage<X>(read_pieces(x));
+    } else {
+      each_pair<has_rows<X>()>(x, [&](int first, const auto* address, int count) {
         read_run<2, X::MODE == CONTIGUOUS>(address, x.step(RANK - 1), count, &values[first]);
       });
     }
     return values;
   }
 
-  template <class X> DEV void store(const X& x, const Array<typename X::Value, COUNT>& values) const {
+  template <class X> DEV void store(const X& x, const Values<X>& values) const {
     if constexpr (is_staged<X>()) {
       u32 words[COUNT / 2];
-      UNROLL for (int i = 0; i < COUNT / 2; ++i) words[i] = pack_pair<typename X::Stored>(values[2 * i], values[2 * i + 1]);
+      UNROLL for (int i = 0; i < COUNT / 2; ++i) {
+        words[i] = pack_pair<typename X::Stored>(values[2 * i], values[2 * i + 1]);
+      }
       __syncwarp();
       stage(words);
       __syncwarp();
-      Piece pieces[16 / ROWS_A_TURN];
-      each_piece(x, [&](int turn, Piece* shared, Piece*, bool) { pieces[turn] = *shared; });
-      each_piece(x, [&](int turn, Piece*, Piece* global, bool exists) {
-        if (exists) *global = pieces[turn];
-      });
+      Pieces pieces;
+      UNROLL for (int turn = 0; turn < 16 / ROWS_A_TURN; ++turn) pieces[turn] = staged_piece(turn);
+      each_piece(x, [&](int turn, Piece& global) { global = pieces[turn]; });
     } else {
       each_pair<true>(x, [&](int first, auto* address, int count) {
         write_run<2, X::MODE == CONTIGUOUS>(address, x.step(RANK - 1), count, &values[first]);
@@ -125,32 +196,21 @@ template <class Rows> struct Fragment {
     }
 #endif
   }
-
-  // Starts an input's trip into the cache, for `columns` columns, while the tensor cores work.
-  template <class X> DEV void prefetch(const X& x, int columns) const {
-    if constexpr (X::MODE == CONTIGUOUS) {
-      constexpr bool HAS_ROWS = X::moves(0, RANK - 1);
-      constexpr int LINE = 128 / sizeof(typename X::Stored), SHARERS = HAS_ROWS ? 2 : 32;
-      const Index row = HAS_ROWS ? rows(lane() / SHARERS) : 0;
-      for (int shift = lane() % SHARERS * LINE; shift < columns; shift += SHARERS * LINE) {
-        if (row < 0 || !has_column(shift)) break;
-        if constexpr (HAS_ROWS) asm volatile("prefetch.global.L2 [%0];" :: "l"(address(x, row, shift)));
-        else asm volatile("prefetch.global.L1 [%0];" :: "l"(address(x, row, shift)));
-      }
-    }
-  }
 };
 
-template <int COLUMNS, class Rows> DEV void prefetch_epilogue(const Params& p, Rows rows, Index column) {
-  const Fragment<Rows> fragment{p, rows, column, nullptr};
-  each_input(p, [&](const auto& x) { fragment.prefetch(x, COLUMNS); });
+// `HAS_ROOM` says that whole tiles of operands fit in registers beside the sums.
+template <int COLUMNS, bool HAS_ROOM, class Rows>
+DEV auto look_ahead(const Params& p, Rows rows, Index column) {
+  const Fragment<Rows> first{p, rows, column, 0, nullptr};
+  return fetch_inputs(p, [&](const auto& x) { return first.template fetch<COLUMNS, HAS_ROOM>(x); });
 }
 
 // Runs the epilogue on a warp's 16 rows of COLUMNS sums.
-template <int COLUMNS, class Rows, class Sum>
-DEV void finish_rows(const Params& p, Rows rows, Index column, const Sum* sums, char* staging) {
-  UNROLL for (int shift = 0; shift < COLUMNS; shift += EPILOGUE_WIDTH) {
-    evaluate(p, Fragment<Rows>{p, rows, column + shift, staging}, sums + shift / 2);
+template <int COLUMNS, class Rows, class Sum, class Fetched>
+DEV void finish_rows(const Params& p, Rows rows, Index column, const Sum* sums,
+                     const Fetched& fetched, char* staging) {
+  UNROLL for (int start = 0; start < COLUMNS; start += EPILOGUE_WIDTH) {
+    evaluate(p, Fragment<Rows>{p, rows, column, start, staging}, sums + start / 2, fetched);
   }
 }
 
@@ -158,5 +218,7 @@ DEV void finish_rows(const Params& p, Rows rows, Index column, const Sum* sums, 
 struct MatrixRows {
   Index rows_before, first, count;
 
-  DEV Index operator()(int line) const { return first + line < count ? rows_before + first + line : -1; }
+  DEV Index operator()(int line) const {
+    return first + line < count ? rows_before + first + line : -1;
+  }
 };

@@ -54,14 +54,16 @@ DEV void load_filters(const Params& p, u32 filters, Barrier done) {
   }
 }
 
-DEV void produce(const Params& p, const Share& share, u32 stages, Ring<STAGES> ring) {
+DEV void produce(const Params& p, const Share& share, u32 stages, Ring<STAGES> ring,
+                 Barrier filters_ready) {
   ROLLED for (Index flat = share.first; flat < Index(p.tiles); flat += share.stride) {
     const Tile tile(p, flat);
+    const int x = tile.left - int(p.before[1]), y = tile.top - int(p.before[0]);
     ROLLED for (int block = 0; block < CHANNEL_BLOCKS; ++block, ring.advance()) {
       ring.wait_until_empty();
       ring.full().arrive_and_expect(PATCH_BYTES);
-      load_box(stages + ring.stage * STAGE_BYTES, p.a, ring.full(), 64 * block, tile.left - int(p.before[1]),
-               tile.top - int(p.before[0]), tile.image);
+      load_box(stages + ring.stage * STAGE_BYTES, p.a, ring.full(), 64 * block, x, y, tile.image);
+      filters_ready.wait(0);  // nothing starts without them, so later patches must not delay them
     }
   }
 }
@@ -84,20 +86,26 @@ DEV void multiply_patch(float (&sums)[SQUARES][TILE_COLUMNS / 2], u32 patch, u32
   settle(sums);
 }
 
-DEV void consume(const Params& p, const Share& share, u32 stages, Ring<STAGES> ring, u32 filters, char* staging) {
+DEV void consume(const Params& p, const Share& share, u32 stages, Ring<STAGES> ring, u32 filters,
+                 Barrier filters_ready, char* staging) {
+  constexpr bool HAS_ROOM = SQUARES * TILE_COLUMNS <= 128;
   float sums[SQUARES][TILE_COLUMNS / 2];
   ROLLED for (Index flat = share.first; flat < Index(p.tiles); flat += share.stride) {
     const Tile tile(p, flat);
+    const auto rows = [&](int square) { return SquareRows(p, tile, square); };
+    decltype(look_ahead<TILE_COLUMNS, HAS_ROOM>(p, rows(0), 0)) fetched[SQUARES];
     UNROLL for (int square = 0; square < SQUARES; ++square) {
-      prefetch_epilogue<TILE_COLUMNS>(p, SquareRows(p, tile, square), share.column);
+      fetched[square] = look_ahead<TILE_COLUMNS, HAS_ROOM>(p, rows(square), share.column);
     }
+    filters_ready.wait(0);
     ROLLED for (int block = 0; block < CHANNEL_BLOCKS; ++block, ring.advance()) {
       ring.wait_until_full();
       multiply_patch(sums, stages + ring.stage * STAGE_BYTES, filters + block * TAPS * TAP_BYTES, block);
       if (threadIdx.x % 128 == 0) ring.empty().arrive();
     }
     UNROLL for (int square = 0; square < SQUARES; ++square) {
-      finish_rows<TILE_COLUMNS>(p, SquareRows(p, tile, square), share.column, sums[square], staging);
+      finish_rows<TILE_COLUMNS>(p, rows(square), share.column, sums[square], fetched[square],
+                                staging);
     }
   }
 }
@@ -122,11 +130,12 @@ extern "C" __global__ __launch_bounds__(384, 1) void kernel(const __grid_constan
   if (role == CONSUMERS) {
     become_producer();
     const int warp = threadIdx.x / 32 % 4;
-    if (threadIdx.x % 32 == 0 && warp < CONSUMERS) produce(p, Share(p, warp), stages_of(warp), ring_of(warp));
-    if (threadIdx.x % 32 == 0 && warp == CONSUMERS) load_filters(p, filters, filters_ready);
+    if (threadIdx.x % 32 > 0) return;
+    if (warp == CONSUMERS) load_filters(p, filters, filters_ready);
+    if (warp < CONSUMERS) produce(p, Share(p, warp), stages_of(warp), ring_of(warp), filters_ready);
   } else {
     become_consumer();
-    filters_ready.wait(0);
-    consume(p, Share(p, role), stages_of(role), ring_of(role), filters, staging + threadIdx.x / 32 * STAGING_BYTES);
+    char* const mine = staging + threadIdx.x / 32 * STAGING_BYTES;
+    consume(p, Share(p, role), stages_of(role), ring_of(role), filters, filters_ready, mine);
   }
 }

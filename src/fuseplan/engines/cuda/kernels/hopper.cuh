@@ -1,7 +1,7 @@
 // Hopper's building blocks: barriers, the tensor memory accelerator (TMA) and warpgroup MMA.
 //
 // Both Hopper kernels have three warpgroups. One issues TMA loads into a ring of stages; the other
-// two multiply and run the epilogue. Tiles are rows of 64 elements, 128 bytes, in TMA's swizzle.
+// two multiply and run the epilogue. Tiles are rows of 128 bytes, in TMA's swizzle.
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
@@ -19,6 +19,13 @@ struct Barrier {
 
   DEV void arrive() const {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" :: "r"(address) : "memory");
+  }
+
+  // The barrier at the same address in a block of this cluster.
+  DEV void arrive_in_block(int rank) const {
+    u32 remote;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(remote) : "memory");
   }
 
   DEV void arrive_and_expect(int bytes) const {
@@ -65,10 +72,17 @@ template <int STAGES> struct Ring {
   }
 };
 
-// Makes new barriers visible to all threads and to the TMA.
-DEV void publish_barriers() {
+// Makes new barriers visible to the TMA, and to all threads of this many blocks.
+template <int BLOCKS = 1> DEV void publish_barriers() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-  __syncthreads();
+  if constexpr (BLOCKS > 1) {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    __syncwarp();
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+  } else {
+    __syncthreads();
+  }
 }
 
 // The swizzle repeats every 1024 bytes, so tiles start at multiples of that.
@@ -85,13 +99,23 @@ DEV void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"
 DEV void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
 
 // Coordinates run from the innermost axis. Whatever lies outside the tensor reads as zero.
+// The box arrives in each of the cluster's first SHARERS blocks, or else in this one.
+template <int SHARERS = 1>
 DEV void load_box(u32 target, const TensorMap& map, Barrier done, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-               " [%0], [%1, {%3, %4, %5, %6}], [%2];"
-               :: "r"(target), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+  if constexpr (SHARERS > 1) {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+                 :: "r"(target), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w),
+                    "h"(u16((1 << SHARERS) - 1)) : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5, %6}], [%2];"
+                 :: "r"(target), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w)
+                 : "memory");
+  }
 }
 
-// 64 channels of consecutive window positions, from the one at `corner`, each moved by `tap`.
+// A row of channels at consecutive window positions, from the one at `corner`, each moved by `tap`.
 template <int N>
 DEV void load_pixels(u32 target, const TensorMap& map, Barrier done, int channel, const Array<int, N>& corner,
                      int image, const Array<u16, N>& tap) {

@@ -1,5 +1,4 @@
 // Any contraction on tensor cores, through mma.sync and a pipeline of cp.async copies.
-// Whatever the type, one instruction multiplies 16 rows by 8 columns over 32 bytes of depth.
 
 using Stored = LoaderA::Stored;
 using Sum = Wide<Stored>;
@@ -68,29 +67,6 @@ template <int WIDTH, class Loader, class Tile> DEV void copy_tile(const Loader& 
   }
 }
 
-#define MMA(shape_and_types, kind)                                                                       \
-  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[half]), "r"(b[half + 2]))
-
-// Adds a times the first or second 8 lines of b.
-template <class T, class Registers> DEV void multiply(Wide<T>* sums, const Registers& a, const Registers& b, int half) {
-  if constexpr (is_same<T, f16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
-  else if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
-  else if constexpr (is_same<T, float>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
-  else if constexpr (is_same<T, i8>) MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
-  else if constexpr (is_same<T, u8>) MMA("m16n8k32.row.col.s32.u8.u8.s32", "+r");
-  else if constexpr (__CUDA_ARCH__ >= 900) {
-    asm("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3]) : "d"(a[0]), "d"(a[1]), "d"(b[half]));
-  } else {
-    UNROLL for (int i = 0; i < 2; ++i) {
-      asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-          : "+d"(sums[2 * i]), "+d"(sums[2 * i + 1]) : "d"(a[i]), "d"(b[half]));
-    }
-  }
-}
-
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char shared[];
   const Tile tile(p);
@@ -132,7 +108,9 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(const __g
   // The rows move up each turn, so the epilogue is compiled once and stays in registers.
   ROLLED for (int i = 0; i < WARP_ROWS / 16; ++i) {
     const MatrixRows rows{tile.rows_before, tile.row + warp_row + 16 * i, Index(p.a.line_count)};
-    finish_rows<WARP_COLUMNS>(p, rows, tile.column + warp_column, sums[0], shared + warp * STAGING_BYTES);
+    const Index column = tile.column + warp_column;
+    const auto fetched = look_ahead<WARP_COLUMNS, true>(p, rows, column);
+    finish_rows<WARP_COLUMNS>(p, rows, column, sums[0], fetched, shared + warp * STAGING_BYTES);
     UNROLL for (int below = 1; below < WARP_ROWS / 16; ++below) {
       UNROLL for (int j = 0; j < WARP_COLUMNS / 2; ++j) sums[below - 1][j] = sums[below][j];
     }

@@ -46,6 +46,8 @@ struct Spot {
   int chunk;
   bool may_write;
 
+  DEV int owner(int i) const { return ALONG_ROWS ? 0 : i; }
+
   template <class X> DEV Index offset(const X& x) const { return x.offset(row) + x.offset(at, KEPT); }
 
   template <class X> DEV auto load(const X& x, Empty) const { return read<WIDTH>(x, offset(x), VECTOR_AXIS); }

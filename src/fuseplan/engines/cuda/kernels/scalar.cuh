@@ -33,6 +33,8 @@ using Wide = Either<is_half<T>, float,
              Either<is_same<T, position>, i64,
              Either<sizeof(T) == 1, int, T>>>>;
 
+struct Empty {};
+
 template <class T, int N> struct Array {
   T items[N > 0 ? N : 1];
   DEV T& operator[](int i) { return items[i]; }

@@ -1,7 +1,5 @@
 // What the kernels that fold have in common. A generated State starts as the identity.
 
-struct Empty {};
-
 template <class State, int N> struct States : Array<State, N> {
   DEV void merge(const States& other) {
     UNROLL for (int i = 0; i < N; ++i) this->items[i].merge(other[i]);

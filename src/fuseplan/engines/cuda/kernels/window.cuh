@@ -1,50 +1,113 @@
-// Pooling and depthwise convolution. Each thread folds the taps of WIDTH neighbouring outputs.
+// Pooling and depthwise convolution. A thread folds the taps of a patch of outputs: RUN points
+// along each window, by WIDTH along the last axis. Overlapping windows read the same addresses,
+// and the compiler loads those once.
 //
 // Operand strides run over AXES output axes, then WINDOWS source coordinates, then WINDOWS taps.
 // If WIDTH > 1, no window slides along the last output axis. A TURNS entry of 0 means "many":
 // that count comes with the call. With TRANSPOSE, an output gathers the positions that cover it.
 
+// Unlike `?:`, this never becomes a branch that the compiler could move a shared load into.
+template <class T> DEV T choose(bool first, const T& a, const T& b) {
+  u32 words[2][(sizeof(T) + 3) / 4];
+  memcpy(words[0], &a, sizeof(T));
+  memcpy(words[1], &b, sizeof(T));
+  UNROLL for (int i = 0; i < (sizeof(T) + 3) / 4; ++i) {
+    asm("{ .reg .pred first; setp.ne.b32 first, %2, 0; selp.b32 %0, %0, %1, first; }"
+        : "+r"(words[0][i]) : "r"(words[1][i]), "r"(int(first)));
+  }
+  T chosen;
+  memcpy(&chosen, words[0], sizeof(T));
+  return chosen;
+}
+
+struct Point {
+  Array<Index, AXES> at;     // past the edge, the last point's
+  Array<int, WINDOWS> shift;  // from the patch's corner
+  bool exists;
+};
+
 struct Tap {
-  Array<Index, AXES> at;
+  Point point;
+  int first;  // of the point's elements, among the patch's
   Array<Index, WINDOWS> source, number;
   bool inside;
 
+  DEV int owner(int i) const { return first + i; }
+
   template <class X> DEV auto load(const X& x, Empty) const {
-    const Index offset = x.offset(at) + x.offset(source, AXES) + x.offset(number, AXES + WINDOWS);
-    return read<WIDTH>(x, offset, AXES - 1);
+    const Index offset = x.offset(source, AXES) + x.offset(number, AXES + WINDOWS);
+    return read<WIDTH>(x, x.offset(point.at) + offset, AXES - 1);
   }
 };
 
-struct Point {
-  static constexpr int COUNT = WIDTH, INNER = WIDTH;
+struct Patch {
+  static constexpr int COUNT = POINTS * WIDTH, INNER = WIDTH;
 
   const Params& p;
-  Array<Index, AXES> at;
+  Array<Index, AXES> numbers;  // of this patch, along each axis
 
-  template <class X> DEV auto load(const X& x) const { return read<WIDTH>(x, x.offset(at), AXES - 1); }
+  // Places a point along windows W and on, which `flat` numbers it by.
+  template <int W = 0> DEV Point locate(int flat, Point point) const {
+    if constexpr (W < WINDOWS) {
+      constexpr int ALONG = AXIS[W], LENGTH = RUN[W];
+      const Index wanted = numbers[ALONG] * LENGTH + flat % LENGTH;
+      const bool exists = flat % LENGTH == 0 || wanted < Index(p.edges[W]);
+      point.at[ALONG] = exists ? wanted : Index(p.edges[W]) - 1;
+      point.shift[W] = flat % LENGTH;
+      point.exists &= exists;
+      return locate<W + 1>(flat / LENGTH, point);
+    } else {
+      point.at[AXES - 1] *= WIDTH;
+      return point;
+    }
+  }
 
-  template <class X> DEV void store(const X& x, const Array<typename X::Value, WIDTH>& values) const {
-    write<WIDTH>(x, x.offset(at), AXES - 1, values.items);
+  DEV Point point(int flat) const { return locate(flat, {numbers, {}, true}); }
+
+  template <class X> DEV auto load(const X& x) const {
+    Array<typename X::Value, COUNT> values;
+    UNROLL for (int n = 0; n < POINTS; ++n) {
+      const auto run = read<WIDTH>(x, x.offset(point(n).at), AXES - 1);
+      UNROLL for (int i = 0; i < WIDTH; ++i) values[n * WIDTH + i] = run[i];
+    }
+    return values;
+  }
+
+  template <class X>
+  DEV void store(const X& x, const Array<typename X::Value, COUNT>& values) const {
+    UNROLL for (int n = 0; n < POINTS; ++n) {
+      if (point(n).exists) write<WIDTH>(x, x.offset(point(n).at), AXES - 1, &values[n * WIDTH]);
+    }
   }
 
   template <class X> DEV Empty keep(const X&) const { return {}; }
 
-  template <class State, class Body> DEV States<State, WIDTH> sweep(Body body) const {
-    States<State, WIDTH> total;
-    fold<0>(Tap{at, {}, {}, true}, total, body);
+  template <class State, class Body> DEV States<State, COUNT> sweep(Body body) const {
+    States<State, COUNT> total;
+    UNROLL for (int n = 0; n < POINTS; ++n) {
+      fold<0>(Tap{point(n), n * WIDTH, {}, {}, true}, total, body);
+    }
     return total;
   }
 
   // The tap that turn `turn` of window W visits.
   template <int W> DEV Tap advance(Tap tap, Index turn) const {
-    constexpr Index STEP = STRIDE[W], GAP = DILATION[W];
+    constexpr Index STEP = STRIDE[W], GAP = DILATION[W], LENGTH = RUN[W];
     constexpr int ALONG = AXIS[W];
+    const Index before = p.before[W];
+    const int shift = tap.point.shift[W];
     Index source, number = turn;
     if constexpr (!TRANSPOSE) {
-      source = at[ALONG] * STEP + turn * GAP - Index(p.before[W]);
+      source = (numbers[ALONG] * LENGTH * STEP - before) + (shift * STEP + turn * GAP);
+    } else if constexpr (LENGTH > 1) {
+      // The patch is a whole number of strides, so the taps that land are known when compiling.
+      constexpr Index FIRST = PHASE[W], LAST = TAPS[W];
+      number = (FIRST + shift) % STEP + turn * STEP;
+      source = (numbers[ALONG] * (LENGTH / STEP) + before / STEP) + ((FIRST + shift) / STEP - turn);
+      tap.inside &= number < LAST;
     } else {
       // Without dilation only every STEP-th tap can land on a position, so those alone get a turn.
-      const Index padded = at[ALONG] + Index(p.before[W]);
+      const Index padded = numbers[ALONG] + before;
       if constexpr (GAP == 1) number = padded % STEP + turn * STEP;
       const Index start = padded - number * GAP;
       source = start / STEP;
@@ -57,15 +120,20 @@ struct Point {
     return tap;
   }
 
-  template <int W, class Total, class Body> DEV void fold(const Tap& tap, Total& total, Body& body) const {
+  template <int W, class Total, class Body>
+  DEV void fold(const Tap& tap, Total& total, Body& body) const {
     if constexpr (W == WINDOWS) {
       // A tap in the padding reads a real element and is then discarded: no load waits on a branch.
       Total next = total;
       body(tap, next);
-      if (tap.inside) total = next;
+      UNROLL for (int i = tap.first; i < tap.first + WIDTH; ++i) {
+        total[i] = choose(tap.inside, next[i], total[i]);
+      }
     } else if constexpr (TURNS[W] > 0) {
       constexpr int LAST = TURNS[W];
-      UNROLL for (int turn = 0; turn < LAST; ++turn) fold<W + 1>(advance<W>(tap, turn), total, body);
+      UNROLL for (int turn = 0; turn < LAST; ++turn) {
+        fold<W + 1>(advance<W>(tap, turn), total, body);
+      }
     } else {
       Total line;  // summed on its own, which keeps a large window accurate
       _Pragma("unroll 2") for (Index turn = 0; turn < Index(p.turns[W]); ++turn) {
@@ -79,8 +147,5 @@ struct Point {
 extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
   wait_for_earlier_kernels();
   const Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
-  if (thread >= Index(p.threads)) return;
-  Array<Index, AXES> at = unflatten(thread, p.vectors);
-  at[AXES - 1] *= WIDTH;
-  evaluate(p, Point{p, at});
+  if (thread < Index(p.threads)) evaluate(p, Patch{p, unflatten(thread, p.patches)});
 }

@@ -1,0 +1,114 @@
+// 2-D convolution of at most four channels, as a network's first layer is, on mma.sync.
+//
+// A pixel is padded to four channels, 8 bytes, and one MMA's depth is four taps: that is just
+// what a thread holds of one row. A block keeps TILE_COLUMNS filters in shared memory for good,
+// and takes tiles of 16 x 16 positions in turn. Each warp has ROWS rows of a tile.
+
+constexpr int SIDE = 16, THREADS = 32 * SIDE / ROWS;
+constexpr int TAPS = TAPS_DOWN * TAPS_ACROSS, STEPS = (TAPS + 3) / 4;
+constexpr int PATCH_HEIGHT = (SIDE - 1) * STRIDE_DOWN + (TAPS_DOWN - 1) * DILATION_DOWN + 1;
+constexpr int PATCH_WIDTH = (SIDE - 1) * STRIDE_ACROSS + (TAPS_ACROSS - 1) * DILATION_ACROSS + 1;
+constexpr int PATCH_PIXELS = PATCH_HEIGHT * PATCH_WIDTH, FILTER_PIXELS = STEPS * TILE_COLUMNS * 4;
+
+struct alignas(8) Pixel { u32 low, high; };
+
+// Zeros, unless it exists.
+DEV Pixel read_pixel(const Stored* first, Index step, bool exists) {
+  u32 channels[4] = {};
+  UNROLL for (int i = 0; i < CHANNELS; ++i) channels[i] = exists ? first[i * step].bits : 0;
+  return {channels[0] | channels[1] << 16, channels[2] | channels[3] << 16};
+}
+
+// In the order in which the lanes read them: by step, then filter, then tap.
+DEV void load_filters(const Params& p, Index first, Pixel* filters) {
+  _Pragma("unroll 4") for (int i = threadIdx.x; i < FILTER_PIXELS; i += THREADS) {
+    const int tap = i / (4 * TILE_COLUMNS) * 4 + i % 4;
+    const Index column = first + i / 4 % TILE_COLUMNS;
+    const Index offset = column * Index(p.b_steps[0]) + tap / TAPS_ACROSS * Index(p.b_steps[1]) +
+                         tap % TAPS_ACROSS * Index(p.b_steps[2]);
+    filters[i] = read_pixel(p.b + offset, p.b_steps[3], tap < TAPS && column < Index(p.columns));
+  }
+}
+
+struct Tile {
+  Index image, top, left;
+
+  DEV Tile(const Params& p, Index flat) {
+    left = p.tiles_across.peel(flat) * SIDE;
+    top = p.tiles_down.peel(flat) * SIDE;
+    image = flat;
+  }
+
+  DEV void load_patch(const Params& p, Pixel* patch) const {
+    constexpr int MINE = (PATCH_PIXELS + THREADS - 1) / THREADS;
+    Pixel pixels[MINE];  // all loads are issued before the first store waits for one
+    UNROLL for (int turn = 0; turn < MINE; ++turn) {
+      const int i = turn * THREADS + threadIdx.x;
+      const Index y = top * STRIDE_DOWN - Index(p.before[0]) + i / PATCH_WIDTH;
+      const Index x = left * STRIDE_ACROSS - Index(p.before[1]) + i % PATCH_WIDTH;
+      const bool exists = y >= 0 && y < Index(p.sizes[0]) && x >= 0 && x < Index(p.sizes[1]);
+      const Index offset =
+          image * Index(p.a_steps[0]) + y * Index(p.a_steps[1]) + x * Index(p.a_steps[2]);
+      pixels[turn] = read_pixel(p.a + offset, p.a_steps[3], exists && i < PATCH_PIXELS);
+    }
+    UNROLL for (int turn = 0; turn < MINE; ++turn) {
+      const int i = turn * THREADS + threadIdx.x;
+      if (i < PATCH_PIXELS) patch[i] = pixels[turn];
+    }
+  }
+
+  DEV MatrixRows row(const Params& p, int down) const {
+    const Index y = top + down, height = p.counts[0], width = p.counts[1];
+    return {(image * height + y) * width, left, y < height ? width : 0};
+  }
+};
+
+DEV void multiply_patch(float (&sums)[ROWS][TILE_COLUMNS / 2], const Pixel* patch,
+                        const Pixel* filters) {
+  const int lane = threadIdx.x % 32, top = threadIdx.x / 32 * ROWS;
+  const Pixel* corner = patch + top * STRIDE_DOWN * PATCH_WIDTH + lane / 4 * STRIDE_ACROSS;
+  ROLLED for (int step = 0; step < STEPS; ++step) {
+    const int tap = 4 * step + lane % 4;
+    const Pixel* under = corner + tap / TAPS_ACROSS * DILATION_DOWN * PATCH_WIDTH +
+                         tap % TAPS_ACROSS * DILATION_ACROSS;
+    Array<u32, 4> a[ROWS];
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+      // A tap past the last must be zero on this side too, or it could bring in a NaN.
+      const Pixel* line = under + row * STRIDE_DOWN * PATCH_WIDTH;
+      const Pixel near = tap < TAPS ? line[0] : Pixel{};
+      const Pixel far = tap < TAPS ? line[8 * STRIDE_ACROSS] : Pixel{};
+      a[row] = {near.low, far.low, near.high, far.high};
+    }
+    UNROLL for (int j = 0; j < TILE_COLUMNS / 8; ++j) {
+      const Pixel filter = filters[(step * TILE_COLUMNS + 8 * j) * 4 + lane];
+      const Array<u32, 4> b{filter.low, 0, filter.high, 0};
+      UNROLL for (int row = 0; row < ROWS; ++row) multiply<Stored>(&sums[row][4 * j], a[row], b, 0);
+    }
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT)
+void kernel(const __grid_constant__ Params p) {
+  extern __shared__ __align__(128) char shared[];
+  char* const staging = shared + threadIdx.x / 32 * STAGING_BYTES;
+  Pixel* const filters = reinterpret_cast<Pixel*>(shared + THREADS / 32 * STAGING_BYTES);
+  Pixel* const patch = filters + FILTER_PIXELS;
+  Index first = blockIdx.x;
+  const Index column = p.column_tiles.peel(first) * TILE_COLUMNS;
+
+  wait_for_earlier_kernels();
+  load_filters(p, column, filters);
+  ROLLED for (Index flat = first; flat < Index(p.tiles); flat += Index(p.team)) {
+    const Tile tile(p, flat);
+    tile.load_patch(p, patch);
+    __syncthreads();
+    float sums[ROWS][TILE_COLUMNS / 2] = {};
+    multiply_patch(sums, patch, filters);
+    __syncthreads();
+    UNROLL for (int row = 0; row < ROWS; ++row) {
+      const MatrixRows rows = tile.row(p, threadIdx.x / 32 * ROWS + row);
+      const auto fetched = look_ahead<TILE_COLUMNS, true>(p, rows, column);
+      finish_rows<TILE_COLUMNS>(p, rows, column, sums[row], fetched, staging);
+    }
+  }
+}

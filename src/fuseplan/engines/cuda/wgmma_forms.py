@@ -1,0 +1,155 @@
+"""How cuda.wgmma reads a problem: as matrices, as an image, or as a filter's gradient."""
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+from fuseplan.engines.cuda import hopper
+from fuseplan.engines.cuda.hopper import is_mappable, mappable_strides, tensor_map
+from fuseplan.fusion.problems import Access, Contraction
+from fuseplan.graph.windows import Window
+from fuseplan.layout import Strides, ceil_div, collapse
+from fuseplan.runtime.steps import TensorMap
+
+CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's offsets, by the number of spatial axes
+
+
+class Kind(IntEnum):
+    """As in wgmma.cuh."""
+
+    MATRIX = 0
+    IMAGE = 1
+    FILTER_GRADIENT = 2
+
+
+class Form(NamedTuple):
+    kind: Kind
+    windows: tuple[Window, ...]  # of the forward convolution
+    rows: int  # for a filter gradient, with each tap's channels padded to whole slabs
+    steps: int  # of 128 bytes of depth
+    a_by_line: bool
+    b_by_line: bool
+    copies: dict[str, Strides]
+
+
+def step_depth(problem: Contraction) -> int:
+    return hopper.ROW_BYTES // problem.a.dtype.size
+
+
+def form_of(problem: Contraction) -> Form | str:
+    """Only 16-bit operands can be transposed by the MMA."""
+    if not problem.windows:
+        return _matrix_form(problem)
+    is_half = problem.a.dtype.is_half
+    if is_half and (gradient := _gradient_form(problem)):
+        return gradient
+    if not _fits_im2col(problem.windows):
+        return "the window, stride or padding is beyond what the TMA's im2col mode can address"
+    copies = hopper.convolution_copies(problem, filter_runs=(-1, 0) if is_half else (-1,))
+    b_by_line = "b" in copies or is_mappable(*problem.operand("b"), run=-1)
+    steps = problem.taps * ceil_div(problem.channels, step_depth(problem))
+    return Form(Kind.IMAGE, problem.windows, problem.rows, steps, True, b_by_line, copies)
+
+
+def _matrix_form(problem: Contraction) -> Form | str:
+    rank = len(problem.batch)
+    if rank > 2:
+        return f"its strides leave {rank} batch axes, and a tensor map has room for 2"
+    runs = (-1, -2) if problem.a.dtype.is_half else (-1,)
+    copies, by_line = {}, {}
+    for name in "ab":
+        access, shape = problem.operand(name)
+        run = next((run for run in runs if is_mappable(access, shape, run, rank)), None)
+        if run is None:
+            # A copy that need not transpose is faster.
+            run = runs[-1] if access.strides[-2] == 1 and shape[-2] >= 8 else -1
+            copies[name] = mappable_strides(access, shape, run, rank)
+        by_line[name] = run == -1
+    steps = ceil_div(problem.channels, step_depth(problem))
+    return Form(Kind.MATRIX, (), problem.rows, steps, by_line["a"], by_line["b"], copies)
+
+
+def _gradient_form(problem: Contraction) -> Form | None:
+    """A filter gradient shows as a convolution whose "filter" is far larger than its result."""
+    positions = problem.rows // problem.images
+    if problem.taps <= max(positions, 9) or problem.a.strides[-1] == 1:
+        return None
+    turned = tuple(window.turned() for window in problem.windows)
+    if not _fits_im2col(turned):
+        return None
+    copies = {}
+    if not is_mappable(*problem.operand("a"), run=0):
+        copies["a"] = mappable_strides(*problem.operand("a"), run=0)
+    if not is_mappable(*problem.operand("b"), run=0) or not _positions_step(problem):
+        copies["b"] = _position_major(problem)
+    rows, steps = positions * ceil_div(problem.images, 64) * 64, ceil_div(problem.depth, 64)
+    return Form(Kind.FILTER_GRADIENT, turned, rows, steps, False, False, copies)
+
+
+def _corners(window: Window) -> tuple[int, int, int]:
+    """Where the first and last windows start, from the first and last element; and the stride."""
+    last = (window.count - 1) * window.stride - window.before
+    return -window.before, last - (window.size - 1), window.stride
+
+
+def _fits_im2col(windows: tuple[Window, ...]) -> bool:
+    limit = 1 << CORNER_BITS[len(windows)]
+    return all(
+        w.stride <= 8
+        and (w.taps - 1) * w.dilation < limit
+        and all(-limit // 2 <= corner < limit // 2 for corner in _corners(w)[:2])
+        for w in windows
+    )
+
+
+def _positions_step(problem: Contraction) -> int:
+    """For a filter gradient: dy's stride over (image, positions...) as one axis, or 0."""
+    *taps, image = problem.b.strides[1:]
+    sizes = (problem.channels, *(window.taps for window in problem.windows))
+    merged, (steps,) = collapse(sizes, [(image, *taps)])
+    return steps[0] if len(merged) == 1 else 0
+
+
+def _position_major(problem: Contraction) -> Strides:
+    column, *taps, image = problem.operand("b")[1]
+    shape = (column, image, *taps)
+    column, image, *taps = mappable_strides(problem.b, shape, run=0)
+    return (column, *taps, image)
+
+
+def _matrix_map(
+    access: Access, axes: list[tuple[int, int]], lines: int, by_line: bool
+) -> TensorMap:
+    """`axes` are the lines, the depth, and up to two slower ones."""
+    line, depth, *outer = axes
+    outer += [(1, 0)] * (2 - len(outer))
+    if not by_line:
+        return tensor_map(access, [line, depth, *outer], (64, 64, 1, 1))
+    # The TMA is slow to fill lines that do not exist. They may hold anything, since their results
+    # are never stored.
+    box = (hopper.ROW_BYTES // access.dtype.size, min(lines, line[0]), 1, 1)
+    return tensor_map(access, [depth, line, *outer], box)
+
+
+def tensor_maps(
+    problem: Contraction, form: Form, rows: int, columns: int
+) -> tuple[TensorMap, TensorMap]:
+    """For a block that loads this many rows of `a` and columns of `b`."""
+    a, b = (list(zip(shape, x.strides, strict=True)) for x, shape in map(problem.operand, "ab"))
+    corners = tuple(_corners(window) for window in reversed(form.windows))
+    if form.kind is Kind.MATRIX:
+        a_map = _matrix_map(problem.a, a[-2:] + a[:-2][::-1], rows, form.a_by_line)
+        b_axes = b[-2:] + b[:-2][::-1]
+    elif form.kind is Kind.IMAGE:
+        box = (step_depth(problem), min(rows, problem.rows))
+        a_map = tensor_map(problem.a, a[::-1], box, corners)
+        b_axes = [b[0], b[-1], hopper.filter_taps(problem) or (1, 0)]
+    else:
+        a_map = tensor_map(problem.a, [a[0], *a[-2:0:-1], a[-1]], (64, 64), corners)
+        b_axes = [b[0], (problem.depth, _positions_step(problem))]
+    return a_map, _matrix_map(problem.b, b_axes, columns, form.b_by_line)
+
+
+def loaded_bytes(tensor: TensorMap, lines: int, by_line: bool) -> int:
+    """What arrives when a block loads a tile of this many lines."""
+    return math.prod(tensor.box) * tensor.width if by_line else lines * hopper.ROW_BYTES
