@@ -1,4 +1,4 @@
-"""Ordinary layers of real networks, in the types and layouts that people use. It looks for cliffs."""
+"""Ordinary layers of real networks, in the types and layouts that people use, to find cliffs."""
 
 import itertools
 
@@ -67,7 +67,7 @@ def cases(device):
         name = f"{family}-{m}x{k}x{n}-{'kn' if row_major else 'nk'}"
         found[name] = matmul(m, k, n, activation, row_major, dtype=dtype)
 
-    tokens = (1, 8, 77, 128, 512, 2048, 8192) if on_gpu else (1, 8, 77, 512)
+    tokens = (1, 8, 32, 77, 128, 512, 2048, 8192) if on_gpu else (1, 8, 77, 512)
     for m in tokens:
         for layer in BERT:
             add_matmul("bert", m, layer, False, half)

@@ -37,7 +37,7 @@ class Encoder(dict[int, bytes]):
     def __init__(self, ordinal: int, recipe: TensorMap) -> None:
         self._ordinal, self._offset = ordinal, recipe.address.offset
         kind = "CU_TENSOR_MAP_DATA_TYPE_" + {2: "UINT16", 4: "TFLOAT32"}[recipe.width]
-        self._head = (cu.CUtensorMapDataType[kind], len(recipe.sizes))
+        self._head = (getattr(cu.CUtensorMapDataType, kind), len(recipe.sizes))
         steps = [1] * len(recipe.sizes)
         tile: tuple[Any, ...] = ([cu.cuuint32_t(size) for size in recipe.box],)
         self._encode = cu.cuTensorMapEncodeTiled

@@ -1,0 +1,188 @@
+"""What planning, compiling, loading and calling cost on the host.
+
+python benchmarks/latency.py [--device cpu] [names of measurements]
+
+Each measurement runs in a process of its own, with an empty cache.
+"""
+
+import argparse
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cases
+import peers
+import timing
+import torch
+from run import graph_of
+
+import fuseplan as fp
+
+TYPES = {"cpu": torch.float32, "cuda": torch.float16}
+
+
+def seconds(function):
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def suite_of(device):
+    return cases.GPU if device == "cuda" else cases.CPU
+
+
+def start_device(device):
+    """Load the compiler and the driver, with a kernel that no measurement uses."""
+    fp.negative(torch.ones(1 << 20, device=device))
+
+
+def again(name, device):
+    """Run a measurement in a new process that shares this one's cache."""
+    subprocess.run([sys.executable, __file__, name, "--device", device, "--here"], check=True)
+
+
+def support(device):
+    def ours(dtype="float16"):
+        g = fp.Graph()
+        x = g.input("x", (8, 64, 128, 128), dtype, layout="channels_last")
+        w = g.input("w", (32, 64, 3, 3), dtype, layout="channels_last")
+        g.output("y", fp.elu(fp.conv(x, w, padding=1) + g.input("b", (1, 32, 1, 1), dtype)))
+        g.check_support(device)
+
+    ours("float64")
+    contenders = {"ours": ours}
+    if device == "cuda":
+        case = cases.GPU["seed-conv-elu"]
+        inputs = case.inputs(device)
+        views = peers.cudnn_views(inputs, case.eager(**inputs))
+        contenders["cudnn"] = lambda: peers.cudnn_graph(case.cudnn, views)
+    report("from an empty graph through check_support", timing.host_seconds(contenders))
+    print(f"  {fp.stats().compiles} compiles")
+
+
+def shapes(device):
+    for k, n in ((768, 3072), (256, 512)):
+        layer = fp.fuse(lambda x, w, b: fp.gelu(x @ w.T + b))
+        x, w, b = cases.matmul(1000, k, n, "gelu", dtype=TYPES[device]).inputs(device).values()
+        first, extra = fp.stats().compiles, []
+        for m in range(1, 1001):
+            before, call = fp.stats().compiles, functools.partial(layer, x[:m], w, b)
+            new, known = seconds(call), seconds(call)
+            if fp.stats().compiles == before:
+                extra.append(new - known)
+        compiles, cost = fp.stats().compiles - first, statistics.median(extra) * 1e3
+        print(f"M = 1 to 1000, K {k}, N {n}: {compiles} compiles; a new shape costs {cost:.2f} ms")
+
+
+def batch_case(device):
+    return cases.conv(256, 64, 14, 64, 3, "relu", dtype=TYPES[device])
+
+
+def saved(device):
+    case, g = batch_case(device), fp.Graph()
+    x, w, b = case.inputs(device).values()
+    x = g.input("x", (fp.Dim("batch", max=256), *x.shape[1:]), x.dtype, layout="channels_last")
+    g.output("y", case.ours(x, g.constant("w", w), g.constant("b", b)))
+    path = Path(os.environ["FUSEPLAN_CACHE_DIR"], "batches.plan")
+    took = seconds(lambda: g.build(device).save(path))
+    print(f"a plan for batches 1 to 256: built in {took:.1f} s, {fp.stats().compiles} compiles")
+    os.environ |= {"PLAN": str(path), "FUSEPLAN_CACHE_DIR": str(path.with_name("empty"))}
+    again("loaded", device)
+
+
+def loaded(device):
+    x, plan = batch_case(device).inputs(device)["x"], fp.load(os.environ["PLAN"], trust=True)
+    whole = plan(x=x).double()
+    assert all(timing.is_right(plan(x=x[:n]), whole[:n]) for n in range(1, 257))
+    print(f"  loaded in a new process and run at every batch: {fp.stats().compiles} compiles")
+
+
+def suite_graphs(device):
+    names = ("seed-conv-elu", "bert-gelu", "r50-3x3-28", "sum-all", "layer-norm")
+    suite = suite_of(device)
+    return {name: graph_of(suite[name], suite[name].inputs(device)) for name in names}
+
+
+def first_build(device):
+    start_device(device)
+    for name, graph in suite_graphs(device).items():
+        print(f"first build of {name}: {seconds(functools.partial(graph.build, device)):.2f} s")
+
+
+def tuning(device):
+    start_device(device)
+    for name, graph in suite_graphs(device).items():
+        took = seconds(functools.partial(graph.build, device, tune=True))
+        print(f"tuning {name}: {took:.2f} s")
+    again("second_process", device)
+
+
+def second_process(device):
+    start_device(device)
+    for name, graph in suite_graphs(device).items():
+        took = seconds(functools.partial(graph.build, device, tune=True))
+        print(f"  {name}, tuned, in a second process: {took * 1e3:.1f} ms")
+    print(f"  {fp.stats().compiles} compiles, {fp.stats().tunings} timings")
+
+
+def calls(device):
+    case = cases.matmul(8, 16, 32, "gelu", dtype=TYPES[device])
+    inputs = case.inputs(device)
+    plan = graph_of(case, inputs).build(device)
+    arrays = inputs | {"y": plan(inputs)}
+    ours = {"execute": functools.partial(plan.execute, arrays), "bound": plan.bind(arrays)}
+    if device == "cuda":
+        views = peers.cudnn_views(inputs, arrays["y"])
+        graph, tensors = peers.cudnn_graph(case.cudnn, views)
+        graph.build_plans()
+        pack = {tensors[name]: array for name, array in views.items()}
+        workspace = torch.empty(graph.get_workspace_size() + 1, dtype=torch.uint8, device=device)
+        ours["cudnn"] = functools.partial(graph.execute, pack, workspace, peers.cudnn_handle())
+    report("one call of a plan", timing.host_seconds(ours))
+    pair = {"@fuse": fp.fuse(case.ours), "eager": case.eager}
+    pair = {name: functools.partial(call, *inputs.values()) for name, call in pair.items()}
+    report("one call of a function", timing.host_seconds(pair))
+
+
+def importing(device):
+    program = "import numpy, time; t = time.time(); import fuseplan; print(time.time() - t)"
+    times = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(5)]
+    print(f"import fuseplan, after NumPy: {statistics.median(times) * 1e3:.0f} ms")
+
+
+def report(title, times):
+    """The last contender is the peer."""
+    *_, (peer, theirs) = times.items()
+    print(f"{title}:")
+    for name, each in times.items():
+        print(f"  {name:8} {each * 1e6:9.1f} us  {each / theirs:6.3f} of {peer}")
+
+
+MEASUREMENTS = (support, shapes, saved, first_build, tuning, calls, importing)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("names", nargs="*", default=[f.__name__ for f in MEASUREMENTS])
+    parser.add_argument(
+        "--device", choices=list(TYPES), default="cuda" if torch.cuda.is_available() else "cpu"
+    )
+    parser.add_argument("--here", action="store_true", help="use this process and its cache")
+    options = parser.parse_args()
+    for name in options.names:
+        if options.here:
+            globals()[name](options.device)
+            continue
+        with tempfile.TemporaryDirectory() as os.environ["FUSEPLAN_CACHE_DIR"]:
+            again(name, options.device)
+
+
+if __name__ == "__main__":
+    main()
