@@ -1,5 +1,10 @@
 """Runs plans on poisoned memory, and compares results element by element."""
 
+import os
+import subprocess
+import sys
+import textwrap
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -11,6 +16,15 @@ EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float
 SMALLEST = {"float16": 2.0**-24, "bfloat16": 2.0**-133, "float32": 2.0**-149, "float64": 5e-324}
 MARGIN = 256  # bytes of poison on both sides of every array
 POISON = 0xFF  # NaN in every float type
+
+
+def python(program, **environment):
+    """What a program prints in a fresh process."""
+    variables = os.environ | {name: str(value) for name, value in environment.items()}
+    command = [sys.executable, "-c", textwrap.dedent(program)]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
 def numpy_type(dtype):

@@ -5,10 +5,19 @@ from random_graphs import Drawing, bound
 from support import assert_within, run
 
 import fuseplan as fp
+from fuseplan.layout import is_dense
+
+
+def make_some_constant(drawing):
+    for name, port in drawing.graph.inputs.items():
+        if is_dense(port.shape, port.strides) and drawing.chance(0.8):
+            drawing.graph.hold(name, drawing.inputs.pop(name))
 
 
 def test_every_candidate_matches(device, graph_seed):
     drawing = Drawing(graph_seed)
+    if graph_seed % 3 == 0:
+        make_some_constant(drawing)
     graph = fp.Graph.from_json(drawing.graph.to_json())
     assert graph.to_json() == drawing.graph.to_json()
 

@@ -59,7 +59,7 @@ def test_each_tensor_core_type_compiles(arch, dtype):
 def test_cpu_kernels_compile_for_aarch64(dtype):
     target = Target("cpu", "generic", 2, triple="aarch64-unknown-linux-gnu", features="+neon")
     planner = trace(everything, *operands(dtype))[0]._planner(target, {})
-    steps = [step for kernel in planner.kernels(planner.best()) for step in kernel.steps]
+    steps = planner.draft(planner.best()).steps
     assert [binary(step.source, target)[18] for step in steps] == [183] * 4  # ELF's number for it
 
 

@@ -21,9 +21,15 @@ from fuseplan.graph.ops.pooling import *
 from fuseplan.graph.ops.reductions import *
 from fuseplan.graph.ops.sources import *
 from fuseplan.graph.ops.views import *
+from fuseplan.graph.sizes import Dim as Dim
 from fuseplan.planning.plan import Plan as Plan
+from fuseplan.planning.plan import load as load
+from fuseplan.planning.samplers import AverageSampler as AverageSampler
+from fuseplan.planning.samplers import MedianSampler as MedianSampler
+from fuseplan.planning.tuning import find_top as find_top
 from fuseplan.runtime.stats import stats as stats
+from fuseplan.version import VERSION as _VERSION
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 _settings.configure_logging()

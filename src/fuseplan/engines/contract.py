@@ -21,6 +21,8 @@ NUMERIC_NOTES = (
 )
 NOTES = (*NUMERIC_NOTES, "tensor_core", "runtime_compilation", "graph_capture")
 
+PACKED = -5  # see Config.packed
+
 
 @dataclass(frozen=True)
 class Config:
@@ -32,6 +34,10 @@ class Config:
     workspace: int = 0  # bytes
     # Operands of a contraction that the planner must first copy, and the strides to give them.
     copies: Mapping[str, Strides] = field(default_factory=dict)
+    # Bytes of the buffer PACKED, which stays with the plan. It starts as zeros, and the steps
+    # whose purpose is "packing" fill it, once, from the problem's constants.
+    packed: int = 0
+    is_steady: bool = True  # its binary stays the same however large the sizes are
 
 
 class Engine(ABC):

@@ -7,8 +7,9 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from fuseplan.dtypes import FLOAT64, INT64, DType
-from fuseplan.fusion.problems import Body, Instruction, Program, Reduction, Windowed
+from fuseplan.fusion.problems import Body, Given, Instruction, Program, Reduction, Windowed
 from fuseplan.graph.ops.declare import POINTWISE_OPS
+from fuseplan.runtime.steps import Argument, Scalar
 from fuseplan.scalar import casts
 from fuseplan.scalar.combiners import COMBINERS, State
 from fuseplan.scalar.expr import Expr, constant, convert
@@ -31,6 +32,10 @@ def number(step: Instruction) -> Expr:
 def word_type(step: Instruction) -> DType:
     """How a run-time scalar travels."""
     return FLOAT64 if step.dtype.is_float else INT64
+
+
+def scalar_argument(source: int | Given) -> Argument:
+    return source.value if isinstance(source, Given) else Scalar(source)
 
 
 def formula(step: Instruction, args: Sequence[Expr], rough: bool) -> Expr:

@@ -14,10 +14,10 @@ from fuseplan.errors import BindError, GraphError
 from fuseplan.frontends.graph import Graph
 from fuseplan.graph.calls import PublicOp, Registry, Tensor
 from fuseplan.planning.filters import Filters
-from fuseplan.planning.plan import Plan
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.binder import Seen
+from fuseplan.runtime.executable import Executable
 from fuseplan.runtime.locks import Recent
 
 MOST_PLANS = 1024  # of one function
@@ -31,7 +31,7 @@ class Fixed(NamedTuple):
 
 
 class Traced(NamedTuple):
-    plan: Plan
+    executable: Executable
     container: type | None  # of the results, if the function returns several
 
 
@@ -92,7 +92,7 @@ class Fused:
     """A function that runs as fused kernels. It is traced for each new shape, type or layout."""
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        Filters.parse(options)
+        Filters.parse({key: value for key, value in options.items() if key != "tune"})
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._plans: Recent[Hashable, Traced] = Recent(MOST_PLANS)
@@ -114,7 +114,7 @@ class Fused:
         traced = self._plans.get(key) or self._plans.put(
             key, self._trace(args, kwargs, call, count, out)
         )
-        executable = traced.plan._executable()
+        executable = traced.executable
         if out is not None:
             executable.run_into(call.seen, call.words, None, None)
             return out
@@ -166,7 +166,7 @@ class Fused:
                     " Move one."
                 )
             binder.check_form(expected, form, device)
-        return Traced(graph.build(device, **self._options), container)
+        return Traced(graph.build(device, **self._options)._executable({}), container)
 
     @property
     def _name(self) -> str:

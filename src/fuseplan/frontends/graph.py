@@ -7,14 +7,17 @@ from typing import Any, Self
 import numpy as np
 
 from fuseplan.errors import BindError, GraphError
-from fuseplan.graph import decode, encode
+from fuseplan.graph import decode, encode, resize
 from fuseplan.graph import graph as core
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.reference import evaluate
 from fuseplan.layout import alignment_of, dense_strides, memory_order
+from fuseplan.planning import tuning
+from fuseplan.planning.candidates import Candidate, candidates, explain
+from fuseplan.planning.coverage import Coverage
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.plan import Plan
-from fuseplan.planning.planner import Candidate, Planner
+from fuseplan.planning.planner import Planner, check_outputs
 from fuseplan.runtime import binder, devices
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.form import Form
@@ -60,20 +63,23 @@ class Graph(core.Graph):
 
     def check_support(self, device: Any = "auto", **filters: Any) -> None:
         """Raise UnsupportedError, with each engine's reason, if the filters leave no way to run."""
-        self._planner(device, filters).check()
+        if filters:
+            return self._planner(device, filters).check()
+        devices.resolve(device)
+        return check_outputs(self)  # the general engines take every valid graph
 
     def candidates(self, device: Any = "auto", **filters: Any) -> list[Candidate]:
         """The ways to run the graph, the most promising first. Nothing is compiled."""
-        return self._planner(device, filters).candidates()
+        return candidates(self._planner(device, filters))
 
     def explain(self, device: Any = "auto", **filters: Any) -> str:
         """Every candidate, and for each engine that is left out, why."""
-        return self._planner(device, filters).explain()
+        return explain(self._planner(device, filters))
 
-    def build(self, device: Any = "auto", **filters: Any) -> Plan:
-        """Compile the first candidate."""
+    def build(self, device: Any = "auto", *, tune: bool = False, **filters: Any) -> Plan:
+        """Compile the first candidate; or with `tune`, each kernel's fastest config."""
         planner = self._planner(device, filters)
-        return planner.build(planner.best())
+        return Plan(Coverage(planner, tuning.tune(planner) if tune else planner.best()))
 
     def _planner(self, device: Any, filters: Mapping[str, Any]) -> Planner:
         return Planner(self, *devices.resolve(device), Filters.parse(filters))
@@ -86,6 +92,13 @@ def _read(kind: str, name: str, array: Any) -> tuple[int, Form]:
         raise GraphError(f"{kind} {error}") from error.__cause__
 
 
+def at_sizes_of(graph: core.Graph, arrays: Mapping[str, Any]) -> core.Graph:
+    """The graph with each Dim as these inputs have it."""
+    varying = [name for name, port in graph.inputs.items() if port.tensor.probes]
+    shapes = {name: adapters.read(name, arrays[name])[1].shape for name in varying}
+    return resize.resized(graph, resize.sizes_of(graph, shapes)) if varying else graph
+
+
 def reference(graph: core.Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
     """The graph's outputs by plain NumPy: float64, exact integers, and rounding only at casts."""
     values = (
@@ -95,6 +108,7 @@ def reference(graph: core.Graph, values: Mapping[str, Any]) -> dict[str, np.ndar
     )
     arrays = [name for name in graph.inputs if name not in graph.constants]
     binder.check_names(values, [*arrays, *graph.scalars])
+    graph = at_sizes_of(graph, values)
     known: dict[str, Any] = dict(graph.constants)
     for name in arrays:
         port, form = graph.inputs[name], adapters.read(name, values[name])[1]

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from fuseplan.dtypes import BOOL
-from fuseplan.fusion.groups import Value, row_major
-from fuseplan.fusion.problems import Access
+from fuseplan.fusion.groups import Group, Value, row_major
+from fuseplan.fusion.problems import Access, Given
 from fuseplan.fusion.schedule import Schedule
 from fuseplan.fusion.terms import Term, tidy, walk
 from fuseplan.graph.graph import Graph, Port
@@ -32,9 +32,10 @@ class Fuser:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.slots = {name: slot for slot, name in enumerate(slot_names(graph))}
-        self.schedule = Schedule(len(self.slots))
+        self.schedule = Schedule(len(self.slots), {self.slots[name] for name in graph.constants})
         self.terms = self.schedule.terms
         self.values: dict[Node, Value] = {}
+        self.folded: dict[Node, Value] = {}
         self.unwritten: dict[Node, list[Access]] = {}  # outputs
         self.written: dict[Node, Access] = {}
         for port in graph.outputs.values():
@@ -87,6 +88,10 @@ class Fuser:
         if node.op is SCALAR:
             slot = self.slots[node.attrs["name"]]
             return Value(self.terms.make("scalar", node.dtype, value=slot), ())
+        if "is_size" in node.attrs:
+            return Value(
+                self.terms.make("scalar", node.dtype, value=Given(node.attrs["value"])), ()
+            )
         return Value(self.terms.number(node.attrs["value"], node.dtype), ())
 
     # Views
@@ -129,10 +134,10 @@ class Fuser:
             return value
         return self._seen_through(value, BROADCAST, shape, {"shape": shape})
 
-    def _free_broadcast(self, node: Node, shape: Shape) -> Value:
-        value = self._broadcast(self._free(node), shape)
-        assert value is not None
-        return value
+    def _free_broadcast(self, value: Value, operand: Node, shape: Shape) -> Value:
+        found = self._broadcast(self.schedule.free(value, operand.order), shape)
+        assert found is not None
+        return found
 
     # Buffers that are written in parts, or through another shape
 
@@ -142,7 +147,8 @@ class Fuser:
         if targets and fits(targets[-1]):
             return targets.pop()
         wanted = row_major(node.shape).moved(dense_strides(node.shape, node.order))
-        return self.schedule.allocate(node.shape, node.dtype, node.order if fits(wanted) else None)
+        order, parts = node.order if fits(wanted) else None, [self.values[x] for x in node.inputs]
+        return self.schedule.allocate(node.shape, node.dtype, order, *parts)
 
     def _copy_reshaped(self, node: Node, value: Value) -> Value:
         back = _mover(RESHAPE, node.shape, value.shape, {"shape": value.shape})
@@ -181,31 +187,49 @@ class Fuser:
 
     # Pointwise ops
 
+    def _folded(self, node: Node) -> Value:
+        if node not in self.folded:
+            self.folded[node] = self.schedule.fold(self._free(node), node.order)._replace(after=-1)
+        return self.folded[node]
+
+    def _operands(self, node: Node) -> list[Value]:
+        """Where work on constants meets what varies, it is cut off, to be done just once."""
+        values = [self.values[operand] for operand in node.inputs]
+        fixed = [self.schedule.is_constant(value) for value in values]
+        if all(fixed) or not any(fixed):
+            return values
+        triples = zip(node.inputs, values, fixed, strict=True)
+        return [self._folded(x) if is_fixed else value for x, value, is_fixed in triples]
+
     def _pointwise(self, node: Node) -> Value:
-        values = [self._broadcast(self.values[operand], node.shape) for operand in node.inputs]
+        operands = self._operands(node)
+        values = [self._broadcast(value, node.shape) for value in operands]
         bound = [(value.group.index, value) for value in values if value and value.group]
         if bound:
-            joined = self._join(node, values, host=max(bound, key=lambda pair: pair[0])[1])
-            if joined is not None:
+            host = max(bound, key=lambda pair: pair[0])[1]
+            if joined := self._join(node, operands, values, host):
                 return joined
         free = [
-            value if value and not value.group else self._free_broadcast(operand, node.shape)
-            for operand, value in zip(node.inputs, values, strict=True)
+            value if value and not value.group else self._free_broadcast(given, x, node.shape)
+            for x, given, value in zip(node.inputs, operands, values, strict=True)
         ]
         term = self._apply(node, [value.term for value in free])
         return _made_by(node, Value(term, node.shape), *free)
 
-    def _join(self, node: Node, values: list[Value | None], host: Value) -> Value | None:
-        """The node computed in the host's group, if each operand can be had there."""
+    def _join(
+        self, node: Node, operands: list[Value], values: list[Value | None], host: Value
+    ) -> Value | None:
+        """The node computed in the host's group, if each operand can be had there. `values` are
+        the operands after broadcasting, where that needs no store."""
         assert host.group is not None
         terms, used = [], []
-        for operand, value in zip(node.inputs, values, strict=True):
+        for operand, given, value in zip(node.inputs, operands, values, strict=True):
             term: Term | None
             if value and (value.group, value.place, value.space) == host[4:]:
                 term = value.term
             else:
                 if not value or value.group:
-                    value = self._free_broadcast(operand, node.shape)
+                    value = self._free_broadcast(given, operand, node.shape)
                 is_ready = value.after < host.group.index
                 term = self.terms.move(value.term, host.to_group) if is_ready else None
             if term is None:
@@ -223,12 +247,19 @@ class Fuser:
 
     # Anchors
 
+    def _place(
+        self, term: Term, reads: list[Value], shape: Shape, kind: Kind, anchor: Any
+    ) -> Group:
+        after, is_constant = max(value.after for value in reads), self.schedule.is_constant(*reads)
+        return self.schedule.place(term, after, shape, kind, anchor, is_constant)
+
     def _contraction(self, node: Node) -> Value:
         if any(0 in operand.shape for operand in node.inputs):
             return self._filled(node, 0)
         a, b = (self._stored(operand) for operand in node.inputs)
         anchor = (node, a.term.value, b.term.value)
-        group = self.schedule.begin(node.shape, Kind.CONTRACTION, anchor, max(a.after, b.after))
+        after, is_constant = max(a.after, b.after), self.schedule.is_constant(a, b)
+        group = self.schedule.begin(node.shape, Kind.CONTRACTION, anchor, after, is_constant)
         term = self.terms.make("accumulator", node.dtype)
         value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
         return _made_by(node, value, a, b)
@@ -254,7 +285,7 @@ class Fuser:
         )
         if not stays:
             values = [self._free(operand) for operand in node.inputs]
-            group = self.schedule.place(fold(values), values[0].after, shape, Kind.REDUCTION, axes)
+            group = self._place(fold(values), values, shape, Kind.REDUCTION, axes)
         place = row_major(node.shape)
         value = Value(fold(values), node.shape, group=group, place=place, space=node.shape)
         return _made_by(node, value, *values)
@@ -278,8 +309,7 @@ class Fuser:
         if transposed and len(values) == 3:  # dy counts only where its index names this element
             args = [self._if_equal(args[1], values[2].term, args[0])]
         term = self.terms.make("reduce", node.dtype, tuple(args), node.attrs.get("combiner", "sum"))
-        after = max(value.after for value in values)
-        group = self.schedule.place(term, after, node.shape, Kind.WINDOW, (sliding, transposed))
+        group = self._place(term, values, node.shape, Kind.WINDOW, (sliding, transposed))
         value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
         return _made_by(node, value, *values)
 

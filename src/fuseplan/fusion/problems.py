@@ -58,13 +58,19 @@ class Program(NamedTuple):
     rough: bool = False  # every output is a 16-bit float, so cheap approximations cannot show
 
 
+class Given(NamedTuple):
+    """A "scalar" that is known when planning, such as a size, but is kept out of the binary."""
+
+    value: int
+
+
 class Body(NamedTuple):
     """A program with the memory that it reads and writes."""
 
     program: Program
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
-    scalars: tuple[int, ...] = ()  # slots, numbered along with the buffers
+    scalars: tuple[int | Given, ...] = ()  # slots are numbered along with the buffers
 
     @property
     def accesses(self) -> tuple[Access, ...]:
@@ -186,6 +192,7 @@ class Contraction:
     a: Access
     b: Access
     body: Body
+    constants: tuple[str, ...] = ()  # of "a" and "b", those that never change
 
     @property
     def rows(self) -> int:

@@ -7,8 +7,8 @@ from typing import Any
 
 from fuseplan.dtypes import DType
 from fuseplan.fusion.groups import Group, Value
-from fuseplan.fusion.problems import POSITION, Access
-from fuseplan.fusion.terms import Term, Terms, tidy, walk
+from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
+from fuseplan.fusion.terms import Term, Terms, sources, tidy, walk
 from fuseplan.graph.node import Kind
 from fuseplan.layout import Order, Shape, dense_strides
 
@@ -18,16 +18,20 @@ SIBLINGS_TRIED = 4  # of the groups that read one buffer; keeps planning linear
 class Schedule:
     """Places work in groups. Buffers are numbered; those from `first_temporary` on are ours."""
 
-    def __init__(self, first_temporary: int) -> None:
+    def __init__(self, first_temporary: int, constants: set[int]) -> None:
         self.terms = Terms()
         self.groups: list[Group] = []
         self.first_temporary = first_temporary
         self.temporaries: dict[int, int] = {}  # bytes, by buffer
+        self.constants = set(constants)  # and the temporaries that are made from those alone
         self._last_writer: dict[int, int] = defaultdict(lambda: -1)
         self._readers: dict[int, list[Group]] = defaultdict(list)
 
-    def allocate(self, shape: Shape, dtype: DType, order: Order | None) -> Access:
+    def allocate(self, shape: Shape, dtype: DType, order: Order | None, *of: Value) -> Access:
+        """A buffer for these values."""
         buffer = self.first_temporary + len(self.temporaries)
+        if self.is_constant(*of):
+            self.constants.add(buffer)
         self.temporaries[buffer] = math.prod(shape) * dtype.size
         return tidy(Access(buffer, dtype, 0, dense_strides(shape, order)), shape)
 
@@ -35,20 +39,29 @@ class Schedule:
         term = self.terms.load(tidy(access, shape))
         return Value(term, shape, after=self._last_writer[access.buffer])
 
-    def begin(self, shape: Shape, kind: Kind, anchor: Any, after: int) -> Group:
-        self.groups.append(Group(len(self.groups), shape, kind, anchor, after))
+    def is_constant(self, *values: Value) -> bool:
+        """Whether they are the same in every call of a graph that has constants."""
+        return bool(self.constants) and all(
+            value.group.is_constant if value.group else sources([value.term]) <= self.constants
+            for value in values
+        )
+
+    def begin(self, shape: Shape, kind: Kind, anchor: Any, after: int, is_constant: bool) -> Group:
+        self.groups.append(Group(len(self.groups), shape, kind, anchor, after, is_constant))
         return self.groups[-1]
 
-    def place(self, term: Term, after: int, shape: Shape, kind: Kind, anchor: Any = None) -> Group:
+    def place(
+        self, term: Term, after: int, shape: Shape, kind: Kind, anchor: Any, is_constant: bool
+    ) -> Group:
         """A group for this term: a sibling that sweeps the same space, or else a new one."""
         loads = {found.value.buffer for found in walk([term]) if found.op == "load"} - {POSITION}
         nearby = {group for buffer in loads for group in self._readers[buffer][-SIBLINGS_TRIED:]}
         for group in sorted(nearby.union(self.groups[-1:]), key=lambda group: -group.index):
             fits = group.index > after and group.shape == shape and _mixes(group, kind, anchor)
-            if fits and group.admit(term):
+            if fits and group.is_constant == is_constant and group.admit(term):
                 break
         else:
-            group = self.begin(shape, kind, anchor, after)
+            group = self.begin(shape, kind, anchor, after, is_constant)
             group.admit(term)
         if kind is not Kind.POINTWISE:
             group.kind, group.anchor = kind, anchor
@@ -61,10 +74,12 @@ class Schedule:
         """Store a value through an access over its own shape."""
         if 0 in value.shape:
             return
-        access = tidy(target, value.shape)
+        access, is_constant = tidy(target, value.shape), target.buffer in self.constants
         if value.group is None:
-            group = self.place(value.term, value.after, value.shape, Kind.POINTWISE)
-        elif (moved := value.to_group(access)) is not None:
+            group = self.place(
+                value.term, value.after, value.shape, Kind.POINTWISE, None, is_constant
+            )
+        elif value.group.is_constant == is_constant and (moved := value.to_group(access)):
             group, access = value.group, moved
         else:
             return self.write(self.free(value, None), target)
@@ -84,7 +99,7 @@ class Schedule:
             wanted = Access(POSITION, value.term.dtype, 0, dense_strides(value.shape, order))
             if value.to_group(wanted) is None:
                 order = value.order
-        target = self.allocate(value.shape, value.term.dtype, order)
+        target = self.allocate(value.shape, value.term.dtype, order, value)
         self.write(value, target)
         return self.load(target, value.shape)
 
@@ -99,6 +114,25 @@ class Schedule:
         narrow = self.store(value._replace(term=term.args[0]), order)
         wide = self.terms.make(term.op, term.dtype, (narrow.term,), term.value, term.operand_types)
         return narrow._replace(term=wide)
+
+    def fold(self, value: Value, order: Order | None) -> Value:
+        """A free value, made of constants, as a load of what is computed once."""
+        terms = walk([value.term])
+        loads = [t.value for t in terms if t.op == "load" and t.value.buffer != POSITION]
+        moving = [t.value.strides for t in terms if t.op == "load"]
+        shape = tuple(n if any(s[a] for s in moving) else 1 for a, n in enumerate(value.shape))
+        elements = sum(distinct_bytes(load, shape) // load.dtype.size for load in loads)
+        if all(t.op in ("load", "retype") for t in terms) or math.prod(shape) > elements:
+            return value  # nothing would be saved
+        dtype = value.term.dtype
+        target = self.allocate(shape, dtype.compute if dtype.is_half else dtype, order, value)
+        self.write(value._replace(shape=shape), target)
+        stored = self.load(target, value.shape)
+        if not dtype.is_half:
+            return stored
+        attrs = (("dtype", dtype),)
+        term = self.terms.make("retype", dtype, (stored.term,), attrs, (target.dtype,))
+        return stored._replace(term=term)
 
     def live_groups(self) -> list[Group]:
         """Without the stores that nothing reads, as happens upstream of an empty tensor."""

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fuseplan.dtypes import DType
-from fuseplan.fusion.problems import Access, Body, Instruction, Program
+from fuseplan.fusion.problems import POSITION, Access, Body, Given, Instruction, Program
 from fuseplan.layout import Shape
 
 
 @dataclass(eq=False, slots=True)
 class Term:
-    """As `Instruction`, but `value` is a load's `Access` or a scalar's slot."""
+    """As `Instruction`, but `value` is a load's `Access`, or a scalar's slot or `Given`."""
 
     op: str
     dtype: DType
@@ -31,6 +31,13 @@ def walk(roots: Iterable[Term]) -> list[Term]:
         else:
             done[pending.pop()] = None
     return list(done)
+
+
+def sources(roots: Iterable[Term]) -> set[int]:
+    """The buffers and run-time scalars that these terms read."""
+    terms = walk(roots)
+    scalars = {t.value for t in terms if t.op == "scalar" and not isinstance(t.value, Given)}
+    return scalars | {term.value.buffer for term in terms if term.op == "load"} - {POSITION}
 
 
 def tidy(access: Access, shape: Shape) -> Access:

@@ -1,13 +1,15 @@
 """The result of fusion, as planning sees it."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
+from fuseplan.dtypes import DType
 from fuseplan.fusion import describe
 from fuseplan.fusion.contractions import contractions
 from fuseplan.fusion.fuser import Fuser
 from fuseplan.fusion.groups import Group
-from fuseplan.fusion.problems import Access, Problem
+from fuseplan.fusion.problems import Access, Contraction, Problem
 from fuseplan.fusion.terms import body_of
 from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import Kind
@@ -20,30 +22,40 @@ class Task(NamedTuple):
     reason: str  # why it is not part of an earlier one
     problems: list[Problem]  # one launch each; more than one only for a strided data gradient
     reads: dict[int, list[Access]]  # by buffer
-    writes: frozenset[int]
+    writes: dict[int, DType]
 
 
 class Work(NamedTuple):
     tasks: list[Task]  # in running order
+    setup: list[Task]  # work on constants alone, which runs once, before any call
     temporaries: dict[int, int]  # bytes, by buffer
+    kept: dict[int, int]  # the same, for what `setup` writes
     in_place: frozenset[tuple[int, int]]  # the (input, output) slots that may be one array
 
 
 def split(graph: Graph) -> Work:
     schedule = Fuser(graph).run()
-    groups = schedule.live_groups()
+    live = schedule.live_groups()
+    groups = [group for group in live if not group.is_constant]
     numbers = {group.index: number for number, group in enumerate(groups)}
     names = graph.call_names()
-    tasks = []
-    for group in groups:
+
+    def task(group: Group) -> Task:
         reads = defaultdict(list)
         for access in group.reads():
             reads[access.buffer].append(access)
-        writes = frozenset(access.buffer for _, access in group.stores)
+        writes = {access.buffer: access.dtype for _, access in group.stores}
         nodes = tuple(names[call] for call in sorted(group.calls, key=lambda call: call.serial))
         reason = _reason(group, numbers.get(group.after))
-        tasks.append(Task(nodes or ("copy",), reason, _problems(group), dict(reads), writes))
-    return Work(tasks, schedule.temporaries, _in_place(graph, groups, tasks))
+        problems = _problems(group, schedule.constants)
+        return Task(nodes or ("copy",), reason, problems, dict(reads), writes)
+
+    tasks = [task(group) for group in groups]
+    setup = [task(group) for group in live if group.is_constant]
+    sizes = schedule.temporaries
+    kept = {buffer: sizes[buffer] for each in setup for buffer in each.writes}
+    temporaries = {buffer: size for buffer, size in sizes.items() if buffer not in kept}
+    return Work(tasks, setup, temporaries, kept, _in_place(graph, groups, tasks))
 
 
 def _reason(group: Group, after: int | None) -> str:
@@ -56,11 +68,15 @@ def _reason(group: Group, after: int | None) -> str:
     return f"no earlier kernel makes the same {group.kind.name.lower()}"
 
 
-def _problems(group: Group) -> list[Problem]:
+def _problems(group: Group, constants: set[int]) -> list[Problem]:
     body = body_of(group.stores)
     if group.kind is Kind.CONTRACTION:
         node, a, b = group.anchor
-        return contractions(node, a, b, body)
+        fixed = tuple(name for name, x in (("a", a), ("b", b)) if x.buffer in constants)
+        return [
+            replace(problem, constants=fixed) if isinstance(problem, Contraction) else problem
+            for problem in contractions(node, a, b, body)
+        ]
     if group.kind is Kind.REDUCTION:
         return [describe.reduction(group.shape, group.anchor, body)]
     if group.kind is Kind.WINDOW:

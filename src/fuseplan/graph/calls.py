@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, ParamSpec, TypeAlias
 
@@ -13,6 +13,7 @@ import numpy as np
 from fuseplan.dtypes import BOOL, FLOAT64, INT64, DType
 from fuseplan.errors import GraphError
 from fuseplan.graph.node import NUMBER, Call, Node, current_call, fail
+from fuseplan.graph.sizes import Dim, Probe, Size, axis_size, evaluated, leaves
 from fuseplan.layout import Shape
 
 # A tensor or a number; or an array, in which case the op runs at once. Parameters that carry
@@ -26,6 +27,7 @@ P = ParamSpec("P")
 class PublicOp:
     name: str
     function: Callable[..., Any]
+    body: Callable[..., Any]  # which adds nodes, and records no call
     signature: inspect.Signature
     operands: frozenset[str]
     ports: tuple[str, ...]  # the names of its results
@@ -51,26 +53,56 @@ def public(*ports: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
                 return _as_tensors(function(*args, **kwargs), None)
             if _runs_at_once(*args, *kwargs.values()):
                 return Registry.run_on_arrays(op, args, kwargs)
-            return _record(op, function, args, kwargs)
+            frozen = {key: _frozen(value) for key, value in kwargs.items()}
+            return _probed(_record(Call(name, _frozen(args), frozen)))
 
         signature = inspect.signature(function)
         parameters = signature.parameters.values()
         operands = frozenset(p.name for p in parameters if "Operand" in str(p.annotation))
-        op = Registry.ops[name] = PublicOp(name, wrapper, signature, operands, ports or ("y",))
+        op = PublicOp(name, wrapper, function, signature, operands, ports or ("y",))
+        Registry.ops[name] = op
         return wrapper
 
     return register
 
 
-def _record(
-    op: PublicOp, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    call = Call(op.name, _frozen(args), {key: _frozen(value) for key, value in kwargs.items()})
+def _record(call: Call) -> Any:
     token = current_call.set(call)
     try:
-        return _as_tensors(function(*call.args, **call.kwargs), call)
+        return _as_tensors(Registry.ops[call.op].body(*call.args, **call.kwargs), call)
     finally:
         current_call.reset(token)
+
+
+def call_again(
+    call: Call, sizes: Mapping[str, int], counterpart: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, ...]:
+    """The results of a call at other sizes."""
+    args, values = evaluated(call.arguments, sizes, counterpart)
+    returned = _record(Call(call.op, args, dict(zip(call.kwargs, values, strict=True)), call.name))
+    return returned if isinstance(returned, tuple) else (returned,)
+
+
+def _probed(returned: Any) -> Any:
+    """A call's results, with their counterparts at each probe of its arguments."""
+    results = returned if isinstance(returned, tuple) else (returned,)
+    call = results[0].call
+    varying = [item for item in leaves(call.arguments) if isinstance(item, (Tensor, Dim))]
+    for probe in dict.fromkeys(probe for item in varying for probe in item.probes):
+        try:
+            others = call_again(call, {probe.name: probe.size}, functools.partial(_at, probe))
+        except GraphError:
+            others = ()
+        for result in results:
+            result.probes[probe] = others[result.port] if others else None
+    return returned
+
+
+def _at(probe: Probe, tensor: Tensor) -> Tensor:
+    other = tensor.probes.get(probe, tensor)
+    if other is None:
+        raise GraphError(f"an operand is not valid at {probe}.")
+    return other
 
 
 def _frozen(value: Any) -> Any:
@@ -105,6 +137,8 @@ def node_of(operand: Operand) -> Node:
         return operand.node
     if isinstance(operand, Node):
         return operand
+    if isinstance(operand, Size):
+        return Node(NUMBER, (), (), INT64, {"value": operand.largest, "is_size": True}, weak=True)
     if isinstance(operand, np.generic):
         operand = operand.item()
     if isinstance(operand, bool | int | float):
@@ -125,6 +159,9 @@ def tensor_of(operand: Operand) -> Tensor:
     return Tensor(node_of(operand))
 
 
+Size.call_op = staticmethod(lambda op, *args: Registry.ops[op].function(*args))
+
+
 def _method(op: str) -> Callable[..., Tensor]:
     def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
         return Registry.ops[op].function(self, *args, **kwargs)
@@ -140,16 +177,20 @@ def _binary(op: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
 class Tensor:
     """A value in a graph. It has a shape and a type, and no data until a plan runs."""
 
-    __slots__ = ("call", "node", "port")
+    __slots__ = ("call", "node", "port", "probes")
     __array_ufunc__ = None  # NumPy defers to the reflected operators below
 
     def __init__(self, node: Node, call: Call | None = None, port: int = 0) -> None:
         self.node = node
         self.call = call
         self.port = port
+        self.probes: dict[Probe, Tensor | None] = {}  # None where the graph is not valid
 
     @property
     def shape(self) -> Shape:
+        """An axis that depends on a `Dim` is a `Size`: ops follow it, and it equals its maximum."""
+        if self.probes and current_call.get() is None:
+            return tuple(axis_size(self, axis) for axis in range(self.ndim))
         return self.node.shape
 
     @property

@@ -5,7 +5,6 @@ import binascii
 import heapq
 import json
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from fuseplan.errors import GraphError, suggest
+from fuseplan.graph import values
 from fuseplan.graph.calls import PublicOp, Registry, Tensor
 from fuseplan.graph.encode import FORMAT, VERSION
 from fuseplan.graph.graph import Graph
 
-MAX_NESTING = 4  # of the lists in an attribute
 INPUT_KEYS = ("shape", "dtype", "layout", "strides", "alignment", "scalar", "data")
 OP_KEYS = ("name", "op", "inputs", "attrs", "factors", "dtype")
 OUTPUT_KEYS = ("tensor", "dtype", "layout", "strides", "alignment")
@@ -125,7 +124,8 @@ class Wires:
         users = defaultdict(list)
         for number, (name, entry) in enumerate(self.entries.items()):
             with _within(f"op {name!r}"):
-                producers = map(self._producer, _references(entry.get("inputs")))
+                sized = values.sized_tensors([entry.get("inputs"), entry.get("attrs")])
+                producers = map(self._producer, [*_references(entry.get("inputs")), *sized])
                 waiting[name] = {producer for producer in producers if producer}
             for producer in waiting[name]:
                 users[producer].append(number)
@@ -176,8 +176,9 @@ def _call(entry: Mapping[str, Any], wires: Wires) -> tuple[Tensor, ...]:
     _check_keys(
         attrs, [name for name in op.signature.parameters if name not in operands], "its attrs"
     )
-    arguments = _scaled(operands, entry.get("factors"))
-    arguments |= {key: _index(v) if key == "index" else _plain(v) for key, v in attrs.items()}
+    arguments = _scaled(operands, values.plain(entry.get("factors"), wires.find))
+    for key, value in attrs.items():
+        arguments[key] = (values.index if key == "index" else values.plain)(value, wires.find)
     for name, parameter in op.signature.parameters.items():
         if parameter.default is parameter.empty and name not in arguments:
             place = "inputs" if name in op.operands else "attrs"
@@ -187,7 +188,7 @@ def _call(entry: Mapping[str, Any], wires: Wires) -> tuple[Tensor, ...]:
     first, *rest = returned if isinstance(returned, tuple) else (returned,)
     first.call.name = entry["name"]
     if entry.get("dtype") is not None:
-        first = first.astype(_plain(entry["dtype"]))
+        first = first.astype(values.plain(entry["dtype"], wires.find))
     return first, *rest
 
 
@@ -207,7 +208,7 @@ def _by_name(op: PublicOp, given: Any) -> dict[str, Any]:
 
 def _operand(value: Any, wires: Wires) -> Any:
     def single(item: Any) -> Any:
-        return wires.find(item) if isinstance(item, str) else _plain(item)
+        return wires.find(item) if isinstance(item, str) else values.plain(item, wires.find)
 
     return [single(item) for item in value] if _is_list(value) else single(value)
 
@@ -223,37 +224,11 @@ def _scaled(operands: dict[str, Any], factors: Any) -> dict[str, Any]:
     remaining = iter(factors)
 
     def scale(operand: Any) -> Any:
-        factor = _plain(next(remaining, 1))
+        factor = next(remaining, 1)
         is_one = isinstance(factor, int | float) and factor == 1
         return operand if is_one else Registry.ops["multiply"].function(operand, factor)
 
     return {key: [*map(scale, v)] if _is_list(v) else scale(v) for key, v in operands.items()}
-
-
-def _plain(value: Any, depth: int = 0) -> Any:
-    if _is_list(value):
-        if depth > MAX_NESTING:
-            raise GraphError(f"its lists are nested more than {MAX_NESTING} deep.")
-        return tuple(_plain(item, depth + 1) for item in value)
-    if isinstance(value, Mapping):
-        if list(value) != ["float"] or value["float"] not in ("inf", "-inf", "nan"):
-            raise GraphError(f'{value!r:.60} is no value. Infinity is written {{"float": "inf"}}.')
-        return float(value["float"])
-    return value
-
-
-def _index(value: Any) -> Any:
-    """A slice's index: integers, null, "..." and "start:stop:step"."""
-
-    def entry(item: Any) -> Any:
-        if not isinstance(item, str):
-            return item
-        bounds = item.replace(" ", "").split(":")
-        if 2 <= len(bounds) <= 3 and all(re.fullmatch(r"(-?[0-9]{1,19})?", b) for b in bounds):
-            return slice(*(int(bound) if bound else None for bound in bounds))
-        return ... if item == "..." else item
-
-    return tuple(map(entry, value)) if _is_list(value) else entry(value)
 
 
 def _input(graph: Graph, name: str, spec: Any) -> Tensor:
@@ -264,18 +239,27 @@ def _input(graph: Graph, name: str, spec: Any) -> Tensor:
         _check_keys(spec, ("scalar", "dtype"), where)
         return graph.scalar(name, spec.get("dtype"))
     _check_keys(spec, INPUT_KEYS, where)
-    tensor = graph.input(name, **{k: v for k, v in spec.items() if k not in ("scalar", "data")})
+    options = {key: value for key, value in spec.items() if key not in ("scalar", "data")}
+    with _within(where):
+        options["shape"] = values.plain(spec["shape"], Wires({}).find)
+    tensor = graph.input(name, **options)
     if "data" in spec:
-        size = tensor.dtype.size
         try:
             raw = base64.b64decode(spec["data"], validate=True)
         except (binascii.Error, TypeError, ValueError):
             raise GraphError(f"{where}: 'data' must be base64 text.") from None
-        if len(raw) != math.prod(tensor.shape) * size:
-            raise GraphError(f"{where}: {len(raw)} bytes of data do not fill {tensor!r}.")
-        values = np.frombuffer(raw, f"<u{size}").astype(f"u{size}").view(tensor.dtype.numpy)
-        graph.hold(name, values.reshape(tensor.shape))
+        hold_bytes(graph, name, raw)
     return tensor
+
+
+def hold_bytes(graph: Graph, name: str, raw: bytes | memoryview) -> None:
+    """Make an input the constant that `encode.constant_bytes` wrote."""
+    port = graph.inputs[name]
+    size = port.dtype.size
+    if len(raw) != math.prod(port.shape) * size:
+        raise GraphError(f"input {name!r}: {len(raw)} bytes of data do not fill {port.tensor!r}.")
+    words = np.frombuffer(raw, f"<u{size}").astype(f"u{size}", copy=False)
+    graph.hold(name, words.view(port.dtype.numpy).reshape(port.shape))
 
 
 def _is_list(value: Any) -> bool:

@@ -11,19 +11,20 @@ from fuseplan.graph import checks
 from fuseplan.graph.calls import Registry, Tensor
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import Call
+from fuseplan.graph.sizes import Axis, Dim, Formula, Size
 
 FORMAT = "fuseplan.graph"
 VERSION = 1
 
 
-def encode(graph: Graph) -> dict[str, Any]:
+def encode(graph: Graph, *, with_data: bool = True) -> dict[str, Any]:
     names = graph.call_names()
     inputs = {
-        name: {"shape": list(port.shape)} | _memory(port) for name, port in graph.inputs.items()
+        name: {"shape": _value(port.tensor.shape, names)} | _memory(port)
+        for name, port in graph.inputs.items()
     }
-    for name, array in graph.constants.items():
-        little_endian = array.view(f"u{array.itemsize}").astype(f"<u{array.itemsize}")
-        inputs[name]["data"] = base64.b64encode(little_endian.tobytes()).decode()
+    for name, array in graph.constants.items() if with_data else ():
+        inputs[name]["data"] = base64.b64encode(constant_bytes(array)).decode()
     for name, tensor in graph.scalars.items():
         inputs[name] = {"scalar": True, "dtype": str(tensor.dtype)}
     return {
@@ -38,8 +39,17 @@ def encode(graph: Graph) -> dict[str, Any]:
     }
 
 
+def constant_bytes(array: np.ndarray[Any, Any]) -> bytes:
+    """Row-major and little-endian."""
+    return array.view(f"u{array.itemsize}").astype(f"<u{array.itemsize}", copy=False).tobytes()
+
+
 def _memory(port: Port) -> dict[str, Any]:
-    return {"dtype": str(port.dtype), "strides": list(port.strides), "alignment": port.alignment}
+    if port.tensor.probes and port.layout is not None:  # its strides follow the sizes
+        placed = {"layout": list(port.layout)}
+    else:
+        placed = {"strides": list(port.strides)}
+    return {"dtype": str(port.dtype), **placed, "alignment": port.alignment}
 
 
 def _entry(call: Call, names: Mapping[Call, str]) -> dict[str, Any]:
@@ -62,7 +72,15 @@ def _value(value: Any, names: Mapping[Call, str]) -> Any:
         return [_value(item, names) for item in value]
     if isinstance(value, slice):
         bounds = (value.start, value.stop, value.step)
+        if any(isinstance(bound, Size) for bound in bounds):
+            return {"slice": _value(bounds, names)}
         return ":".join("" if bound is None else str(int(bound)) for bound in bounds)
+    if isinstance(value, Dim):
+        return {"dim": value.name, "max": value.max}
+    if isinstance(value, Axis):
+        return {"size_of": _value(value.tensor, names), "axis": value.axis}
+    if isinstance(value, Formula):
+        return {value.symbol: _value(value.operands, names)}
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):

@@ -13,6 +13,7 @@ from fuseplan.graph import checks
 from fuseplan.graph.calls import Tensor, node_of
 from fuseplan.graph.node import INPUT, SCALAR, Call, Node
 from fuseplan.graph.ops.conversion import retype
+from fuseplan.graph.sizes import Dim, Size, leaves
 from fuseplan.layout import Order, Shape, Strides
 
 ROW_MAJOR_NAMES = ("row_major", "contiguous", "ncw", "nchw", "ncdhw")
@@ -28,6 +29,7 @@ class Port:
     node: Node  # in the array's type
     strides: Strides
     alignment: int  # bytes
+    layout: Order | None  # in which it is dense at every size; None if the strides were given
 
     @property
     def shape(self) -> Shape:
@@ -46,6 +48,7 @@ class Graph:
         self.scalars: dict[str, Tensor] = {}
         self.constants: dict[str, np.ndarray[Any, Any]] = {}
         self.outputs: dict[str, Port] = {}
+        self.dims: dict[str, Dim] = {}
 
     def input(
         self,
@@ -53,21 +56,45 @@ class Graph:
         shape: Any,
         dtype: Any = "float32",
         *,
-        layout: str | None = None,
+        layout: Any = None,
         strides: Any = None,
         alignment: int = 16,
     ) -> Tensor:
         """Declare an array that each call passes. Strides count elements; alignment, bytes."""
         where = self._claim("input", name)
         dtype = as_dtype(dtype, where)
+        declared = shape if isinstance(shape, list | tuple) else (shape,)
         shape = checks.shape(shape, f"{where}: shape")
-        strides = _strides(where, shape, layout, strides, default=None)
-        order = layouts.memory_order(shape, strides)
+        strides, layout = _memory(where, shape, layout, strides, default=None)
+        aligned = _alignment(where, alignment, dtype)
+        tensor = self._source(name, shape, dtype, layouts.memory_order(shape, strides))
+        for dim in self._adopt(where, declared):
+            for probe in dim.probes:
+                pairs = zip(declared, shape, strict=True)
+                other = tuple(probe.size if _is_dim(x, dim.name) else size for x, size in pairs)
+                tensor.probes[probe] = self._source(name, other, dtype, None)
+        self.inputs[name] = Port(name, tensor, tensor.node, strides, aligned, layout)
+        return tensor
+
+    def _source(self, name: str, shape: Shape, dtype: DType, order: Order | None) -> Tensor:
         node = Node(INPUT, (), shape, dtype, {"name": name}, order=order)
         node.graph = self
-        tensor = Tensor(node)
-        self.inputs[name] = Port(name, tensor, node, strides, _alignment(where, alignment, dtype))
-        return tensor
+        return Tensor(node)
+
+    def _adopt(self, where: str, shape: Any) -> list[Dim]:
+        """The Dims of an input's shape, which become the graph's."""
+        known, found = dict(self.dims), []
+        for size in shape:
+            if isinstance(size, Dim):
+                if known.setdefault(size.name, size).max != size.max:
+                    raise GraphError(f"{where}: {size!r} is not {known[size.name]!r}. Rename one.")
+                found.append(size)
+            elif isinstance(size, Size) and type(size) is not Size:
+                raise GraphError(
+                    f"{where}: its size {size} is derived from a Dim. Give it a Dim of its own."
+                )
+        self.dims = known
+        return found
 
     def scalar(self, name: str, dtype: Any = None) -> Tensor:
         """Declare a host number that each call passes. Like a Python number, it has no say in
@@ -85,7 +112,7 @@ class Graph:
         tensor: Tensor,
         dtype: Any = None,
         *,
-        layout: str | None = None,
+        layout: Any = None,
         strides: Any = None,
         alignment: int = 16,
     ) -> None:
@@ -101,18 +128,25 @@ class Graph:
             raise GraphError(f"{where} was computed from the inputs of another graph.")
         if dtype is not None:
             node = retype(node, as_dtype(dtype, where)).node
-        strides = _strides(where, node.shape, layout, strides, self._default_order(node))
+        for dim, largest, _ in tensor.probes:
+            if dim not in self.dims or self.dims[dim].max != largest:
+                raise GraphError(
+                    f"{where} depends on {Dim(dim, largest)!r}, so an input's shape must have it."
+                )
+        strides, layout = _memory(where, node.shape, layout, strides, self._default_order(node))
         if layouts.may_overlap_itself(node.shape, strides):
             raise GraphError(
                 f"{where}: with strides {strides}, elements of shape {node.shape} may share an"
                 " address. Each stride must step over all the smaller ones."
             )
         aligned = _alignment(where, alignment, node.dtype)
-        self.outputs[name] = Port(name, tensor, node, strides, aligned)
+        self.outputs[name] = Port(name, tensor, node, strides, aligned, layout)
 
     def hold(self, name: str, values: np.ndarray[Any, Any]) -> None:
         """Make an input a constant, with a copy of these values."""
         port = self.inputs[name]
+        if port.tensor.probes:
+            raise GraphError(f"constant {name!r}: its shape cannot have a Dim.")
         if not layouts.is_dense(port.shape, port.strides):
             raise GraphError(f"constant {name!r}: strides {port.strides} leave gaps or overlap.")
         steps = [stride * port.dtype.size for stride in port.strides]
@@ -125,6 +159,7 @@ class Graph:
         copy = Graph()
         copy.inputs, copy.scalars = dict(self.inputs), dict(self.scalars)
         copy.constants, copy.outputs = dict(self.constants), dict(self.outputs)
+        copy.dims = self.dims
         return copy
 
     def call_names(self) -> dict[Call, str]:
@@ -133,12 +168,10 @@ class Graph:
         found: set[Call] = set()
         pending: list[Any] = [port.tensor for port in self.outputs.values()]
         while pending:
-            item = pending.pop()
-            if isinstance(item, tuple):
-                pending += item
-            elif isinstance(item, Tensor) and item.call and item.call not in found:
-                found.add(item.call)
-                pending += [item.call.args, *item.call.kwargs.values()]
+            for item in leaves(pending.pop()):
+                if isinstance(item, Tensor) and item.call and item.call not in found:
+                    found.add(item.call)
+                    pending.append(item.call.arguments)
 
         taken = {*self.inputs, *self.scalars, *(call.name for call in found)}
         counts: Counter[str] = Counter()
@@ -169,22 +202,37 @@ class Graph:
         return None
 
 
-def _strides(where: str, shape: Shape, layout: Any, strides: Any, default: Order | None) -> Strides:
-    if strides is not None:
-        if layout is not None:
-            raise GraphError(f"{where}: give a layout or strides, not both.")
-        given = checks.integers(strides, f"{where}: strides")
-        low, high = layouts.reach(shape, given) if len(given) == len(shape) else (0, 2**63)
-        if high - low > 2**59:
-            raise GraphError(f"{where}: strides {given} do not fit shape {shape}.")
-        return given
-    if layout is None:
-        return layouts.dense_strides(shape, default)
+def _is_dim(size: object, name: str) -> bool:
+    return isinstance(size, Dim) and size.name == name
+
+
+def _memory(
+    where: str, shape: Shape, layout: Any, strides: Any, default: Order | None
+) -> tuple[Strides, Order | None]:
+    if strides is None:
+        order = _order(where, len(shape), default if layout is None else layout)
+        return layouts.dense_strides(shape, order), order
+    if layout is not None:
+        raise GraphError(f"{where}: give a layout or strides, not both.")
+    given = checks.integers(strides, f"{where}: strides")
+    low, high = layouts.reach(shape, given) if len(given) == len(shape) else (0, 2**63)
+    if high - low > 2**59:
+        raise GraphError(f"{where}: strides {given} do not fit shape {shape}.")
+    return given, None
+
+
+def _order(where: str, rank: int, layout: Any) -> Order:
+    """A layout is a name, or the axes from the outermost in memory to the innermost."""
+    if isinstance(layout, list | tuple):
+        order = checks.integers(layout, f"{where}: layout")
+        if sorted(order) != list(range(rank)):
+            raise GraphError(f"{where}: layout {order} must name each of the {rank} axes once.")
+        return order
     word = str(layout).strip().lower().replace("-", "_")
-    if word in ROW_MAJOR_NAMES:
-        return layouts.dense_strides(shape)
+    if layout is None or word in ROW_MAJOR_NAMES:
+        return tuple(range(rank))
     if word in CHANNELS_LAST_NAMES:
-        return layouts.dense_strides(shape, layouts.channels_last(len(shape)))
+        return layouts.channels_last(rank)
     known = ROW_MAJOR_NAMES + CHANNELS_LAST_NAMES
     raise GraphError(f"{where}: unknown layout {layout!r}. {suggest(word, known)}")
 

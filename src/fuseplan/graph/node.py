@@ -52,6 +52,10 @@ class Call:
     name: str | None = None
     serial: int = field(default_factory=itertools.count().__next__)
 
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        return self.args, tuple(self.kwargs.values())
+
 
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
 _serials = itertools.count()

@@ -2,13 +2,15 @@
 
 While a graph is described, each stands for its value at the maximum. The calls that take one
 record it, and `resize` evaluates it again.
+
+To tell which axes of a tensor vary, each call is also made at a few other sizes: the probes.
 """
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from fuseplan.errors import GraphError
 
@@ -33,6 +35,8 @@ def _arithmetic(symbol: str, op: str) -> tuple[Callable[..., Any], Callable[...,
 
 
 class Size:
+    """A whole number that kernels take as an argument, so that no binary depends on it."""
+
     __slots__ = ("largest",)
     __array_ufunc__ = None  # NumPy defers to the reflected operators below
     call_op: ClassVar[Callable[..., Any]]  # `calls` sets this
@@ -44,13 +48,13 @@ class Size:
         return self.largest
 
     def __eq__(self, other: object) -> bool:
-        return self.largest == other
+        return NotImplemented if hasattr(other, "node") else self.largest == other
 
     def __hash__(self) -> int:
         return hash(self.largest)
 
     def __repr__(self) -> str:
-        return f"<up to {self.largest}>"
+        return str(self.largest)
 
     def _varies(self, *args: Any) -> NoReturn:
         raise GraphError(
@@ -58,7 +62,11 @@ class Size:
             " float of it. Use + - * // / ** on it, or pass it to an op, as in fp.sqrt(size)."
         )
 
-    __float__ = __lt__ = __le__ = __gt__ = __ge__ = _varies
+    def _compare(self, other: object) -> Any:
+        return NotImplemented if hasattr(other, "node") else self._varies()  # a tensor can
+
+    __float__ = _varies
+    __lt__ = __le__ = __gt__ = __ge__ = _compare
     __add__, __radd__ = _arithmetic("+", "add")
     __sub__, __rsub__ = _arithmetic("-", "subtract")
     __mul__, __rmul__ = _arithmetic("*", "multiply")
@@ -88,8 +96,21 @@ class Dim(Size):
     def max(self) -> int:
         return self.largest
 
+    @property
+    def probes(self) -> list[Probe]:
+        others = {1, self.max // 2, self.max - 1, 2 * self.max} - {0, self.max}
+        return [Probe(self.name, self.max, size) for size in sorted(others)]
+
     def __repr__(self) -> str:
         return f"Dim({self.name!r}, max={self.max})"
+
+
+class Probe(NamedTuple):
+    """One Dim at another size than its maximum."""
+
+    name: str
+    max: int
+    size: int
 
 
 class Axis(Size):
@@ -115,3 +136,52 @@ def calculate(symbol: str, a: int, b: int) -> int:
     if symbol in ("//", "%") and b == 0:
         raise GraphError(f"a size is calculated as {a} {symbol} 0.")
     return int(OPERATORS[symbol](a, b))
+
+
+def axis_size(tensor: Any, axis: int) -> Any:
+    """An int if no probe changes the axis, the Dim that it follows, or else an `Axis`."""
+    largest = tensor.node.shape[axis]
+    seen = {p: other.node.shape[axis] for p, other in tensor.probes.items() if other is not None}
+    changed = {probe[:2] for probe, size in seen.items() if size != largest}
+    if not changed and {p.name for p in seen} == {p.name for p in tensor.probes}:
+        return largest
+    if len(changed) == 1:
+        dim = Dim(*changed.pop())
+        follows = all(size == probe.size for probe, size in seen.items() if probe.name == dim.name)
+        if follows and dim.max == largest:
+            return dim
+    return Axis(tensor, axis)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """The tensors, Dims and plain values that an argument of a call is made of."""
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, tuple):
+            pending += reversed(item)
+        elif isinstance(item, slice):
+            pending += (item.start, item.stop, item.step)
+        elif isinstance(item, Formula):
+            pending += item.operands
+        else:
+            yield item.tensor if isinstance(item, Axis) else item
+
+
+def evaluated(value: Any, sizes: Mapping[str, int], counterpart: Callable[[Any], Any]) -> Any:
+    """An argument of a call at these sizes. `counterpart` gives each tensor's at those."""
+
+    def at(item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(at, item))
+        if isinstance(item, slice):
+            return slice(*at((item.start, item.stop, item.step)))
+        if isinstance(item, Dim):
+            return Size(sizes.get(item.name, item.max))
+        if isinstance(item, Axis):
+            return Size(counterpart(item.tensor).node.shape[item.axis])
+        if isinstance(item, Formula):
+            return Size(calculate(item.symbol, *map(operator.index, at(item.operands))))
+        return counterpart(item) if hasattr(item, "node") else item
+
+    return at(value)

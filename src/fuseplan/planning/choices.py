@@ -1,17 +1,17 @@
 """The ways to run one fused group, ranked; and the steps of the way that is chosen."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fuseplan.engines.contract import Config, Engine, engines_for
+from fuseplan.engines.contract import PACKED, Config, Engine, engines_for
 from fuseplan.fusion import describe
 from fuseplan.fusion.problems import Access, Contraction, Pointwise, Problem
 from fuseplan.layout import Strides, reach, round_up
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.workspace import ALIGNMENT
-from fuseplan.runtime.steps import Address, Argument, Step, Target, TensorMap
+from fuseplan.runtime.steps import PACKING, Address, Argument, Step, Target, TensorMap
 
 # Buffers that stand for a choice's own scratch space, until the plan gives them a place.
 SCRATCH, COPIES = -2, {"a": -3, "b": -4}
@@ -61,6 +61,9 @@ class Choice(NamedTuple):
 class Ranking(NamedTuple):
     choices: list[Choice]  # the best first
     left_out: dict[str, str]  # why, for each engine that offers nothing
+
+    def find(self, name: object) -> Choice | None:
+        return next((choice for choice in self.choices if choice.name == name), None)
 
 
 def rank(
@@ -135,35 +138,46 @@ def _copier(problem: Pointwise, target: Target) -> tuple[Engine, Config]:
     raise AssertionError(f"no general engine copies on {target.kind}")
 
 
+def _is_constant(problem: Problem, operand: str) -> bool:
+    return isinstance(problem, Contraction) and operand in problem.constants
+
+
 def _copy_cost(problem: Problem, config: Config, target: Target) -> tuple[float, int]:
-    copies = list(_copies(problem, config))
+    copies = [copy for copy in _copies(problem, config) if not _is_constant(problem, copy[0])]
     seconds = math.fsum(_copier(copy, target)[1].seconds for _, copy, _, _ in copies)
     return seconds, sum(size for *_, size in copies)
 
 
 def steps_of(
-    choice: Choice, target: Target, places: dict[int, Address], scratch: Address
+    choice: Choice,
+    target: Target,
+    places: dict[int, Address],
+    scratch: Address,
+    keep: Callable[[int], int],
 ) -> list[Step]:
-    """`places` says where the temporary buffers are, and `scratch` where this choice's may go."""
+    """`places` says where the temporary buffers are, and `scratch` where this choice's may go.
+    `keep` gives the slot of a new buffer of so many bytes, for packed constants."""
     steps = []
     for part in choice.parts:
         problem, found, start = part.problem, [], scratch.offset
-        own: dict[int, Address] = {}
+        own = {PACKED: Address(keep(part.config.packed))} if part.config.packed else {}
         for name, copy, copied, size in _copies(part.problem, part.config):
             assert isinstance(problem, Contraction)
+            if name in problem.constants:
+                own[copied.buffer], purpose = Address(keep(size)), PACKING
+            else:
+                own[copied.buffer], purpose = Address(scratch.slot, start), "layout copy"
+                start += size
             engine, config = _copier(copy, target)
             found += [
-                s._replace(purpose="layout copy")
-                for s in engine.steps(copy, config, target, SCRATCH)
+                s._replace(purpose=purpose) for s in engine.steps(copy, config, target, SCRATCH)
             ]
             problem = problem.with_operand(name, copied)
-            own[copied.buffer] = Address(scratch.slot, start)
-            start += size
         own[SCRATCH] = Address(scratch.slot, start)
         found += part.engine.steps(problem, part.config, target, SCRATCH)
-        steps += [
-            s._replace(arguments=tuple(_placed(a, own, places) for a in s.arguments)) for s in found
-        ]
+        for step in found:
+            arguments = [a if type(a) is int else _placed(a, own, places) for a in step.arguments]
+            steps.append(step._replace(arguments=tuple(arguments)))
     return steps
 
 

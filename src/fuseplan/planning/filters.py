@@ -29,7 +29,12 @@ class Filters:
         chosen: dict[str, Any] = {}
         for key, value in keywords.items():
             if key not in known:
-                raise UnsupportedError(f"unknown keyword {key!r}. {suggest(key, known)}")
+                hint = (
+                    "Only build and fuse take it."
+                    if key == "tune"
+                    else suggest(key, [*known, "tune"])
+                )
+                raise UnsupportedError(f"unknown keyword {key!r}. {hint}")
             if value is not None:
                 chosen[key] = _CHECKS.get(key, _notes)(key, value)
         return Filters(**chosen)

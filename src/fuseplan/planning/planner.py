@@ -1,39 +1,85 @@
-"""From a graph to its candidates, and from a candidate to a plan."""
+"""From a graph to its ranked choices, and from those to steps. Nothing is compiled here."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fuseplan.errors import GraphError, UnsupportedError
-from fuseplan.fusion.work import split
+from fuseplan.fusion.fuser import slot_names
+from fuseplan.fusion.work import Task, split
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.planning import choices, workspace
-from fuseplan.planning.choices import Choice
+from fuseplan.planning.choices import Choice, Ranking
 from fuseplan.planning.filters import Filters
-from fuseplan.planning.plan import Kernel, Plan
-from fuseplan.runtime.binaries import binaries
 from fuseplan.runtime.binder import Parameter, Signature
 from fuseplan.runtime.devices import Device
-from fuseplan.runtime.steps import Address, Target
+from fuseplan.runtime.steps import PACKING, Address, Step, Target
+
+SETUP_FILTERS = Filters(max_workspace=0)  # the user's speak of what each call runs
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One fused group, as an engine runs it."""
+
+    engine: str
+    knobs: Mapping[str, int]
+    nodes: tuple[str, ...]
+    notes: frozenset[str]
+    steps: tuple[Step, ...] = field(repr=False)
+    reason: str = field(repr=False)  # why it is not part of an earlier kernel
+
+    @property
+    def source(self) -> str:
+        """CUDA C++ or LLVM IR."""
+        return next(step.source for step in self.steps if step.purpose != "layout copy")
+
+
+class Draft(NamedTuple):
+    """All of a plan for one set of sizes, but its binaries."""
+
+    signature: Signature
+    kernels: tuple[Kernel, ...]
+    workspace_size: int
+    setup: tuple[Step, ...]  # these run once, when the plan is loaded
+    kept: tuple[int, ...]  # the bytes of each buffer that they fill; slots follow the workspace's
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return tuple(step for kernel in self.kernels for step in kernel.steps)
+
+    @property
+    def sources(self) -> Iterator[str]:
+        return (step.source for step in self.setup + self.steps)
+
+
+def check_outputs(graph: Graph) -> None:
+    if not graph.outputs:
+        raise GraphError("the graph has no output. Declare one with g.output(name, tensor).")
 
 
 class Planner:
-    """A graph, fused and ranked for one target. Making one compiles nothing."""
+    """A graph, fused and ranked for one target. With Dims, it is at their maximum."""
 
     def __init__(
         self, graph: Graph, target: Target, device: Device | None, filters: Filters
     ) -> None:
-        if not graph.outputs:
-            raise GraphError("the graph has no output. Declare one with g.output(name, tensor).")
+        check_outputs(graph)
         self.graph = graph = graph.snapshot()
         self.target, self.device, self.filters = target, device, filters
         self.work = split(graph)
         self.layout = workspace.lay_out(self.work)
-        self.rankings = [
-            choices.rank(
-                task.problems, target, filters, self.layout.scratch_start(i), self.layout.tops[i]
-            )
-            for i, task in enumerate(self.work.tasks)
-        ]
+        self.rankings = [self.rank(number, filters) for number in range(len(self.work.tasks))]
+        self._workspace_slot = slot = len(slot_names(graph))
+        self._places = {
+            buffer: Address(slot, start) for buffer, start in self.layout.offsets.items()
+        }
+        self._places |= {buffer: Address(i) for i, buffer in enumerate(self.work.kept, slot + 1)}
+
+    def rank(self, task: int, filters: Filters) -> Ranking:
+        base, top = self.layout.scratch_start(task), self.layout.tops[task]
+        return choices.rank(self.work.tasks[task].problems, self.target, filters, base, top)
 
     def check(self) -> None:
         for number, (task, ranking) in enumerate(zip(self.work.tasks, self.rankings, strict=True)):
@@ -48,99 +94,62 @@ class Planner:
         self.check()
         return [ranking.choices[0] for ranking in self.rankings]
 
-    def candidates(self) -> list["Candidate"]:
-        """The best choice for every group; then each change of one group, the cheapest first."""
-        best = self.best()
-        changes = [
-            (choice.seconds - best[task].seconds, task, choice)
-            for task, ranking in enumerate(self.rankings)
-            for choice in ranking.choices[1:]
-        ]
-        changes.sort(key=lambda change: change[0])
-        listed = [{}, *({task: choice} for _, task, choice in changes)]
-        return [Candidate(self, best, change, rank) for rank, change in enumerate(listed)]
-
-    def explain(self) -> str:
-        is_supported = all(ranking.choices for ranking in self.rankings)
-        found = self.candidates() if is_supported else []
-        ranks = {id(choice): c.rank for c in found for choice in c._change.values()}
-        lines = [f"{len(found)} candidate(s) on {self.target.kind} {self.target.arch}"]
-        for number, (task, ranking) in enumerate(zip(self.work.tasks, self.rankings, strict=True)):
-            lines.append(f"kernel {number}: {', '.join(task.nodes)}")
-            for choice in ranking.choices:
-                facts = [f"about {choice.seconds * 1e6:.1f} us", f"workspace {choice.scratch}"]
-                listed = ", ".join([*facts, *sorted(choice.notes)])
-                lines.append(f"  {ranks.get(id(choice), 0):3}  {choice.name}  ({listed})")
-            lines += [f"  left out, {name}: {why}" for name, why in ranking.left_out.items()]
-        return "\n".join(lines)
+    def named(self, names: Sequence[str]) -> list[Choice]:
+        """These choices, one a group. The best stands in for one that is not on offer."""
+        if len(names) != len(self.rankings):
+            return self.best()
+        triples = zip(names, self.rankings, self.best(), strict=True)
+        return [ranking.find(name) or best for name, ranking, best in triples]
 
     def workspace_size(self, chosen: Sequence[Choice]) -> int:
-        return max(
-            (self.layout.needs(i, choice.scratch) for i, choice in enumerate(chosen)), default=0
+        needs = (self.layout.needs(task, choice.scratch) for task, choice in enumerate(chosen))
+        return max(needs, default=0)
+
+    def sources(self, choice: Choice) -> set[str]:
+        steps = choices.steps_of(choice, self.target, {}, Address(0), lambda size: 0)
+        return {step.source for step in steps}
+
+    def draft(self, chosen: Sequence[Choice]) -> Draft:
+        kept = list(self.work.kept.values())
+
+        def keep(size: int) -> int:
+            kept.append(size)
+            return self._workspace_slot + len(kept)
+
+        def steps(choice: Choice, scratch: int) -> list[Step]:
+            start = Address(self._workspace_slot, scratch)
+            return choices.steps_of(choice, self.target, self._places, start, keep)
+
+        setup = [step for choice in self._setup_choices for step in steps(choice, 0)]
+        kernels = []
+        for number, (task, choice) in enumerate(zip(self.work.tasks, chosen, strict=True)):
+            found = steps(choice, self.layout.scratch_start(number))
+            setup += [step for step in found if step.purpose == PACKING]
+            kernels.append(_kernel(task, choice, [s for s in found if s.purpose != PACKING]))
+        size = self.workspace_size(chosen)
+        return Draft(self._signature(), tuple(kernels), size, tuple(setup), tuple(kept))
+
+    @functools.cached_property
+    def _setup_choices(self) -> list[Choice]:
+        rankings = (
+            choices.rank(t.problems, self.target, SETUP_FILTERS, 0, 0) for t in self.work.setup
         )
+        return [ranking.choices[0] for ranking in rankings]
 
-    def signature(self) -> Signature:
-        def parameter(port: Port, is_output: bool) -> Parameter:
-            return Parameter(
-                port.name, port.shape, port.strides, port.dtype, port.alignment, is_output
-            )
-
+    def _signature(self) -> Signature:
         return Signature(
-            tuple(parameter(port, False) for port in self.graph.inputs.values()),
-            tuple(parameter(port, True) for port in self.graph.outputs.values()),
+            tuple(_parameter(port, False) for port in self.graph.inputs.values()),
+            tuple(_parameter(port, True) for port in self.graph.outputs.values()),
             tuple((name, tensor.dtype) for name, tensor in self.graph.scalars.items()),
             self.work.in_place,
         )
 
-    def kernels(self, chosen: Sequence[Choice]) -> list[Kernel]:
-        slot = len(self.graph.inputs) + len(self.graph.outputs) + len(self.graph.scalars)
-        places = {buffer: Address(slot, offset) for buffer, offset in self.layout.offsets.items()}
-        kernels = []
-        for index, (task, choice) in enumerate(zip(self.work.tasks, chosen, strict=True)):
-            scratch = Address(slot, self.layout.scratch_start(index))
-            steps = tuple(choices.steps_of(choice, self.target, places, scratch))
-            part = choice.parts[0]
-            knobs = dict(part.config.knobs)
-            kernels.append(
-                Kernel(part.engine.name, knobs, task.nodes, choice.notes, steps, task.reason)
-            )
-        return kernels
 
-    def build(self, chosen: Sequence[Choice]) -> Plan:
-        kernels = self.kernels(chosen)
-        code = binaries((step.source for kernel in kernels for step in kernel.steps), self.target)
-        size = self.workspace_size(chosen)
-        return Plan(self.graph, self.signature(), self.target, self.device, kernels, size, code)
+def _kernel(task: Task, choice: Choice, steps: Sequence[Step]) -> Kernel:
+    part = choice.parts[0]
+    knobs = dict(part.config.knobs)
+    return Kernel(part.engine.name, knobs, task.nodes, choice.notes, tuple(steps), task.reason)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Candidate:
-    """One way to run a whole graph. Nothing is compiled until `build`."""
-
-    _planner: Planner
-    _best: list[Choice]
-    _change: dict[int, Choice] = field(default_factory=dict)
-    rank: int = 0
-
-    @property
-    def _chosen(self) -> list[Choice]:
-        return [self._change.get(task, choice) for task, choice in enumerate(self._best)]
-
-    @property
-    def name(self) -> str:
-        """Each kernel's engine and knobs."""
-        return " + ".join(choice.name for choice in self._chosen) or "nothing"
-
-    @property
-    def notes(self) -> frozenset[str]:
-        return frozenset().union(*(choice.notes for choice in self._chosen))
-
-    @property
-    def workspace_size(self) -> int:
-        return self._planner.workspace_size(self._chosen)
-
-    def build(self) -> Plan:
-        return self._planner.build(self._chosen)
-
-    def __repr__(self) -> str:
-        return f"Candidate({self.rank}, {self.name!r}, workspace_size={self.workspace_size})"
+def _parameter(port: Port, is_output: bool) -> Parameter:
+    return Parameter(port.name, port.shape, port.strides, port.dtype, port.alignment, is_output)

@@ -2,10 +2,11 @@
 another trial. All times are seconds."""
 
 import math
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
+
+import numpy as np
 
 from fuseplan.errors import UnsupportedError
 
@@ -17,7 +18,7 @@ class _Summary:
     trials: int = 10
     warmups: int = 1
     cutoff: float | None = 1.0
-    _summarize: ClassVar[Callable[[Sequence[float]], float]]
+    _summarize: ClassVar[Callable[..., Any]]
 
     def __post_init__(self) -> None:
         counts = isinstance(self.trials, int) and isinstance(self.warmups, int)
@@ -39,13 +40,13 @@ class AverageSampler(_Summary):
     """The average of `trials` runs that follow `warmups` more. A run longer than `cutoff` ends
     the trials at once, and counts even if it is a warm-up."""
 
-    _summarize = staticmethod(statistics.fmean)
+    _summarize = staticmethod(np.mean)
 
 
 class MedianSampler(_Summary):
     """As `AverageSampler`, with the median, which one disturbed run cannot move."""
 
-    _summarize = staticmethod(statistics.median)
+    _summarize = staticmethod(np.median)
 
 
 def sample(sampler: Sampler, trial: Callable[[], float]) -> float:

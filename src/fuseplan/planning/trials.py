@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fuseplan.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from fuseplan.graph.graph import Graph
 from fuseplan.layout import Shape, Strides
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.host import NUMPY
@@ -17,6 +18,7 @@ Array = np.ndarray[Any, Any]
 
 # The error that a right result may show, relative to its own size plus the typical size.
 TOLERANCES = {FLOAT16: 2.0**-9, BFLOAT16: 2.0**-6, FLOAT32: 2.0**-15, FLOAT64: 2.0**-42}
+CPU_L2_BYTES = 2 << 20
 RANDOM_PERIOD = 262_139  # a prime, so that repeats line up with no row
 
 
@@ -30,6 +32,14 @@ def random_values(shape: Shape, dtype: DType, seed: int, scale: float = 1.0) -> 
     noise = np.roll(_noise(), 7919 * seed)[: int(np.prod(shape))] * scale
     values = noise if dtype.is_float else noise > 0 if dtype is BOOL else np.abs(3 * noise)
     return np.resize(values.astype(dtype.numpy), shape)
+
+
+def exact_values(count: int, dtype: DType, seed: int) -> Array:
+    """Small multiples of 1/16. Their products add up to the same bits in any order, so right
+    kernels agree even where the epilogue rounds, compares or divides."""
+    noise = np.roll(_noise(), 7919 * seed)[:count]
+    values = np.clip(np.rint(4 * noise), -8, 8) / 16 if dtype.is_float else np.abs(3 * noise) // 2
+    return np.resize(values.astype(dtype.numpy), count)
 
 
 def laid_out(values: Any, shape: Shape, strides: Strides, dtype: DType) -> Array:
@@ -65,6 +75,23 @@ def compare(result: Array, expected: Array, tolerance: float) -> Difference:
     return Difference(float(gap.max(initial=0)), bool(np.all(gap <= allowed + underflow)))
 
 
+def agree(result: Array, expected: Array, tolerance: float) -> bool:
+    """As `compare`, for two flat arrays of one type whose bits are mostly equal."""
+    unsigned = f"u{result.itemsize}"
+    differing = np.flatnonzero(result.view(unsigned) != expected.view(unsigned))
+    return compare(result[differing], expected[differing], tolerance).agrees
+
+
+def private_arrays(graph: Graph, device: Device) -> dict[str, Any]:
+    """Something to execute a graph on."""
+    arrays: dict[str, Any] = dict.fromkeys(graph.scalars, 1)
+    for seed, (name, port) in enumerate((graph.inputs | graph.outputs).items()):
+        if name not in graph.constants:
+            values = random_values(port.shape, port.dtype, seed)
+            arrays[name] = laid_out(values, port.shape, port.strides, port.dtype)
+    return on_device(arrays, device)
+
+
 def on_device(values: Mapping[str, Any], device: Device) -> dict[str, Any]:
     return {
         k: adapters.from_numpy(v, device) if isinstance(v, np.ndarray) else v
@@ -73,19 +100,19 @@ def on_device(values: Mapping[str, Any], device: Device) -> dict[str, Any]:
 
 
 class Stopwatch:
-    """Times one run. On a GPU it first overwrites the L2 cache, as a network's other layers do."""
+    """Times one run. It first overwrites the L2 cache, as a network's other layers do."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self._device, size = device, CPU_L2_BYTES
         if device != CPU:
             from fuseplan.runtime.cuda import driver
 
-            self._sweep = driver.Memory(
-                device.ordinal, 2 * driver.attribute(device.ordinal, "L2_CACHE_SIZE")
-            )
+            size = driver.attribute(device.ordinal, "L2_CACHE_SIZE")
+        self._sweep = adapters.filled(2 * size, 0, device)
 
     def seconds(self, run: Any) -> float:
         if self._device == CPU:
+            self._sweep += 1
             start = time.perf_counter()
             run()
             return time.perf_counter() - start
@@ -95,7 +122,7 @@ class Stopwatch:
         ordinal = self._device.ordinal
         before, after = driver.Event(ordinal, timed=True), driver.Event(ordinal, timed=True)
         for _ in range(3):
-            self._sweep.fill(0)
+            driver.fill(ordinal, self._sweep.address, self._sweep.shape[0], 0)
         before.record(0)
         run(0)
         after.record(0)

@@ -40,6 +40,10 @@ class Signature(NamedTuple):
     scalars: tuple[tuple[str, DType], ...]
     in_place: frozenset[tuple[int, int]]  # the (input, output) slots that may be one array
 
+    @property
+    def workspace_slot(self) -> int:
+        return len(self.inputs) + len(self.outputs) + len(self.scalars)
+
 
 def check_names(given: Any, expected: Sequence[str]) -> None:
     if not isinstance(given, Mapping):

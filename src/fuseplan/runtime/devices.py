@@ -71,6 +71,15 @@ def target_of(device: Device) -> Target:
     return target
 
 
+def name_of(device: Device) -> str:
+    """The model of the processor."""
+    if device.kind == "cpu":
+        return _host().arch
+    from fuseplan.runtime.cuda import driver
+
+    return driver.device_name(device.ordinal)
+
+
 @functools.cache
 def _host() -> Target:
     from fuseplan.runtime.cpu import compiler

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,16 +23,15 @@ def digest(*parts: str | bytes) -> str:
     return total.hexdigest()
 
 
-def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
+def write_atomically(path: Path, data: bytes) -> None:
     """The file appears whole or not at all."""
-    handle, temporary = tempfile.mkstemp(dir=path.parent, suffix=".part")
+    temporary = path.parent / f"{os.urandom(8).hex()}.part"
     try:
-        with os.fdopen(handle, "wb") as file:
+        with temporary.open("xb") as file:
             file.write(data)
-        os.chmod(temporary, mode)
         os.replace(temporary, path)
     except BaseException:
-        Path(temporary).unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise
 
 
@@ -59,14 +57,17 @@ class Folder:
             os.utime(path)  # pruning goes by this time
         return data
 
-    def write(self, key: str, data: bytes) -> None:
+    def write(self, key: str, data: bytes) -> bool:
+        """Whether it worked."""
+        if int(key[:4], 16) % PRUNE_EVERY == 0:
+            self.prune(self.limit)
         try:
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
             write_atomically(self.path / (key + self.suffix), data)
         except OSError as error:
             self._warn(error)
-        if int(key[:4], 16) % PRUNE_EVERY == 0:
-            self.prune(self.limit)
+            return False
+        return True
 
     @contextlib.contextmanager
     def locked(self, key: str) -> Iterator[None]:

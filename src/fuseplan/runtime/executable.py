@@ -1,21 +1,27 @@
 """Steps loaded on a device, with the three ways to call them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from fuseplan.dtypes import UINT8
 from fuseplan.errors import BindError
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.foreign import FOREIGN
-from fuseplan.runtime.arrays.form import Form, Framework
+from fuseplan.runtime.arrays.form import Form, Framework, make_form
 from fuseplan.runtime.binder import Parameter, Seen, Signature
-from fuseplan.runtime.devices import Device
-from fuseplan.runtime.steps import Step
+from fuseplan.runtime.devices import CPU, Device
+from fuseplan.runtime.steps import Step, Target
+
+REMEMBERED = 8  # sets of addresses; a framework's allocator hands out the same ones again and again
+HIDDEN = make_form(
+    FOREIGN, (0,), (1,), UINT8, CPU
+)  # a constant's: no caller's array can overlap it
 
 
 class Launcher(Protocol):
     def prepare(self, slots: Sequence[int]) -> list[Any]:
-        """The steps with these addresses and numbers filled in."""
+        """The steps with these addresses and numbers filled in. Launching does not change them."""
 
     def launch(self, prepared: list[Any], stream: int, /) -> None: ...
 
@@ -30,8 +36,25 @@ def load(steps: Sequence[Step], binaries: Mapping[str, bytes], device: Device) -
     return CudaLauncher(steps, binaries, device.ordinal)
 
 
+def helper_sources(target: Target) -> list[str]:
+    """Of the code that launching needs, besides the kernels."""
+    if target.kind != "cpu":
+        return []
+    from fuseplan.runtime.cpu import pool
+
+    return [pool.source(target.triple)]
+
+
+class Held(NamedTuple):
+    """The addresses that a plan itself supplies."""
+
+    inputs: Mapping[str, int]
+    kept: tuple[int, ...]  # their slots follow the workspace's
+    owner: Any
+
+
 class Executable:
-    """It holds nothing of any one call, so threads can share it."""
+    """Threads can share it: what it remembers of a call is only ever read."""
 
     def __init__(
         self,
@@ -39,22 +62,23 @@ class Executable:
         launcher: Launcher,
         device: Device,
         workspace_size: int,
-        constants: Mapping[str, Any],  # the inputs that the plan supplies, on this device
+        held: Held,
     ) -> None:
         self.signature = signature
         self.device = device
-        self._launcher = launcher
+        self._launcher, self._held = launcher, held
         self._on_gpu = device.kind == "cuda"
         self._workspace_size = workspace_size
-        self._constant_arrays = constants
-        self._constants = {name: adapters.read(name, array) for name, array in constants.items()}
+        self._constants = {name: (address, HIDDEN) for name, address in held.inputs.items()}
         self._arrays = signature.inputs + signature.outputs
-        given = [slot for slot, p in enumerate(self._arrays) if p.name not in constants]
+        given = [slot for slot, p in enumerate(self._arrays) if p.name not in held.inputs]
         self._lead = given[0] if given else 0  # the array whose framework the call follows
         scalars = [name for name, _ in signature.scalars]
-        self._call_names = [p.name for p in signature.inputs if p.name not in constants] + scalars
+        self._call_names = [p.name for p in signature.inputs if p.name not in held.inputs] + scalars
         self._execute_names = self._call_names + [p.name for p in signature.outputs]
-        self._passed: dict[str, Form] = {}  # the last form that passed each parameter's checks
+        # The last form that passed each parameter's checks, and recent launches by their slots.
+        self._passed: dict[str, Form] = dict.fromkeys(held.inputs, HIDDEN)
+        self._prepared: dict[tuple[int, ...], list[Any]] = {}
 
     def call(self, given: Mapping[str, Any]) -> list[Any]:
         """Run on these inputs, and return new outputs."""
@@ -67,15 +91,18 @@ class Executable:
 
     def bind(self, given: Mapping[str, Any], workspace: Any) -> Callable[..., None]:
         seen, words = self._read(given, self._execute_names, self._arrays)
-        binder.check_overlap(self.signature, seen)
         framework = self._framework(seen)
         workspace, address = self._workspace(workspace, framework, None, seen)
-        prepared = self._launcher.prepare([*(address for address, _ in seen), *words, address])
+        prepared = self._prepare((*(address for address, _ in seen), *words, address), seen)
         launch, choose = self._launcher.launch, self._stream
         producers = [item for item in seen if item[1].stream is not None]
+        current, device = framework.current_stream, self.device
+        is_plain = self._on_gpu and not producers
 
         def run(stream: Any = None) -> None:
-            launch(prepared, choose(stream, framework, producers))
+            if stream is None and is_plain:
+                return launch(prepared, current(device))
+            return launch(prepared, choose(stream, framework, producers))
 
         run.__dict__["keeps_alive"] = (dict(given), workspace)
         return run
@@ -83,45 +110,55 @@ class Executable:
     def run_new(self, seen: list[Seen], words: list[int], arrays: Any) -> list[Any]:
         """Allocate the outputs and run. The inputs are known to fit."""
         framework, device = self._framework(seen), self.device
-        slots = [address for address, _ in seen]
+        addresses = [address for address, _ in seen]
         results = []
         for output in self.signature.outputs:
             array, address = framework.empty(output.shape, output.strides, output.dtype, device)
             results.append(array)
-            slots.append(address)
+            addresses.append(address)
         stream = self._stream(None, framework, seen)
         _keeps_alive, address = self._workspace(None, framework, stream, seen)
-        self._launcher.launch(self._launcher.prepare([*slots, *words, address]), stream)
+        slots = (*addresses, *words, address)
+        self._launcher.launch(self._prepared.get(slots) or self._prepare(slots, ()), stream)
         return framework.finish(results, device, arrays)
 
     def run_into(self, seen: list[Seen], words: list[int], workspace: Any, stream: Any) -> None:
         """Run into the caller's outputs. Each array is known to fit."""
-        binder.check_overlap(self.signature, seen)
         framework = self._framework(seen)
         stream = self._stream(stream, framework, seen)
         _keeps_alive, address = self._workspace(workspace, framework, stream, seen)
-        slots = [address for address, _ in seen]
-        self._launcher.launch(self._launcher.prepare([*slots, *words, address]), stream)
+        slots = (*[address for address, _ in seen], *words, address)
+        self._launcher.launch(self._prepared.get(slots) or self._prepare(slots, seen), stream)
+
+    def _prepare(self, slots: tuple[int, ...], seen: Sequence[Seen]) -> list[Any]:
+        """Shapes and strides are the plan's, so any overlap depends on the slots alone."""
+        binder.check_overlap(self.signature, seen)
+        if len(self._prepared) >= REMEMBERED:
+            self._prepared.clear()
+        prepared = self._prepared[slots] = self._launcher.prepare(slots + self._held.kept)
+        return prepared
 
     def _read(
         self, given: Mapping[str, Any], names: list[str], parameters: Sequence[Parameter]
     ) -> tuple[list[Seen], list[int]]:
         if type(given) is not dict or len(given) != len(names):
             binder.check_names(given, names)
-        passed, constants = self._passed, self._constants
+        passed, constants, read = self._passed, self._constants, adapters.read
         seen = []
         try:
             for parameter in parameters:
                 name = parameter.name
-                item = constants.get(name) or adapters.read(name, given[name])
-                address, form = item
+                address, form = item = (
+                    constants[name] if name in constants else read(name, given[name])
+                )
                 if passed.get(name) is not form:
                     binder.check_form(parameter, form, self.device)
                     passed[name] = form
                 if address % parameter.alignment and form.high:
                     raise binder.misaligned(parameter, address)
                 seen.append(item)
-            scalars = self.signature.scalars
+            if not (scalars := self.signature.scalars):
+                return seen, []
             return seen, [binder.scalar_word(name, dtype, given[name]) for name, dtype in scalars]
         except KeyError:
             binder.check_names(given, names)

@@ -53,6 +53,7 @@ class TensorMap(NamedTuple):
 Argument = int | Address | Scalar | TensorMap
 
 CPU_SCRATCH = 2 << 20  # bytes that each CPU thread's task may use
+PACKING = "packing"  # the purpose of a step that reads constants alone, and so runs just once
 
 
 class Step(NamedTuple):

@@ -2,20 +2,24 @@
 
 A task takes a block of rows and columns. For each block of the depth it packs `b` into its own
 scratch memory, and reads `a` through a table of row pointers, so there is never an im2col buffer.
+A constant `b` is packed once, whole.
 This file chooses the sizes; gemm_kernel.py writes the code.
 """
 
 import math
 from typing import NamedTuple
 
-from fuseplan.engines.contract import Config, Engine
+from fuseplan.engines.contract import PACKED, Config, Engine
 from fuseplan.engines.cpu import gemm_kernel, machine
 from fuseplan.engines.cpu.gemm_kernel import Feed, Knobs
 from fuseplan.engines.cpu.kernel import Launch
+from fuseplan.engines.cpu.map import map_step
 from fuseplan.engines.gather import by_rows, gather
-from fuseplan.fusion.problems import Contraction, Problem
-from fuseplan.layout import ceil_div, round_up
-from fuseplan.runtime.steps import Step, Target
+from fuseplan.fusion import describe
+from fuseplan.fusion.problems import Access, Contraction, Problem
+from fuseplan.fusion.terms import tidy
+from fuseplan.layout import Shape, ceil_div, dense_strides, round_up
+from fuseplan.runtime.steps import PACKING, Step, Target
 
 # Rows by vectors, for 16 and for 32 registers. Each row's pointer takes an integer register.
 TILES = {
@@ -48,13 +52,15 @@ class Gemm(Engine):
             busy = math.prod(problem.batch) * count * (cycles * problem.depth + 6 * rows * vectors)
             for depth in (deepest, SHALLOW_BLOCK)[: 1 + (problem.depth > SHALLOW_BLOCK)]:
                 seconds = machine.CALL + busy * (1 if depth == deepest else 1.05) / machine.CLOCK
-                found.append(
-                    Config({"rows": rows, "columns": vectors * lanes, "depth": depth}, seconds)
-                )
+                knobs = {"rows": rows, "columns": vectors * lanes, "depth": depth}
+                found.append(Config(knobs, seconds, packed=_packed_bytes(problem, vectors * lanes)))
         return found
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
+        packing: list[Step] = []
+        if config.packed:
+            packing, problem = _pack(problem, config.knobs["columns"], target)
         view = gather(problem, channels_last=True)
         lanes = machine.machine_of(target).lanes(problem.accumulator.size)
         rows, columns = config.knobs["rows"], config.knobs["columns"]
@@ -90,8 +96,44 @@ class Gemm(Engine):
         count = math.prod(problem.batch) * math.prod(grid)
         share = max(1, SMALLEST_TASK // (min(height, problem.rows) * width * problem.depth))
         launch.numbers(count=count, share=share)
-        knobs = Knobs(rows, columns // lanes, _feed(problem))
-        return [launch.step(self.name, gemm_kernel.write, knobs, ceil_div(count, share), target)]
+        knobs = Knobs(rows, columns // lanes, _feed(problem), bool(packing))
+        step = launch.step(self.name, gemm_kernel.write, knobs, ceil_div(count, share), target)
+        return [*packing, step]
+
+
+def _distinct_batch(problem: Contraction) -> Shape:
+    """The batch, with size 1 where every matrix shares one `b`."""
+    return tuple(
+        n if step else 1 for n, step in zip(problem.batch, problem.b.strides, strict=False)
+    )
+
+
+def _packed_bytes(problem: Contraction, panel: int) -> int:
+    if "b" not in problem.constants:
+        return 0
+    matrix = round_up(problem.columns, panel) * problem.depth * problem.accumulator.size
+    return math.prod(_distinct_batch(problem)) * matrix
+
+
+def _pack(problem: Contraction, panel: int, target: Target) -> tuple[list[Step], Contraction]:
+    """Copies that lay out all of a constant `b` in panels, and the problem that reads those."""
+    batch, rank = _distinct_batch(problem), len(problem.batch)
+    depth = problem.operand("b")[1][rank + 1 :]
+    whole, rest = divmod(problem.columns, panel)
+    shape = (*batch, whole + bool(rest), *depth, panel)
+    packed = tidy(Access(PACKED, problem.accumulator, 0, dense_strides(shape)), shape)
+    steps, column = problem.b.strides, problem.b.strides[rank]
+    source = problem.b.moved([*steps[:rank], panel * column, *steps[rank + 1 :], column])
+
+    found = []
+    for first, count, width in ((0, whole, panel), (whole, 1, rest)):
+        if count and width:
+            ends = (x.moved(x.strides, by=first * x.strides[rank]) for x in (source, packed))
+            copy = describe.copy((*batch, count, *depth, width), *ends)
+            found.append(map_step(copy, target)._replace(purpose=PACKING))
+    return found, problem.with_operand(
+        "b", packed.moved(packed.strides[:rank] + (0,) * (1 + len(depth)))
+    )
 
 
 def _feed(problem: Contraction) -> Feed:

@@ -45,6 +45,7 @@ class Knobs(NamedTuple):
     rows: int
     vectors: int
     feed: Feed
+    is_packed: bool  # all of `b` lies in panels already
 
 
 def write(spec: Spec) -> Kernel:
@@ -98,7 +99,7 @@ class Block:
             is_last = (first_tap + self.taps).equals(self.all_taps)
             is_last = is_last & (self.channel + self.channels).equals(self.all_channels)
             self._list_taps(first_tap)
-            self._pack_b()
+            self._prepare_b(first_tap * self.all_channels + self.channel)
             with f.loop(0, self.rows, self.knobs.rows) as row:
                 self._feed_a(row)
                 with f.loop(0, self.columns, self.panel) as column:
@@ -153,8 +154,18 @@ class Block:
     def _packed(self, column: Value, depth: Integer) -> Value:
         """Panels lie one after another, each with all its columns together at every depth."""
         within = column % self.panel
-        index = (column - within) * self.depth + depth * self.panel + within
-        return self.f.at(self.scratch["packed"], index, self.element)
+        index = (column - within) * self.panel_depth + depth * self.panel + within
+        return self.f.at(self.panels, index, self.element)
+
+    def _prepare_b(self, first: Value) -> None:
+        """For the block of depth that starts at `first`."""
+        if self.knobs.is_packed:
+            self.panel_depth = self.all_taps * self.all_channels
+            matrix = self._walk("b_batch", self.batch)[0]
+            self.panels = self.b.pointer(matrix + self.left * self.panel_depth + first * self.panel)
+        else:
+            self.panels, self.panel_depth = self.scratch["packed"], self.depth
+            self._pack_b()
 
     def _pack_b(self) -> None:
         kernel, f, lanes = self.kernel, self.f, self.kernel.lanes

@@ -17,7 +17,7 @@ from fuseplan.engines.cpu.expressions import TYPES, Vectors, as_expr, stored_typ
 from fuseplan.engines.cpu.ir import Function, Integer, Value, Variable, vector
 from fuseplan.engines.cpu.machine import Machine, machine_of
 from fuseplan.fusion.problems import POSITION, Access, Body, Program
-from fuseplan.runtime.steps import Address, Argument, Scalar, Step, Target
+from fuseplan.runtime.steps import Address, Argument, Step, Target
 from fuseplan.scalar import casts
 from fuseplan.scalar.expr import Expr
 
@@ -39,7 +39,8 @@ class Spec(NamedTuple):
 class Launch:
     def __init__(self, body: Body) -> None:
         self._program = body.program
-        self._fields: dict[str, Sequence[Argument]] = {"scalars": [Scalar(s) for s in body.scalars]}
+        scalars = [programs.scalar_argument(source) for source in body.scalars]
+        self._fields: dict[str, Sequence[Argument]] = {"scalars": scalars}
         self._operands: dict[str, OperandSpec] = {}
         for number, access in enumerate(body.inputs):
             self.operand(f"in{number}", access)

@@ -20,14 +20,16 @@ class Map(Engine):
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Pointwise)
-        problem, transposes = problem.with_runs_beside_last()
-        launch = Launch(problem.body)
-        # A transposed operand's cache lines must survive from one row of a tile to the next.
-        cost = 1 + len(problem.body.program.instructions) // 8
-        tasks = tiles.plan_tiles(
-            launch, problem.shape, target, cost, widest=64 if transposes else 4096
-        )
-        return [launch.step(self.name, _write, len(problem.shape), tasks, target)]
+        return [map_step(problem, target)]
+
+
+def map_step(problem: Pointwise, target: Target) -> Step:
+    problem, transposes = problem.with_runs_beside_last()
+    launch = Launch(problem.body)
+    cost = 1 + len(problem.body.program.instructions) // 8
+    # A transposed operand's cache lines must survive from one row of a tile to the next.
+    tasks = tiles.plan_tiles(launch, problem.shape, target, cost, widest=64 if transposes else 4096)
+    return launch.step(Map.name, _write, len(problem.shape), tasks, target)
 
 
 def _write(spec: Spec) -> Kernel:

@@ -37,9 +37,18 @@ class Reduce(Engine):
         if not isinstance(problem, Reduction):
             return "it takes reductions only"
         floor = costs.memory_time(problem.body.traffic(problem.kept + problem.reduced), target)
-        shape = _shape(problem, 1, target)
-        busy = shape.rows * shape.lanes / (BUSY_THREADS * target.cores)
-        found = [Config({"pieces": 1}, costs.LAUNCH + floor / min(1, 2 * busy))]
+        shape, plain = _shape(problem, 1, target), _plain_shape(problem)
+
+        def unsplit(shape: Shape, slowdown: float) -> float:
+            busy = shape.rows * shape.lanes / (BUSY_THREADS * target.cores)
+            return costs.LAUNCH + slowdown * floor / min(1, 2 * busy)
+
+        slowdown = 1.3 * len(programs.row_sweeps(problem).sweeps)
+        seconds = max(unsplit(plain, slowdown), 1.05 * unsplit(shape, 1))
+        found = [
+            Config({"pieces": 1}, unsplit(shape, 1), is_steady=False),
+            Config({"lanes": plain.lanes}, seconds),
+        ]
         if not programs.can_split(programs.row_sweeps(problem)):
             return found
         lanes = min(shape.lanes, THREADS)
@@ -49,11 +58,13 @@ class Reduce(Engine):
         for pieces in dict.fromkeys(count for count in whole if count > 1):
             seconds = 1.5 * costs.LAUNCH + floor / min(1, 2 * pieces / filling)
             size = split_reduction(problem, pieces, 0).workspace
-            found.append(Config({"pieces": pieces}, seconds, workspace=size))
+            found.append(Config({"pieces": pieces}, seconds, workspace=size, is_steady=False))
         return found
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Reduction)
+        if "lanes" in config.knobs:
+            return [_step(problem, _plain_shape(problem), 1)]
         pieces = config.knobs["pieces"]
         if pieces == 1:
             return [reduction_step(problem, target)]
@@ -85,24 +96,29 @@ def _state_bytes(problem: Reduction) -> int:
     return sum(8 * len(step.args) for step in steps if step.op == "reduce")
 
 
-def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
+def _plain_shape(problem: Reduction) -> Shape:
+    """The same at any size: a warp along each row, or eight lanes across rows."""
     axis = _vector_axis(problem)
     width = math.gcd(widest_vector(problem.body, axis), (problem.kept + problem.reduced)[axis])
-    rows, length = problem.rows, problem.length
+    if problem.along_rows:
+        return Shape(width, problem.rows, problem.length // width, 32, THREADS, chunks=0)
+    lanes = 8 if THREADS * width * _state_bytes(problem) <= MOST_SHARED else 1
+    return Shape(width, problem.rows // width, problem.length, lanes, THREADS, chunks=0)
+
+
+def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
+    plain = _plain_shape(problem)
+    width, rows, length = plain[:3]
     wanted = BUSY_THREADS * target.cores
 
     if not problem.along_rows:
-        rows //= width
         # A row of threads spans at least 128 bytes. The rest of a block shares out the length.
         most = THREADS // min(next_power_of_two(rows // pieces), 32 if width == 1 else 8)
         lanes = min(
             most, next_power_of_two(wanted // rows), next_power_of_two(length // pieces // 8)
         )
-        if THREADS * width * _state_bytes(problem) > MOST_SHARED:
-            lanes = 1
-        return Shape(width, rows, length, lanes, THREADS, chunks=0)
+        return plain if plain.lanes == 1 else plain._replace(lanes=lanes)
 
-    length //= width
     span = ceil_div(length, pieces)
     # Four vectors a lane keep enough loads in flight; few rows need more lanes to fill the GPU.
     lanes = next_power_of_two(ceil_div(span, 4 if rows * span >= 4 * wanted else 1))
@@ -117,7 +133,11 @@ def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
 
 def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
     """With several pieces, the first kept axis numbers them."""
-    shape, body = _shape(problem, pieces, target), problem.body
+    return _step(problem, _shape(problem, pieces, target), pieces)
+
+
+def _step(problem: Reduction, shape: Shape, pieces: int) -> Step:
+    body = problem.body
     axis, space = _vector_axis(problem), problem.kept + problem.reduced
     vectors = [size // shape.width if a == axis else size for a, size in enumerate(space)]
     launch = Launch(

@@ -10,7 +10,7 @@ from fuseplan.engines.cuda.expressions import TYPES
 from fuseplan.engines.programs import Mode
 from fuseplan.fusion.problems import POSITION, Access, Body
 from fuseplan.layout import Shape, reach
-from fuseplan.runtime.steps import Address, Argument, Scalar, Step
+from fuseplan.runtime.steps import Address, Argument, Step
 
 STORED_TYPES = {
     DType.BOOL: "flag",
@@ -101,7 +101,7 @@ class Launch:
         for step in body.program.instructions if body.scalars else ():
             if step.op == "scalar":
                 declaration = f"{TYPES[programs.word_type(step)]} scalar{step.value}"
-                self.field(declaration, [Scalar(body.scalars[step.value])])
+                self.field(declaration, [programs.scalar_argument(body.scalars[step.value])])
 
     def step(
         self, engine: str, parts: tuple[str, ...], blocks: int, threads: int, shared_memory: int = 0

@@ -105,7 +105,11 @@ def _patch(problem: Contraction) -> list[int]:
 def _seconds(problem: Contraction, tile: Tile, target: Target) -> float:
     tiles = problem.images * math.prod(ceil_div(w.count, SIDE) for w in problem.windows)
     turns = ceil_div(tiles * ceil_div(problem.columns, tile.columns), target.cores)
-    main = ceil_div(problem.taps, 4) * tile.columns * (5 if tile.rows * tile.columns > 128 else 3.2 + 1 / tile.rows)
+    main = (
+        ceil_div(problem.taps, 4)
+        * tile.columns
+        * (5 if tile.rows * tile.columns > 128 else 3.2 + 1 / tile.rows)
+    )
     ending = 2 * tile.columns * (epilogue.instructions(problem.body.program) + 2)
     busy = (turns * (main + ending + math.prod(_patch(problem)) / 4) + 4000) / costs.CLOCK
     floor = costs.memory_time(problem.traffic(), target)

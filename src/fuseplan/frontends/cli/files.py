@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-import fuseplan as fp
 from fuseplan.dtypes import BFLOAT16
 from fuseplan.frontends.cli.flags import UsageError
 from fuseplan.frontends.cli.problems import Problem
+from fuseplan.frontends.graph import at_sizes_of
+from fuseplan.graph.graph import Graph
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.disk import write_atomically
@@ -26,7 +27,7 @@ def read_bytes(name: str) -> bytes:
 
 def write_bytes(name: str, data: bytes) -> None:
     try:
-        write_atomically(Path(name), data, mode=0o644)
+        write_atomically(Path(name), data)
     except OSError as error:
         raise UsageError(f"cannot write {name}: {error.strerror}.") from None
 
@@ -82,7 +83,7 @@ def write_arrays(name: str, arrays: Mapping[str, np.ndarray[Any, Any]]) -> None:
     return write_bytes(name, buffer.getvalue())
 
 
-def stored_problem(name: str, graph: fp.Graph, inputs: str | None) -> Problem:
+def stored_problem(name: str, graph: Graph, inputs: str | None) -> Problem:
     problem = Problem(Path(name).stem, graph)
     if inputs is None:
         return problem
@@ -90,6 +91,7 @@ def stored_problem(name: str, graph: fp.Graph, inputs: str | None) -> Problem:
     binder.check_names(
         arrays, [key for key in (*graph.inputs, *graph.scalars) if key not in graph.constants]
     )
+    problem.graph = graph = at_sizes_of(graph, arrays)
     for key, array in arrays.items():
         if key in graph.scalars:
             problem.given[key] = array.item() if array.size == 1 else array

@@ -159,7 +159,7 @@ def _dims(parser: Parser, name: str, default: str | None, meaning: str) -> None:
 
 
 def _planning(parser: Parser) -> None:
-    parser.flag("device", default="auto", help="auto (default), cpu, cuda or cuda:N")
+    parser.flag("device", help="auto (default), cpu, cuda, cuda:N, or to build for: sm_90")
     parser.flag(
         "engine_index", type=_count, metavar="N", help="a ranked candidate, from 0 (the default)"
     )
@@ -178,8 +178,34 @@ def _planning(parser: Parser) -> None:
     parser.flag("heuristic", help="default, or fallback for the general engines alone")
 
 
+def _tuning(parser: Parser) -> None:
+    parser.flag("tune", action="store_true", help="time the configs, and take the fastest")
+
+
+def _file_commands(commands: Any) -> None:
+    either = "a graph's JSON, or a plan file"
+    run = commands.add_parser("run", help="a graph or a plan from a file")
+    run.add_argument("file", help=either)
+    run.flag("inputs", metavar="FILE", help=".npz or .safetensors, by name (default: random data)")
+    run.flag("outputs", metavar="FILE", help=".npz or .safetensors to write")
+    run.flag("trust", action="store_true", help="run the machine code in a plan file")
+    _running(run)
+
+    build = commands.add_parser("build", help="compile a graph into a plan file")
+    build.add_argument("file", help="a graph's JSON")
+    build.flag("output", "-o", required=True, metavar="FILE", help="the plan file to write")
+    _planning(build)
+    _tuning(build)
+
+    inspect = commands.add_parser("inspect", help="show the kernels of a graph or a plan")
+    inspect.add_argument("file", help=either)
+    inspect.flag("svg", nargs="?", const="-", metavar="FILE", help="draw it (default: to stdout)")
+    _planning(inspect)
+
+
 def _running(parser: Parser) -> None:
     _planning(parser)
+    _tuning(parser)
     parser.flag("json", action="store_true", help="print one JSON object")
 
 
@@ -223,11 +249,10 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     _dims(reduce, "axis", None, "default: all; write --axis=-1,-2 for several negative ones")
     reduce.flag("op", choices=REDUCTIONS, default="sum")
 
-    run = commands.add_parser("run", help="a graph from a file")
-    run.add_argument("file", help="a graph's JSON")
-    run.flag("inputs", metavar="FILE", help=".npz or .safetensors, by name (default: random data)")
-    run.flag("outputs", metavar="FILE", help=".npz or .safetensors to write")
-    _running(run)
+    _file_commands(commands)
+    cache = commands.add_parser("cache", help="show or empty the caches")
+    cache.add_argument("action", choices=("info", "clear"))
+    commands.add_parser("doctor", help="check devices, compilers, libraries and the cache")
 
     options, extra = root.parse_known_args(arguments)
     if extra:

@@ -28,7 +28,7 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 class Problem:
     """A graph, and how to make data for it. The data is made only if the graph runs."""
 
-    def __init__(self, name: str, graph: fp.Graph, operations: int = 0) -> None:
+    def __init__(self, name: str, graph: Any, operations: int = 0) -> None:
         self.name, self.graph, self.operations = name, graph, operations
         self.makers: dict[str, Callable[[np.ndarray[Any, Any]], Any]] = {}  # from normal noise
         self.given: dict[str, Any] = {}

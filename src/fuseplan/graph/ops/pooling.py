@@ -17,6 +17,7 @@ from fuseplan.graph.ops.conversion import cast, retype
 from fuseplan.graph.ops.reductions import widened
 from fuseplan.graph.ops.sources import positions
 from fuseplan.graph.ops.views import broadcast_to
+from fuseplan.graph.sizes import Size
 from fuseplan.graph.windows import Window, each_tap, paddings, slide, spatial_rank
 from fuseplan.layout import Shape
 
@@ -156,9 +157,9 @@ def _divide(x: Tensor, windows: Windows, padding: Any, count_padding: Any, rough
         low, high = (-before, w.size + after) if padded else (0, w.size)
         start = _coordinate(w.count, axis, len(windows)) * w.stride - w.before
         if low <= -w.before and w.size + w.after <= high:
-            count = count * w.taps
+            count = count * Size(w.taps)
         else:
-            count = count * cast(minimum(start + w.taps, high) - maximum(start, low), INT32)
+            count = count * cast(minimum(start + w.taps, Size(high)) - maximum(start, low), INT32)
     count = retype(count, x.dtype)
     # All channels can share one reciprocal, where 16 bits hide its extra rounding.
     return x * (1 / count) if rough else x / count
@@ -221,6 +222,6 @@ def pad(x: Operand, pad_width: Any, value: Operand = 0) -> Any:
     inside: Any = True
     for axis, window in enumerate(windows):
         if window.is_padded:
-            source = _coordinate(window.count, axis, x.ndim) - window.before
-            inside = (source >= 0) & (source < window.size) & inside
+            source = _coordinate(window.count, axis, x.ndim) - Size(window.before)
+            inside = (source >= 0) & (source < Size(window.size)) & inside
     return where(inside, _largest(windows, x), cast(value, x.dtype))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from typing import Any
 
@@ -12,10 +11,12 @@ from fuseplan.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Operand, Tensor, public, tensor_of
 from fuseplan.graph.node import Kind, Node, Op, fail
+from fuseplan.graph.ops.arithmetic import maximum
 from fuseplan.graph.ops.conversion import cast, retype
 from fuseplan.graph.ops.elementary import sqrt
 from fuseplan.graph.ops.sources import positions
 from fuseplan.graph.ops.views import broadcast_to, reshape
+from fuseplan.graph.sizes import Size
 
 __all__ = [
     "all",
@@ -94,8 +95,8 @@ def _pick(combiner: str, x: Operand, axis: Any, keepdims: Any) -> Any:
 
 
 def _average(x: Tensor, axes: Axes, ddof: float = 0) -> Tensor:
-    count = math.prod(x.shape[axis] for axis in axes)
-    return _reduce("sum", x, axes) / float(builtins.max(count - ddof, 0))
+    count = tensor_of(Size(math.prod(x.shape[axis] for axis in axes)))
+    return _reduce("sum", x, axes) / (maximum(count - ddof, 0) if ddof else count)
 
 
 @public()

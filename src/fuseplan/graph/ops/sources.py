@@ -13,6 +13,7 @@ from fuseplan.graph.calls import Operand, Tensor, node_of, public
 from fuseplan.graph.node import INDEX, Node, fail
 from fuseplan.graph.ops.conversion import cast, retype
 from fuseplan.graph.ops.views import broadcast_to
+from fuseplan.graph.sizes import Size
 from fuseplan.layout import Shape
 
 __all__ = ["arange", "full"]
@@ -31,11 +32,17 @@ def full(shape: Any, value: Operand, dtype: Any = None) -> Any:
     return broadcast_to(cast(node, default if dtype is None else dtype), shape)
 
 
+def _plain(number: Any) -> Any:
+    if isinstance(number, Size):
+        return number.largest
+    return number.item() if isinstance(number, np.generic) else number
+
+
 @public()
 def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any = None) -> Any:
     """start, start + step, ... up to but without stop. arange(n) counts from 0."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
-    start, stop, step = (x.item() if isinstance(x, np.generic) else x for x in bounds)
+    start, stop, step = map(_plain, bounds)
     if not all(isinstance(x, int | float) and math.isfinite(x) for x in (start, stop, step)):
         raise fail(f"start, stop and step must be finite numbers, got {bounds}.")
     if step == 0:
@@ -46,6 +53,6 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any 
     if not exact:
         values = cast(values, "float64")
     if (start, step) != (0, 1):
-        values = values * step + start
+        values = values * bounds[2] + bounds[0]
     default = INT64 if exact else FLOAT32
     return retype(values, default if dtype is None else checks.dtype(dtype))

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fuseplan.dtypes import UINT8
 from fuseplan.errors import BindError
 from fuseplan.runtime.arrays.foreign import FOREIGN
 from fuseplan.runtime.arrays.form import Form, Framework
@@ -86,3 +87,15 @@ def from_numpy(array: np.ndarray[Any, Any], device: Device) -> Any:
         source = address_of(array) + form.low
         driver.upload(device.ordinal, first + form.low, source, form.high - form.low)
     return copy
+
+
+def filled(size: int, byte: int, device: Device) -> Any:
+    """An array of this many equal bytes, likewise."""
+    array, address = FOREIGN.empty((size,), (1,), UINT8, device)
+    if device == CPU:
+        array.fill(byte)
+        return array
+    from fuseplan.runtime.cuda import driver
+
+    driver.fill(device.ordinal, address, size, byte)
+    return array

@@ -17,7 +17,7 @@ _loaded: Recent[bytes, Any] = Recent(1024)
 
 class CpuLauncher:
     def __init__(self, steps: Sequence[Step], binaries: Mapping[str, bytes]) -> None:
-        self._pool = shared_pool()
+        self._pool = shared_pool(binaries)
         self._libraries = []  # keeps the code mapped
         self._templates = []
         for step in steps:

@@ -5,11 +5,11 @@ cores with them, so while PyTorch is loaded our tasks run on its team.
 """
 
 import ctypes
-import functools
 import mmap
 import os
 import sys
 import threading
+from collections.abc import Mapping
 from ctypes import c_int64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -62,13 +62,13 @@ def source(triple: str) -> str:
     return (Path(__file__).parent / "pool.ll").read_text() + relax
 
 
-@functools.cache
-def _library() -> Any:
+def _link(trusted: Mapping[str, bytes]) -> Any:
     target = devices.target_of(devices.CPU)
     names = ("PyThread_acquire_lock", "PyThread_release_lock")
     imports = {name: compiler.address_of(ctypes.pythonapi, name) for name in names}
-    code = binaries.binary(source(target.triple), target, counted=False)
-    return _immortal(compiler.link(code, ("run", "work"), imports))
+    text = source(target.triple)
+    code = trusted.get(text) or binaries.binary(text, target, counted=False)
+    return compiler.link(code, ("run", "work"), imports)
 
 
 def _immortal(thing: Any) -> Any:
@@ -78,12 +78,12 @@ def _immortal(thing: Any) -> Any:
 
 
 class Pool:
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
+    def __init__(self, threads: int, library: Any) -> None:
+        self._threads, self._library = threads, library
         self._caller = CallerScratch()
         self._scratches = [(Scratch(), Scratch()) for _ in range(threads - 1)]
         self._openmp: Any = None
-        self._run = ctypes.CFUNCTYPE(None, *[c_void_p] * 4)(_library()["run"])
+        self._run = ctypes.CFUNCTYPE(None, *[c_void_p] * 4)(library["run"])
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
@@ -118,7 +118,7 @@ class Pool:
                 return
             self._started = True
             new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-            work = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(_library()["work"])
+            work = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(self._library["work"])
             for worker in self._workers:
                 worker.lock = new_lock()
                 ctypes.pythonapi.PyThread_acquire_lock(c_void_p(worker.lock), 1)
@@ -153,10 +153,11 @@ def _is_forked() -> bool:
 _pools: list[Pool] = []
 
 
-def shared_pool() -> Pool:
+def shared_pool(trusted: Mapping[str, bytes]) -> Pool:
+    """`trusted` may hold the pool's own binary, by its source."""
     if not _pools:
-        _library()  # takes a file lock, which must not wait under LLVM's
+        library = _link(trusted)  # takes a file lock, which must not wait under LLVM's
         with llvm_lock:
             if not _pools:
-                _pools.append(_immortal(Pool(devices.target_of(devices.CPU).cores)))
+                _pools.append(_immortal(Pool(devices.target_of(devices.CPU).cores, library)))
     return _pools[0]

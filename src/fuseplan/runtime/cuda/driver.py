@@ -151,11 +151,6 @@ class Memory:
             self.address = int(check(found))
         weakref.finalize(self, _free, ordinal, self.address, stream).atexit = False
 
-    def fill(self, byte: int) -> None:
-        """On the default stream."""
-        with using(self.ordinal):
-            check(cu.cuMemsetD8Async(self.address, byte, self.size, 0))
-
 
 def _free(ordinal: int, address: int, stream: int | None) -> None:
     with contextlib.suppress(DeviceError), using(ordinal):  # a forked child has no context
@@ -165,7 +160,19 @@ def _free(ordinal: int, address: int, stream: int | None) -> None:
 def upload(ordinal: int, device: int, host: int, size: int) -> None:
     with using(ordinal):
         check(cu.cuMemcpyHtoD(device, host, size))
-        check(cu.cuStreamSynchronize(0))  # the copy may still be in flight
+    finish(ordinal)  # the copy may still be in flight
+
+
+def fill(ordinal: int, address: int, size: int, byte: int) -> None:
+    """On the default stream."""
+    with using(ordinal):
+        check(cu.cuMemsetD8Async(address, byte, size, 0))
+
+
+def finish(ordinal: int) -> None:
+    """Wait for the default stream."""
+    with using(ordinal):
+        check(cu.cuStreamSynchronize(0))
 
 
 def download(ordinal: int, host: int, device: int, size: int) -> None:

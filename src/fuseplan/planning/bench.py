@@ -1,0 +1,121 @@
+"""Runs the choices of one group on private buffers, and compares them with a general engine."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fuseplan.dtypes import DType
+from fuseplan.fusion.fuser import slot_names
+from fuseplan.layout import reach, round_up
+from fuseplan.planning import choices, trials
+from fuseplan.planning.choices import Choice
+from fuseplan.planning.filters import Filters
+from fuseplan.planning.planner import Planner
+from fuseplan.runtime import binder, executable
+from fuseplan.runtime.arrays import adapters
+from fuseplan.runtime.binaries import binaries
+from fuseplan.runtime.devices import Device
+from fuseplan.runtime.steps import PACKING, Address
+
+GENERAL = Filters(heuristic="fallback")
+POISON = 0xFF  # NaN in every float type
+SLACK = 4  # over the tolerance against an exact result: here both sides round
+
+
+def general_choice(planner: Planner, task: int) -> Choice:
+    return planner.rank(task, GENERAL).choices[0]
+
+
+class Bench:
+    def __init__(self, planner: Planner, task: int, device: Device) -> None:
+        self._planner, self._number, self._device = planner, task, device
+        self._task = planner.work.tasks[task]
+        graph = planner.graph
+        self._ports = [*graph.inputs.values(), *graph.outputs.values()]
+        self._slots: dict[int, int] = defaultdict(int)
+        for slot, name in enumerate(slot_names(graph)):
+            if name in graph.scalars:
+                self._slots[slot] = binder.scalar_word(name, graph.scalars[name].dtype, 1)
+        self._arrays: dict[int, Any] = {}
+        for buffer, (access, *_) in self._task.reads.items():
+            values = trials.exact_values(
+                self._extent(buffer, access.dtype)[1], access.dtype, buffer
+            )
+            self._place(buffer, access.dtype, adapters.from_numpy(values, device))
+        self._poison()
+
+    def _extent(self, buffer: int, dtype: DType) -> tuple[int, int]:
+        """A buffer's elements before its address, and in all."""
+        if buffer >= len(self._ports):
+            work = self._planner.work
+            return 0, (work.temporaries.get(buffer) or work.kept[buffer]) // dtype.size
+        low, high = reach(self._ports[buffer].shape, self._ports[buffer].strides)
+        before = round_up(-low, 64)
+        return before, before + high
+
+    def _place(self, buffer: int, dtype: DType, array: Any) -> None:
+        self._arrays[buffer] = array
+        before = self._extent(buffer, dtype)[0] * dtype.size
+        self._slots[buffer] = adapters.read("a trial's array", array)[0] + before
+
+    def _poison(self) -> None:
+        for buffer, dtype in self._task.writes.items():
+            size = self._extent(buffer, dtype)[1] * dtype.size
+            self._place(buffer, dtype, adapters.filled(size, POISON, self._device))
+
+    def load(self, choice: Choice) -> Callable[..., None]:
+        """A function that runs the choice, with its constants packed."""
+        target, device = self._planner.target, self._device
+        slots = [self._slots[slot] for slot in range(max(self._slots) + 1)]
+        owners = []
+
+        def allocate(size: int, byte: int = 0) -> int:
+            owners.append(adapters.filled(size, byte, device))
+            slots.append(adapters.read("a trial's array", owners[-1])[0])
+            return len(slots) - 1
+
+        scratch = Address(allocate(choice.scratch, POISON))
+        steps = choices.steps_of(choice, target, {}, scratch, allocate)
+        code = binaries((step.source for step in steps), target)
+        packer = executable.load([s for s in steps if s.purpose == PACKING], code, device)
+        packer.launch(packer.prepare(slots), 0)
+        launcher = executable.load([s for s in steps if s.purpose != PACKING], code, device)
+        prepared = launcher.prepare(slots)
+
+        def run(stream: int = 0) -> None:
+            launcher.launch(prepared, stream)
+
+        run.__dict__["keeps_alive"] = (owners, dict(self._arrays))
+        return run
+
+    def _results(self, choice: Choice) -> list[np.ndarray[Any, Any]]:
+        self._poison()
+        run = self.load(choice)
+        run()
+        return [
+            adapters.to_numpy("a trial's result", self._arrays[buffer]).view(dtype.numpy)
+            for buffer, dtype in self._task.writes.items()
+        ]
+
+    @functools.cached_property
+    def _general(self) -> Choice:
+        return general_choice(self._planner, self._number)
+
+    @functools.cached_property
+    def _expected(self) -> list[np.ndarray[Any, Any]]:
+        return self._results(self._general)
+
+    def matches(self, choice: Choice) -> bool:
+        """Whether it writes what a general engine does, and nothing else, over poison."""
+        if choice.name == self._general.name:
+            return True
+        triples = zip(
+            self._results(choice), self._expected, self._task.writes.values(), strict=True
+        )
+        return all(
+            trials.agree(result, expected, SLACK * trials.TOLERANCES.get(dtype, 0))
+            for result, expected, dtype in triples
+        )

@@ -1,0 +1,72 @@
+"""The tuning cache: one readable JSON file for each group that was timed."""
+
+import json
+import math
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+
+from fuseplan.fusion.problems import Access, Contraction, Problem
+from fuseplan.planning.choices import Choice
+from fuseplan.planning.planner import Planner
+from fuseplan.runtime import devices
+from fuseplan.runtime.binaries import compiler_for
+from fuseplan.runtime.devices import Device
+from fuseplan.runtime.disk import Folder, digest
+from fuseplan.runtime.locks import Recent
+from fuseplan.version import VERSION
+
+folder = Folder("tuning", ".json", limit=64 << 20)
+_memory: Recent[str, str] = Recent(4096)  # winners, in case the folder cannot be written
+
+
+class Key:
+    """All that a group's timings depend on."""
+
+    def __init__(self, planner: Planner, task: int, device: Device) -> None:
+        target, problems = planner.target, planner.work.tasks[task].problems
+        self._ranking = planner.rankings[task]
+        self._nodes = planner.work.tasks[task].nodes
+        self._fields = {
+            "fuseplan": VERSION,
+            "device": devices.name_of(device),
+            "cores": target.cores,
+            "compiler": compiler_for(target).identity(target),
+            "filters": asdict(planner.filters),
+            "problems": [repr(_anonymous(problem)) for problem in problems],
+            "offered": [choice.name for choice in self._ranking.choices],
+        }
+        self.digest = digest(json.dumps(self._fields))
+
+    def locked(self) -> AbstractContextManager[None]:
+        return folder.locked(self.digest)
+
+    def winner(self) -> Choice | None:
+        """None if there is no record, or if it is damaged."""
+        try:
+            name = json.loads(folder.read(self.digest) or b"")["winner"]
+        except (KeyError, RecursionError, TypeError, ValueError):
+            name = None
+        return self._ranking.find(name) or self._ranking.find(_memory.get(self.digest))
+
+    def record(self, times: Mapping[str, float]) -> None:
+        """The winner comes first."""
+        if not times:
+            return
+        winner = next(iter(times))
+        seconds = {name: time for name, time in times.items() if math.isfinite(time)}
+        entry = {"nodes": self._nodes, "winner": winner, "seconds": seconds, "key": self._fields}
+        if not folder.write(self.digest, json.dumps(entry, indent=1).encode()):
+            _memory.put(self.digest, winner)
+
+
+def _anonymous(problem: Problem) -> Problem:
+    """Without the numbers of its buffers, so that equal layers share a record."""
+
+    def unnumbered(access: Access) -> Access:
+        return access._replace(buffer=min(access.buffer, 0))
+
+    body = problem.body.remap(unnumbered)._replace(scalars=())
+    if isinstance(problem, Contraction):
+        return replace(problem, a=unnumbered(problem.a), b=unnumbered(problem.b), body=body)
+    return replace(problem, body=body)
