@@ -82,6 +82,8 @@ def test_many_tiles_for_each_block(device):
         ((2, 1, 9, 16), (3, 16, 8)),
         ((2, 1, 3, 9, 16), (1, 2, 1, 16, 8)),
         ((40,), (40, 24)),
+        ((1, 3000), (3000, 301)),
+        ((2, 70, 264), (264, 1)),
         ((5, 4096), (4096, 40)),
     ],
 )
@@ -116,6 +118,13 @@ def test_tf32_runs_when_allowed(gpu, turned):
     )
 
 
+def test_tf32_convolution(gpu):
+    x, w = channels_last(normal((3, 40, 13, 11))), channels_last(normal((72, 40, 3, 3), seed=1))
+    slack = 2.0**-10 * F.conv2d(exact(x).abs(), exact(w).abs(), padding=1)
+    expected, filters = F.conv2d(exact(x), exact(w), padding=1), {"require": ["tf32"]}
+    check("cuda", lambda x, w: fp.conv(x, w, padding=1), (x, w), expected, slack, filters=filters)
+
+
 def test_epilogue_with_every_kind_of_operand(device):
     a, b = normal((2, 137, 72), "float16"), normal((72, 72), "float16", scale=0.2)
     extras = [
@@ -144,6 +153,8 @@ CONVOLUTIONS = {  # input, filter, and the geometry
     "ragged channels": ((3, 72, 9, 16), (40, 72, 3, 3), {"padding": 1}),
     "few channels": ((2, 16, 24, 9), (8, 16, 5, 3), {"padding": (2, 0)}),
     "stem": ((2, 3, 33, 30), (16, 3, 7, 7), {"padding": 3, "stride": 2}),
+    "one channel": ((3, 1, 40, 24), (70, 1, 3, 3), {"padding": 1}),
+    "whole rows of eight": ((3, 32, 5, 24), (27, 32, 3, 3), {"padding": 1}),
     "1x1": ((2, 40, 13, 11), (136, 40, 1, 1), {}),
     "1x1 strided": ((2, 40, 13, 11), (24, 40, 1, 1), {"stride": 2}),
     "dilated, uneven": (

@@ -55,6 +55,13 @@ def test_each_tensor_core_type_compiles(arch, dtype):
     assert plan.kernels[0].engine == "cuda.mma"
 
 
+@pytest.mark.parametrize("arch", GPUS[1:])
+def test_a_first_layer_compiles_with_planar_results(arch):
+    pytest.importorskip("cuda.bindings")
+    graph, _ = trace(fp.conv, normal((2, 3, 18, 18), "float16"), normal((8, 3, 3, 3), "float16"))
+    assert "TRANSPOSED, 0b" in graph.build(arch, engines=["cuda.stem"]).kernels[0].source
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_cpu_kernels_compile_for_aarch64(dtype):
     target = Target("cpu", "generic", 2, triple="aarch64-unknown-linux-gnu", features="+neon")

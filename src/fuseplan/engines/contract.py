@@ -47,11 +47,13 @@ class Engine(ABC):
     notes: frozenset[str] = frozenset()  # true of all its configs
 
     @abstractmethod
-    def configs(self, problem: Problem, target: Target) -> list[Config] | str:
+    def configs(self, problem: Problem, target: Target, /) -> list[Config] | str:
         """The ways to solve this problem, or why there is none. It compiles nothing."""
 
     @abstractmethod
-    def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+    def steps(
+        self, problem: Problem, config: Config, target: Target, workspace: int, /
+    ) -> list[Step]:
         """The launches, for a problem whose operands have been copied as the config asked.
 
         `workspace` is the buffer that holds the config's workspace, dirty.

@@ -1,11 +1,12 @@
-"""Other ways to state a problem, which engines may choose: in two stages, or as a window."""
+"""Other ways to state a problem, which engines may choose: in stages, or as another kind."""
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fuseplan.dtypes import DType
 from fuseplan.fusion import describe
-from fuseplan.fusion.problems import Access, Body, Contraction, Reduction, Windowed
+from fuseplan.fusion.problems import Access, Body, Contraction, Problem, Reduction, Windowed
 from fuseplan.fusion.terms import Term, Terms, body_of, stores_of, tidy
 from fuseplan.layout import dense_strides, round_up
 
@@ -74,6 +75,27 @@ def split_reduction(problem: Reduction, pieces: int, workspace: int) -> Stages:
     return Stages(first, describe.reduction(kept, (0,), second), size)
 
 
+def as_reduction(problem: Problem) -> Reduction | None:
+    """A reduction itself; or a product with a vector, which reads its matrix just once."""
+    if not isinstance(problem, Contraction):
+        return problem if isinstance(problem, Reduction) else None
+    if problem.windows or min(problem.rows, problem.columns) > 1 or problem.channels == 1:
+        return None
+    terms, dtype = Terms(), problem.accumulator
+    *a_lead, a_step = problem.a.strides
+    *batch, column, b_step = problem.b.strides
+    a, b = problem.a.moved([*a_lead, 0, a_step]), problem.b.moved([*batch, 0, column, b_step])
+    body = problem.body.remap(lambda access: access.moved([*access.strides, 0]))
+    total = _sum_of_products(terms, a, b, dtype)
+    shape = (*problem.shape, problem.channels)
+    return describe.reduction(shape, (len(shape) - 1,), _with_accumulator(body, terms, total))
+
+
+def _sum_of_products(terms: Terms, a: Access, b: Access, dtype: DType) -> Term:
+    product = terms.make("multiply", dtype, (terms.load(a), terms.load(b)), (), (dtype, dtype))
+    return terms.make("reduce", dtype, (product,), "sum")
+
+
 def as_windowed(problem: Contraction, body: Body) -> Windowed:
     """A convolution as a fold over taps alone, with each channel a point of its own.
 
@@ -89,8 +111,7 @@ def as_windowed(problem: Contraction, body: Body) -> Windowed:
     *taps, channel = problem.b.strides[rank + 1 :]
     b = problem.b.moved([channel, *batch, 0, *still, column, *still, *taps])
 
-    product = terms.make("multiply", dtype, (terms.load(a), terms.load(b)), (), (dtype, dtype))
-    total = terms.make("reduce", dtype, (product,), "sum")
+    total = _sum_of_products(terms, a, b, dtype)
     sliding = dict(enumerate(problem.windows, rank + 2))
     shape = (problem.channels, *problem.shape)
     return describe.windowed(shape, sliding, False, _with_accumulator(body, terms, total))

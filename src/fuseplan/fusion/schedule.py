@@ -137,7 +137,8 @@ class Schedule:
     def live_groups(self) -> list[Group]:
         """Without the stores that nothing reads, as happens upstream of an empty tensor."""
         read: set[int] = set()
-        for group in reversed(self.groups):
+        # Backwards. Work on constants runs first, wherever it was placed.
+        for group in sorted(self.groups, key=lambda group: (group.is_constant, -group.index)):
             group.stores = [
                 (term, to)
                 for term, to in group.stores

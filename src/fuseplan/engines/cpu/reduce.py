@@ -13,7 +13,7 @@ from fuseplan.engines.cpu.ir import Value, Variable
 from fuseplan.engines.cpu.kernel import Kernel, Launch, Spec, Values
 from fuseplan.engines.programs import Sweep, Sweeps
 from fuseplan.fusion.problems import Problem, Reduction
-from fuseplan.fusion.rewrite import split_reduction
+from fuseplan.fusion.rewrite import as_reduction, split_reduction
 from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import CPU_SCRATCH, Step, Target
 
@@ -33,9 +33,10 @@ class Knobs(NamedTuple):
 class Reduce(Engine):
     name, device, general, notes = "cpu.reduce", "cpu", True, machine.NOTES
 
-    def configs(self, problem: Problem, target: Target) -> list[Config] | str:
-        if not isinstance(problem, Reduction):
-            return "it takes reductions only"
+    def configs(self, given: Problem, target: Target) -> list[Config] | str:
+        problem = as_reduction(given)
+        if problem is None:
+            return "it takes reductions and products with a vector only"
         moving = problem.body.traffic(problem.kept + problem.reduced) / machine.BYTES_PER_SECOND
         width = 1 if _along_rows(problem) else min(problem.kept[-1], WIDEST_PANEL)
         pieces = min(64, problem.length * width // PIECE, problem.length // 32)
@@ -51,8 +52,9 @@ class Reduce(Engine):
             Config({"pieces": 1}, machine.CALL + 2 * moving),
         ]
 
-    def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
-        assert isinstance(problem, Reduction)
+    def steps(self, given: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+        problem = as_reduction(given)
+        assert problem is not None
         pieces = config.knobs["pieces"]
         if pieces == 1:
             return [reduction_step(problem, target)]

@@ -8,7 +8,7 @@ from fuseplan.engines.cuda.reduce import reduction_step
 from fuseplan.engines.cuda.source import Launch, mode_of
 from fuseplan.engines.gather import by_rows
 from fuseplan.engines.programs import Mode
-from fuseplan.fusion.problems import Body, Contraction, Program
+from fuseplan.fusion.problems import Access, Body, Contraction
 from fuseplan.fusion.rewrite import split_contraction
 from fuseplan.runtime.steps import Step, Target
 
@@ -17,6 +17,7 @@ SHORTEST_PIECE = 256  # elements of depth
 
 # Roughly, the instructions that an op costs an element beyond the first.
 SLOW_OPS = {"gelu": 8, "elu": 7, "tanh": 7, "sigmoid": 7, "silu": 7, "exp": 3, "divide": 8}
+TURNED, SCATTERED = 8, 60  # the same for an operand whose columns lie apart
 
 
 def add_epilogue(
@@ -26,17 +27,25 @@ def add_epilogue(
     row_order: Sequence[int],
     pieces: int = 1,
     width: int = 8,
+    run: int = 1,
 ) -> None:
-    """With several pieces, they are the body's first axis. Vectors are `width` columns wide."""
+    """With several pieces, they are the body's first axis. Vectors are `width` columns wide.
+    The kernel's tiles start afresh every `run` rows."""
     shape = problem.shape if pieces == 1 else (pieces, *problem.shape)
     rows, body = by_rows(shape, body, row_order)
     launch.divisors(rows=rows)
     launch.numbers(columns=problem.columns)
     launch.covers(math.prod(rows))
-    modes = [mode_of(access, -1, width) for access in body.accesses]
-    if problem.columns % width:
-        modes = [Mode.STRIDED if mode is Mode.CONTIGUOUS else mode for mode in modes]
-    launch.body(body, (*rows, problem.columns), modes)
+
+    def mode(access: Access) -> Mode:
+        across = mode_of(access, -1, width)
+        if across is Mode.CONTIGUOUS:
+            return Mode.STRIDED if problem.columns % width else across
+        is_turned = access.dtype.is_half and math.gcd(run, rows[-1]) % 8 == 0
+        is_turned &= across is Mode.STRIDED and mode_of(access, -2, 8) is Mode.CONTIGUOUS
+        return Mode.TRANSPOSED if is_turned else across
+
+    launch.body(body, (*rows, problem.columns), [mode(access) for access in body.accesses])
 
 
 def add_fragments(
@@ -52,10 +61,15 @@ def staging_bytes(warp_columns: int) -> int:
     return 16 * math.gcd(warp_columns, 64) * 2
 
 
-def instructions(program: Program) -> float:
-    """About how many instructions the epilogue takes for one element."""
+def instructions(problem: Contraction, run: int = 8) -> float:
+    """About how many instructions the epilogue takes for one element. See `add_epilogue`."""
+    program = problem.body.program
     ops = [step.op for step in program.instructions if step.op not in ("number", "scalar")]
-    return sum(1 + SLOW_OPS.get(op, 0) * (1 if program.rough else 2) for op in ops)
+    count = sum(1 + SLOW_OPS.get(op, 0) * (1 if program.rough else 2) for op in ops)
+    for access in problem.body.accesses:
+        if access.strides[-1] > 1 and any(access.strides[:-1]):
+            count += TURNED if math.gcd(run, access.strides[-1]) % 8 == 0 else SCATTERED
+    return count
 
 
 def piece_counts(problem: Contraction, tiles: int, slots: int) -> list[int]:

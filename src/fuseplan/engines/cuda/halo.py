@@ -114,7 +114,7 @@ class Halo(Engine):
             before=[vertical.before, horizontal.before],
         )
         launch.divisors(column_tiles=columns, tiles_down=down, tiles_across=across)
-        epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2))
+        epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2), run=horizontal.count)
         epilogue.add_fragments(launch, problem, tile.columns, tile.columns)
         parts = (
             "hopper.cuh",
@@ -138,7 +138,13 @@ def _seconds(problem: Contraction, tile: Tile, target: Target) -> float:
     multiplies = squares * blocks * problem.taps * _depth_steps(problem)
     main = multiplies * hopper.multiply_cycles(tile.columns) * 1.1
     loading = blocks * math.prod(tile.patch(problem)) * hopper.ROW_BYTES / 40
-    ending = squares * tile.columns * (epilogue.instructions(problem.body.program) + 2) * 0.7 + 300
+    ending = (
+        squares
+        * tile.columns
+        * (epilogue.instructions(problem, problem.windows[1].count) + 2)
+        * 0.7
+        + 300
+    )
     waiting = 0 if tile.memory(problem, target)[0] > 1 else blocks * 1000
     turns = ceil_div(problem.images * down * across, team) * ceil_div(columns, target.cores)
     each = max(main, loading, (main + ending + waiting) / 2) + 0.1 * loading

@@ -8,7 +8,7 @@ from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
 from fuseplan.fusion.problems import Problem, Reduction
-from fuseplan.fusion.rewrite import split_reduction
+from fuseplan.fusion.rewrite import as_reduction, split_reduction
 from fuseplan.layout import ceil_div, next_power_of_two, round_up
 from fuseplan.runtime.steps import Step, Target
 
@@ -33,9 +33,10 @@ class Shape(NamedTuple):
 class Reduce(Engine):
     name, device, general, notes = "cuda.reduce", "cuda", True, NOTES
 
-    def configs(self, problem: Problem, target: Target) -> list[Config] | str:
-        if not isinstance(problem, Reduction):
-            return "it takes reductions only"
+    def configs(self, given: Problem, target: Target) -> list[Config] | str:
+        problem = as_reduction(given)
+        if problem is None:
+            return "it takes reductions and products with a vector only"
         floor = costs.memory_time(problem.body.traffic(problem.kept + problem.reduced), target)
         shape, plain = _shape(problem, 1, target), _plain_shape(problem)
 
@@ -61,8 +62,9 @@ class Reduce(Engine):
             found.append(Config({"pieces": pieces}, seconds, workspace=size, is_steady=False))
         return found
 
-    def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
-        assert isinstance(problem, Reduction)
+    def steps(self, given: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+        problem = as_reduction(given)
+        assert problem is not None
         if "lanes" in config.knobs:
             return [_step(problem, _plain_shape(problem), 1)]
         pieces = config.knobs["pieces"]

@@ -12,7 +12,7 @@ from fuseplan.runtime.steps import Step, Target
 
 SIDE = 16  # of a tile, in positions
 PIXEL_BYTES = 8
-LARGEST_PATCH = 5120  # pixels; a thread holds its share in registers
+LARGEST_SHARE = 12  # pixels of a patch that a thread holds in registers
 
 
 class Tile(NamedTuple):
@@ -30,7 +30,7 @@ class Tile(NamedTuple):
     def resident(self, problem: Contraction, target: Target) -> int:
         """Blocks on each multiprocessor, as registers and shared memory allow."""
         fitting = target.shared_memory // (self.shared_memory(problem) + 1024)
-        return min(fitting, 3 if self.warps == 4 else 2)
+        return min(fitting, 3 if self.warps == 4 and self.columns < 64 else 2)
 
 
 class Stem(Engine):
@@ -49,9 +49,10 @@ class Stem(Engine):
         found = [
             Config(tile._asdict(), _seconds(problem, tile, target))
             for tile in (Tile(4, columns), Tile(2, columns))
-            if math.prod(_patch(problem)) <= LARGEST_PATCH and tile.resident(problem, target)
+            if math.prod(_patch(problem)) <= LARGEST_SHARE * 32 * tile.warps
+            and tile.resident(problem, target)
         ]
-        return found or "its filters and one patch do not fit in shared memory"
+        return found or "its filters and one patch do not fit in shared memory and registers"
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
@@ -83,7 +84,7 @@ class Stem(Engine):
             before=[w.before for w in windows],
         )
         launch.divisors(column_tiles=columns, tiles_down=down, tiles_across=across)
-        epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2))
+        epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2), run=windows[1].count)
         epilogue.add_fragments(launch, problem, tile.columns, tile.columns)
         parts = (
             f"using Stored = {STORED_TYPES[problem.a.dtype]};\n",
@@ -105,12 +106,8 @@ def _patch(problem: Contraction) -> list[int]:
 def _seconds(problem: Contraction, tile: Tile, target: Target) -> float:
     tiles = problem.images * math.prod(ceil_div(w.count, SIDE) for w in problem.windows)
     turns = ceil_div(tiles * ceil_div(problem.columns, tile.columns), target.cores)
-    main = (
-        ceil_div(problem.taps, 4)
-        * tile.columns
-        * (5 if tile.rows * tile.columns > 128 else 3.2 + 1 / tile.rows)
-    )
-    ending = 2 * tile.columns * (epilogue.instructions(problem.body.program) + 2)
+    main = ceil_div(problem.taps, 4) * tile.columns * (3.2 + 1 / tile.rows)
+    ending = 2 * tile.columns * (epilogue.instructions(problem, problem.windows[1].count) + 2)
     busy = (turns * (main + ending + math.prod(_patch(problem)) / 4) + 4000) / costs.CLOCK
     floor = costs.memory_time(problem.traffic(), target)
     return costs.LAUNCH + max(busy, floor) + 0.1 * min(busy, floor)

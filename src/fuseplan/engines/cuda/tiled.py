@@ -57,7 +57,7 @@ class Tiled(Engine):
         view = gather(problem)
         widths = self.vector(view.a).width, self.vector(view.b).width
         floor = costs.memory_time(problem.traffic(), target)
-        finishing = epilogue.instructions(problem.body.program) / 64
+        finishing = epilogue.instructions(problem) / 64
         notes = self.tile_notes(problem.a.dtype)
         found = []
         for tile in tiles:
@@ -89,8 +89,8 @@ class Tiled(Engine):
 
         def step(body: Body) -> Step:
             launch = self._launch(problem, view, tile, pieces)
-            width = min(4, tile.columns // 16) if self.general else 8
-            epilogue.add_epilogue(launch, problem, body, view.row_order, pieces, width)
+            width, run = (min(4, tile.columns // 16), 1) if self.general else (8, problem.rows)
+            epilogue.add_epilogue(launch, problem, body, view.row_order, pieces, width, run)
             files, shared = self.finish(launch, problem, tile)
             program = (evaluate.pointwise if self.general else evaluate.epilogue)(body.program)
             parts = ("walk.cuh", "Params", program, "gather.cuh", *files)
@@ -111,6 +111,7 @@ class Tiled(Engine):
             A_WIDTH=a.width,
             B_ALONG_DEPTH=b.along_depth,
             B_WIDTH=b.width,
+            INTERLEAVED=0 < abs(view.a.batch.strides[-1]) < abs(view.a.lines.strides[-1]),
         )
         _add_operand(launch, "a", view.a, view.guards)
         _add_operand(launch, "b", view.b, ())
@@ -217,6 +218,7 @@ class Mma(Tiled):
             Tile(128, 128, depth, 256, 2, rate),
             Tile(128, 64, depth, 256, 2, 0.8 * rate),
             Tile(128, 32, depth, 128, 3, 0.7 * rate),
+            Tile(128, 16, depth, 128, 5, 0.4 * rate),
             Tile(64, 64, depth, 128, 3, 0.7 * rate),
             Tile(32, 32, depth, 128, 4, 0.3 * rate),
         ]
@@ -232,7 +234,7 @@ class Mma(Tiled):
     def finish(
         self, launch: Launch, problem: Contraction, tile: Tile
     ) -> tuple[tuple[str, ...], int]:
-        warp_columns = 16 if tile[:2] == (32, 32) else 32
+        warp_columns = 16 if tile[:2] == (32, 32) else min(32, tile.columns)
         warps_down = tile.threads // 32 // (tile.columns // warp_columns)
         launch.constants.update(STAGES=self.STAGES, WARPS_DOWN=warps_down)
         epilogue.add_fragments(launch, problem, tile.columns, warp_columns)

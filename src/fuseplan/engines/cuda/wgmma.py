@@ -82,7 +82,7 @@ class Wgmma(Engine):
             return form
         notes = frozenset({"tf32"} if problem.a.dtype is FLOAT32 else ())
         floor = costs.memory_time(problem.traffic(), target)
-        finishing = epilogue.instructions(problem.body.program)
+        finishing = epilogue.instructions(problem)
         found = []
         for tile in TILES:
             if not tile.suits(problem, form):
@@ -185,7 +185,9 @@ def _step(problem: Contraction, knobs: Mapping[str, int], target: Target, body: 
     )
     spatial = range(1, len(form.windows) + 1)
     order = (*spatial, 0) if is_gradient else (0, *spatial)
-    epilogue.add_epilogue(launch, problem, body, order, pieces)
+    epilogue.add_epilogue(
+        launch, problem, body, order, pieces, run=channels if is_gradient else problem.rows
+    )
     epilogue.add_fragments(launch, problem, tile.columns, tile.columns)
     parts = (
         f"#define CLUSTER_DIMS {'__cluster_dims__(CLUSTER)' if tile.cluster > 1 else ''}\n",

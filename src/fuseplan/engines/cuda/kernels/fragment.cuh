@@ -2,7 +2,8 @@
 //
 // Tensor cores leave a thread two neighbouring columns of every eight, in two rows eight apart.
 // Whole 16-bit tiles pass through a swizzled buffer in shared memory, so that global memory sees
-// 16 bytes a thread. CONTIGUOUS promises 16-byte alignment and a multiple of 8 columns.
+// 16 bytes a thread. CONTIGUOUS promises 16-byte alignment and a multiple of 8 columns. TRANSPOSED
+// promises the same of each eight rows, as in NCHW: then every 8 x 8 square is turned on its way.
 //
 // A kernel calls `look_ahead` before it multiplies and `finish_rows` after, so that the
 // epilogue's operands travel meanwhile.
@@ -22,13 +23,19 @@ DEV void load_matrices(u32 address, u32* words, bool transposed = false) {
   }
 }
 
+DEV u32 transposed_square(u32 word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // `Rows` maps each of the 16 rows to its number in the epilogue's count, or to -1 past the edge.
 template <class Rows> struct Fragment {
   static constexpr int WIDTH = EPILOGUE_WIDTH, COUNT = WIDTH / 2;
   static constexpr int PIECES = WIDTH / 8;         // of 16 bytes, in a row
   static constexpr int ROWS_A_TURN = 32 / PIECES;  // when each thread moves one piece
+  static constexpr int TURNS = 16 / ROWS_A_TURN;
   using Piece = Bits<float, 4>;
-  using Pieces = Array<Piece, 16 / ROWS_A_TURN>;
+  using Pieces = Array<Piece, TURNS>;
   template <class X> using Values = Array<typename X::Value, COUNT>;
 
   const Params& p;
@@ -42,7 +49,8 @@ template <class Rows> struct Fragment {
   template <class X> static DEV constexpr bool has_rows() { return X::moves(0, RANK - 1); }
 
   template <class X> static DEV constexpr bool is_staged() {
-    return X::MODE == CONTIGUOUS && is_half<typename X::Stored> && has_rows<X>();
+    const bool is_aligned = X::MODE == CONTIGUOUS || X::MODE == TRANSPOSED;
+    return is_aligned && is_half<typename X::Stored> && has_rows<X>();
   }
 
   template <class X> static DEV constexpr bool is_bias() {
@@ -75,17 +83,24 @@ template <class Rows> struct Fragment {
     }
   }
 
-  DEV Piece& staged_piece(int turn) const {
-    return *reinterpret_cast<Piece*>(staged(turn * ROWS_A_TURN + lane() / PIECES, lane() % PIECES));
+  // The row and column at which this thread's piece starts. Neighbouring lanes fill a sector.
+  template <class X> static DEV Array<int, 2> corner(int turn) {
+    if (X::MODE == TRANSPOSED) return {lane() % 2 * 8, 16 * turn + lane() / 2};
+    return {turn * ROWS_A_TURN + lane() / PIECES, lane() % PIECES * 8};
+  }
+
+  template <class X> DEV Piece& staged_piece(int turn) const {
+    const auto at = corner<X>(turn);
+    return *reinterpret_cast<Piece*>(staged(at[0] + at[1] % 8, at[1] / 8));
   }
 
   // Calls visit(turn, the piece in global memory) for each of this thread's pieces that exists.
   template <class X, class Visit> DEV void each_piece(const X& x, Visit visit) const {
-    const int shift = lane() % PIECES * 8;
-    UNROLL for (int turn = 0; turn < 16 / ROWS_A_TURN; ++turn) {
-      const Index row = rows(turn * ROWS_A_TURN + lane() / PIECES);
-      Piece* piece = reinterpret_cast<Piece*>(address(x, row, shift));
-      if (row >= 0 && has_column(shift)) visit(turn, *piece);
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) {
+      const auto at = corner<X>(turn);
+      const Index row = rows(at[0]);
+      Piece* piece = reinterpret_cast<Piece*>(address(x, row, at[1]));
+      if (row >= 0 && has_column(at[1])) visit(turn, *piece);
     }
   }
 
@@ -97,12 +112,13 @@ template <class Rows> struct Fragment {
 
   template <class X> DEV Values<X> unstage(const Pieces& pieces) const {
     __syncwarp();
-    UNROLL for (int turn = 0; turn < 16 / ROWS_A_TURN; ++turn) staged_piece(turn) = pieces[turn];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) staged_piece<X>(turn) = pieces[turn];
     __syncwarp();
     Values<X> values;
     UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
       u32 words[4];
-      load_matrices(shared_address(staged(lane() % 16, piece + lane() / 16)), words);
+      const u32 source = shared_address(staged(lane() % 16, piece + lane() / 16));
+      load_matrices(source, words, X::MODE == TRANSPOSED);
       UNROLL for (int i = 0; i < 8; ++i) {
         values[4 * piece + i] = unpack<typename X::Stored>(words[i / 2], i % 2);
       }
@@ -168,12 +184,13 @@ template <class Rows> struct Fragment {
       u32 words[COUNT / 2];
       UNROLL for (int i = 0; i < COUNT / 2; ++i) {
         words[i] = pack_pair<typename X::Stored>(values[2 * i], values[2 * i + 1]);
+        if (X::MODE == TRANSPOSED) words[i] = transposed_square(words[i]);
       }
       __syncwarp();
       stage(words);
       __syncwarp();
       Pieces pieces;
-      UNROLL for (int turn = 0; turn < 16 / ROWS_A_TURN; ++turn) pieces[turn] = staged_piece(turn);
+      UNROLL for (int turn = 0; turn < TURNS; ++turn) pieces[turn] = staged_piece<X>(turn);
       each_piece(x, [&](int turn, Piece& global) { global = pieces[turn]; });
     } else {
       each_pair<true>(x, [&](int first, auto* address, int count) {

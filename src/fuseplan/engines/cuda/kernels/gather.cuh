@@ -1,6 +1,7 @@
 // The part of the general contractions that finds a block's tile and gathers its operands.
 
-// A block computes one tile over one piece of the depth.
+// A block computes one tile over one piece of the depth. INTERLEAVED matrices, such as the groups
+// of a convolution, share cache lines, so neighbouring blocks take the same tile of each.
 struct Tile {
   Index batch, row, column, depth_begin, depth_end;
   Index rows_before;  // in the epilogue's count, which runs through pieces and batches
@@ -8,9 +9,10 @@ struct Tile {
   DEV explicit Tile(const Params& p) {
     Index flat = blockIdx.x;
     column = p.column_tiles.peel(flat) * TILE_COLUMNS;
+    if (INTERLEAVED) batch = p.batches.peel(flat);
     row = p.row_tiles.peel(flat) * TILE_ROWS;
-    rows_before = flat * Index(p.a.line_count);
-    batch = p.batches.peel(flat);
+    if (!INTERLEAVED) batch = p.batches.peel(flat);
+    rows_before = (flat * Index(p.batches.size) + batch) * Index(p.a.line_count);
     depth_begin = flat * Index(p.span);
     depth_end = least(depth_begin + Index(p.span), Index(p.depth));
   }

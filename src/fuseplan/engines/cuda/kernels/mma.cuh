@@ -49,7 +49,7 @@ template <int WIDTH, class Loader, class Tile> DEV void copy_tile(const Loader& 
     loader.fetch(begin, end, [&](int, int line, int depth, const Stored* address, bool exists) {
       const u32 target = shared_address(tile.at(line, depth));
       const int bytes = exists ? WIDTH * SIZE : 0;  // the rest is filled with zeros
-      if constexpr (WIDTH * SIZE == 16) {
+      if constexpr (WIDTH * SIZE == 16 && !INTERLEAVED) {  // those need the L1 cache for their taps
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(target), "l"(address), "r"(bytes) : "memory");
       } else {
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"

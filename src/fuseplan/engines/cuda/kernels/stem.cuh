@@ -2,7 +2,8 @@
 //
 // A pixel is padded to four channels, 8 bytes, and one MMA's depth is four taps: that is just
 // what a thread holds of one row. A block keeps TILE_COLUMNS filters in shared memory for good,
-// and takes tiles of 16 x 16 positions in turn. Each warp has ROWS rows of a tile.
+// and takes tiles of 16 x 16 positions in turn. Each warp has ROWS rows of a tile. The next
+// tile's pixels travel to registers while this one is multiplied.
 
 constexpr int SIDE = 16, THREADS = 32 * SIDE / ROWS;
 constexpr int TAPS = TAPS_DOWN * TAPS_ACROSS, STEPS = (TAPS + 3) / 4;
@@ -12,12 +13,19 @@ constexpr int PATCH_PIXELS = PATCH_HEIGHT * PATCH_WIDTH, FILTER_PIXELS = STEPS *
 
 struct alignas(8) Pixel { u32 low, high; };
 
-// Zeros, unless it exists.
-DEV Pixel read_pixel(const Stored* first, Index step, bool exists) {
-  u32 channels[4] = {};
-  UNROLL for (int i = 0; i < CHANNELS; ++i) channels[i] = exists ? first[i * step].bits : 0;
-  return {channels[0] | channels[1] << 16, channels[2] | channels[3] << 16};
-}
+// A pixel on its way from global memory. Nothing waits for it until it is packed.
+struct Channels {
+  u16 bits[4] = {};
+
+  DEV void read(const Stored* first, Index step) {
+    UNROLL for (int i = 0; i < CHANNELS; ++i) bits[i] = first[i * step].bits;
+  }
+
+  DEV Pixel packed() const { return {bits[0] | u32(bits[1]) << 16, bits[2] | u32(bits[3]) << 16}; }
+};
+
+using Share = Array<Channels, (PATCH_PIXELS + THREADS - 1) / THREADS>;  // a thread's, of a patch
+constexpr int SHARE = sizeof(Share) / sizeof(Channels);
 
 // In the order in which the lanes read them: by step, then filter, then tap.
 DEV void load_filters(const Params& p, Index first, Pixel* filters) {
@@ -26,7 +34,9 @@ DEV void load_filters(const Params& p, Index first, Pixel* filters) {
     const Index column = first + i / 4 % TILE_COLUMNS;
     const Index offset = column * Index(p.b_steps[0]) + tap / TAPS_ACROSS * Index(p.b_steps[1]) +
                          tap % TAPS_ACROSS * Index(p.b_steps[2]);
-    filters[i] = read_pixel(p.b + offset, p.b_steps[3], tap < TAPS && column < Index(p.columns));
+    Channels filter;
+    if (tap < TAPS && column < Index(p.columns)) filter.read(p.b + offset, p.b_steps[3]);
+    filters[i] = filter.packed();
   }
 }
 
@@ -39,22 +49,18 @@ struct Tile {
     image = flat;
   }
 
-  DEV void load_patch(const Params& p, Pixel* patch) const {
-    constexpr int MINE = (PATCH_PIXELS + THREADS - 1) / THREADS;
-    Pixel pixels[MINE];  // all loads are issued before the first store waits for one
-    UNROLL for (int turn = 0; turn < MINE; ++turn) {
+  DEV Share fetch(const Params& p) const {
+    Share pixels;
+    UNROLL for (int turn = 0; turn < SHARE; ++turn) {
       const int i = turn * THREADS + threadIdx.x;
       const Index y = top * STRIDE_DOWN - Index(p.before[0]) + i / PATCH_WIDTH;
       const Index x = left * STRIDE_ACROSS - Index(p.before[1]) + i % PATCH_WIDTH;
       const bool exists = y >= 0 && y < Index(p.sizes[0]) && x >= 0 && x < Index(p.sizes[1]);
       const Index offset =
           image * Index(p.a_steps[0]) + y * Index(p.a_steps[1]) + x * Index(p.a_steps[2]);
-      pixels[turn] = read_pixel(p.a + offset, p.a_steps[3], exists && i < PATCH_PIXELS);
+      if (exists && i < PATCH_PIXELS) pixels[turn].read(p.a + offset, p.a_steps[3]);
     }
-    UNROLL for (int turn = 0; turn < MINE; ++turn) {
-      const int i = turn * THREADS + threadIdx.x;
-      if (i < PATCH_PIXELS) patch[i] = pixels[turn];
-    }
+    return pixels;
   }
 
   DEV MatrixRows row(const Params& p, int down) const {
@@ -97,11 +103,16 @@ void kernel(const __grid_constant__ Params p) {
   const Index column = p.column_tiles.peel(first) * TILE_COLUMNS;
 
   wait_for_earlier_kernels();
+  Share pixels = Tile(p, first).fetch(p);
   load_filters(p, column, filters);
   ROLLED for (Index flat = first; flat < Index(p.tiles); flat += Index(p.team)) {
     const Tile tile(p, flat);
-    tile.load_patch(p, patch);
+    UNROLL for (int turn = 0; turn < SHARE; ++turn) {
+      const int i = turn * THREADS + threadIdx.x;
+      if (i < PATCH_PIXELS) patch[i] = pixels[turn].packed();
+    }
     __syncthreads();
+    if (flat + Index(p.team) < Index(p.tiles)) pixels = Tile(p, flat + Index(p.team)).fetch(p);
     float sums[ROWS][TILE_COLUMNS / 2] = {};
     multiply_patch(sums, patch, filters);
     __syncthreads();
