@@ -4,7 +4,8 @@ import functools
 import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import NamedTuple
 
 from fuseplan.fusion.problems import Problem
 from fuseplan.layout import Strides
@@ -24,8 +25,7 @@ NOTES = (*NUMERIC_NOTES, "tensor_core", "runtime_compilation", "graph_capture")
 PACKED = -5  # see Config.packed
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     """One way in which an engine can solve a problem."""
 
     knobs: Mapping[str, int]
@@ -33,7 +33,7 @@ class Config:
     notes: frozenset[str] = frozenset()
     workspace: int = 0  # bytes
     # Operands of a contraction that the planner must first copy, and the strides to give them.
-    copies: Mapping[str, Strides] = field(default_factory=dict)
+    copies: Mapping[str, Strides] = MappingProxyType({})
     # Bytes of the buffer PACKED, which stays with the plan. It starts as zeros, and the steps
     # whose purpose is "packing" fill it, once, from the problem's constants.
     packed: int = 0
@@ -48,7 +48,10 @@ class Engine(ABC):
 
     @abstractmethod
     def configs(self, problem: Problem, target: Target, /) -> list[Config] | str:
-        """The ways to solve this problem, or why there is none. It compiles nothing."""
+        """The ways to solve this problem, or why there is none. It compiles nothing.
+
+        A matmul's rows may have been rounded up, so each config must also serve fewer (but 1).
+        """
 
     @abstractmethod
     def steps(

@@ -78,7 +78,7 @@ class Bench:
             return len(slots) - 1
 
         scratch = Address(allocate(choice.scratch, POISON))
-        steps = choices.steps_of(choice, target, {}, scratch, allocate)
+        steps = choices.steps_of(self._task.problems, choice, target, {}, scratch, allocate)
         code = binaries((step.source for step in steps), target)
         packer = executable.load([s for s in steps if s.purpose == PACKING], code, device)
         packer.launch(packer.prepare(slots), 0)

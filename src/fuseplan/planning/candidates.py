@@ -57,13 +57,13 @@ def candidates(planner: Planner) -> list[Candidate]:
 def explain(planner: Planner) -> str:
     is_supported = all(ranking.choices for ranking in planner.rankings)
     found = candidates(planner) if is_supported else []
-    ranks = {id(choice): each.rank for each in found for choice in each._change.values()}
+    ranks = {(task, c.name): each.rank for each in found for task, c in each._change.items()}
     lines = [f"{len(found)} candidate(s) on {planner.target.kind} {planner.target.arch}"]
     for number, ranking in enumerate(planner.rankings):
         lines.append(f"kernel {number}: {', '.join(planner.work.tasks[number].nodes)}")
         for choice in ranking.choices:
             facts = [f"about {choice.seconds * 1e6:.1f} us", f"workspace {choice.scratch}"]
             listed = ", ".join([*facts, *sorted(choice.notes)])
-            lines.append(f"  {ranks.get(id(choice), 0):3}  {choice.name}  ({listed})")
+            lines.append(f"  {ranks.get((number, choice.name), 0):3}  {choice.name}  ({listed})")
         lines += [f"  left out, {name}: {why}" for name, why in ranking.left_out.items()]
     return "\n".join(lines)

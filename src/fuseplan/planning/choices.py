@@ -1,27 +1,27 @@
 """The ways to run one fused group, ranked; and the steps of the way that is chosen."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
-from fuseplan.engines.contract import PACKED, Config, Engine, engines_for
+from fuseplan.engines.contract import NUMERIC_NOTES, PACKED, Config, Engine, engines_for
 from fuseplan.fusion import describe
 from fuseplan.fusion.problems import Access, Contraction, Pointwise, Problem
 from fuseplan.layout import Strides, reach, round_up
-from fuseplan.planning.filters import Filters
+from fuseplan.planning.filters import NO_FILTERS, Filters
 from fuseplan.planning.workspace import ALIGNMENT
 from fuseplan.runtime.steps import PACKING, Address, Argument, Step, Target, TensorMap
 
 # Buffers that stand for a choice's own scratch space, until the plan gives them a place.
 SCRATCH, COPIES = -2, {"a": -3, "b": -4}
+ROW_COUNTS = {False: (8, 64, 256, 512, 1024), True: (64, 128, 256, 512, 1024)}  # by "is 16-bit"
 
 
-@dataclass(frozen=True)
-class Part:
-    """One problem with the engine and config that solve it."""
+class Part(NamedTuple):
+    """The engine and config for one of a group's problems."""
 
-    problem: Problem
     engine: Engine
     config: Config
     seconds: float  # with its layout copies
@@ -70,11 +70,29 @@ def rank(
     problems: Sequence[Problem], target: Target, filters: Filters, base: int, top: int
 ) -> Ranking:
     """Scratch space would start at `base`; the plan's other buffers end at `top`."""
+    limited = filters.max_workspace is not None
+    return _rank(tuple(map(_nominal, problems)), target, filters, base * limited, top * limited)
+
+
+def _nominal(problem: Problem) -> Problem:
+    """A matmul is ranked with its rows rounded up. A model that meets every number of tokens then
+    comes to few kernels, and ranks just once for each."""
+    if not isinstance(problem, Contraction) or problem.windows or problem.images == 1:
+        return problem
+    counts = ROW_COUNTS[problem.a.dtype.is_half]
+    rows = next((count for count in counts if count >= problem.images), problem.images)
+    return replace(problem, images=rows)
+
+
+@functools.lru_cache(1024)
+def _rank(
+    problems: tuple[Problem, ...], target: Target, filters: Filters, base: int, top: int
+) -> Ranking:
     first, left_out = _parts(problems[0], target, filters, base, top)
     others = []
     for problem in problems[1:]:
         # The other phases follow the first where they can. One with no taps is a mere fill.
-        rules = filters if isinstance(problem, Contraction) else Filters()
+        rules = filters if isinstance(problem, Contraction) else NO_FILTERS
         found, why = _parts(problem, target, rules, base, top)
         if not found:
             return Ranking([], why)
@@ -103,12 +121,14 @@ def _parts(
         copying: dict[int, tuple[float, int]] = {}  # configs often share one request
         reasons = []
         for config in offered:
-            if id(config.copies) not in copying:
+            if config.copies and id(config.copies) not in copying:
                 copying[id(config.copies)] = _copy_cost(problem, config, target)
-            seconds, size = copying[id(config.copies)]
-            part = Part(problem, engine, config, config.seconds + seconds, size + config.workspace)
+            seconds, size = copying.get(id(config.copies), (0, 0))
+            part = Part(engine, config, config.seconds + seconds, size + config.workspace)
             needed = base + part.scratch if part.scratch else top
-            reason = filters.bars(part.name, part.notes, needed, contracts)
+            reason = None
+            if filters is not NO_FILTERS or not part.notes.isdisjoint(NUMERIC_NOTES):
+                reason = filters.bars(part.name, part.notes, needed, contracts)
             reasons.append(reason)
             if reason is None:
                 parts.append(part)
@@ -149,6 +169,7 @@ def _copy_cost(problem: Problem, config: Config, target: Target) -> tuple[float,
 
 
 def steps_of(
+    problems: Sequence[Problem],
     choice: Choice,
     target: Target,
     places: dict[int, Address],
@@ -158,10 +179,10 @@ def steps_of(
     """`places` says where the temporary buffers are, and `scratch` where this choice's may go.
     `keep` gives the slot of a new buffer of so many bytes, for packed constants."""
     steps = []
-    for part in choice.parts:
-        problem, found, start = part.problem, [], scratch.offset
+    for problem, part in zip(problems, choice.parts, strict=True):
+        found, start = [], scratch.offset
         own = {PACKED: Address(keep(part.config.packed))} if part.config.packed else {}
-        for name, copy, copied, size in _copies(part.problem, part.config):
+        for name, copy, copied, size in list(_copies(problem, part.config)):
             assert isinstance(problem, Contraction)
             if name in problem.constants:
                 own[copied.buffer], purpose = Address(keep(size)), PACKING

@@ -50,7 +50,7 @@ class Coverage:
         for task, ranking in enumerate(planner.rankings):
             needs = planner.layout.needs
             fitting = [c for c in ranking.choices if needs(task, c.scratch) <= self.workspace_size]
-            chosen.append(self._known(planner, fitting) or (fitting or ranking.choices)[0])
+            chosen.append(self._known(planner, task, fitting) or (fitting or ranking.choices)[0])
         return planner.draft(chosen)
 
     def _planner_at(self, sizes: Sizes) -> Planner:
@@ -59,8 +59,8 @@ class Coverage:
         planner.check()
         return planner
 
-    def _known(self, planner: Planner, choices: Iterable[Choice]) -> Choice | None:
-        return next((c for c in choices if planner.sources(c) <= self.sources.keys()), None)
+    def _known(self, planner: Planner, task: int, choices: Iterable[Choice]) -> Choice | None:
+        return next((c for c in choices if planner.sources(task, c) <= self.sources.keys()), None)
 
     def _cover(self, sizes: Sizes) -> None:
         try:
@@ -69,10 +69,10 @@ class Coverage:
             return  # a call with these sizes gets the error
         before = len(self.sources), self.workspace_size, self.notes
         chosen = []
-        for ranking in planner.rankings:
+        for task, ranking in enumerate(planner.rankings):
             best = ranking.choices[0]
             close = (c for c in ranking.choices if c.seconds <= CLOSE_ENOUGH * best.seconds)
-            chosen.append(self._known(planner, close) or best)
+            chosen.append(self._known(planner, task, close) or best)
         self._include(planner.draft(chosen))
         if self._is_sampled:
             self._include(planner.draft([_spare(ranking) for ranking in planner.rankings]))

@@ -1,6 +1,5 @@
 """From a graph to its ranked choices, and from those to steps. Nothing is compiled here."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -105,8 +104,9 @@ class Planner:
         needs = (self.layout.needs(task, choice.scratch) for task, choice in enumerate(chosen))
         return max(needs, default=0)
 
-    def sources(self, choice: Choice) -> set[str]:
-        steps = choices.steps_of(choice, self.target, {}, Address(0), lambda size: 0)
+    def sources(self, task: int, choice: Choice) -> set[str]:
+        problems = self.work.tasks[task].problems
+        steps = choices.steps_of(problems, choice, self.target, {}, Address(0), lambda size: 0)
         return {step.source for step in steps}
 
     def draft(self, chosen: Sequence[Choice]) -> Draft:
@@ -116,25 +116,21 @@ class Planner:
             kept.append(size)
             return self._workspace_slot + len(kept)
 
-        def steps(choice: Choice, scratch: int) -> list[Step]:
+        def steps(task: Task, choice: Choice, scratch: int) -> list[Step]:
             start = Address(self._workspace_slot, scratch)
-            return choices.steps_of(choice, self.target, self._places, start, keep)
+            return choices.steps_of(task.problems, choice, self.target, self._places, start, keep)
 
-        setup = [step for choice in self._setup_choices for step in steps(choice, 0)]
+        setup = []
+        for task in self.work.setup:
+            ranking = choices.rank(task.problems, self.target, SETUP_FILTERS, 0, 0)
+            setup += steps(task, ranking.choices[0], 0)
         kernels = []
         for number, (task, choice) in enumerate(zip(self.work.tasks, chosen, strict=True)):
-            found = steps(choice, self.layout.scratch_start(number))
+            found = steps(task, choice, self.layout.scratch_start(number))
             setup += [step for step in found if step.purpose == PACKING]
             kernels.append(_kernel(task, choice, [s for s in found if s.purpose != PACKING]))
         size = self.workspace_size(chosen)
         return Draft(self._signature(), tuple(kernels), size, tuple(setup), tuple(kept))
-
-    @functools.cached_property
-    def _setup_choices(self) -> list[Choice]:
-        rankings = (
-            choices.rank(t.problems, self.target, SETUP_FILTERS, 0, 0) for t in self.work.setup
-        )
-        return [ranking.choices[0] for ranking in rankings]
 
     def _signature(self) -> Signature:
         return Signature(

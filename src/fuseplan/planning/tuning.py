@@ -41,10 +41,10 @@ def tune(planner: Planner) -> list[Choice]:
     }
     unknown = {key.digest: task for task, key in keys.items() if not key.winner()}
     if unknown:
-        wanted = [c for t in unknown.values() for c in (general_choice(planner, t), *tried[t])]
-        _compile((planner, choice) for choice in wanted)
+        tasks = list(unknown.values())
+        _compile((planner, t, c) for t in tasks for c in (general_choice(planner, t), *tried[t]))
         watch = trials.Stopwatch(device)
-        for task in _with_progress(list(unknown.values()), "tuning"):
+        for task in _with_progress(tasks, "tuning"):
             with keys[task].locked():  # processes that tune at once come to one choice
                 if not keys[task].winner():
                     keys[task].record(_contest(planner, task, tried[task], device, watch))
@@ -98,7 +98,7 @@ def find_top(
     if not hasattr(n, "__index__") or n < 0:
         raise UnsupportedError(f"find_top: n must be a whole number, 0 or more; got {n!r}.")
     devices = {each._planner: _device(each._planner) for each in listed}
-    _compile((each._planner, choice) for each in listed for choice in each._chosen)
+    _compile((each._planner, *pair) for each in listed for pair in enumerate(each._chosen))
     watch_on = functools.cache(trials.Stopwatch)
     arrays_for = functools.lru_cache(1)(lambda p: trials.private_arrays(p.graph, devices[p]))
     timed = []
@@ -110,14 +110,15 @@ def find_top(
             )
             timed.append((Timed(plan, each.rank, seconds, each.name), each))
 
-    verdicts: dict[int, bool] = {}  # candidates share most of their choices
+    verdicts: dict[tuple[Planner, int, str], bool] = {}  # candidates share most of their choices
 
     def is_right(planner: Planner, task: int, choice: Choice) -> bool:
-        if id(choice) not in verdicts:
-            verdicts[id(choice)] = False
+        key = (planner, task, choice.name)
+        if key not in verdicts:
+            verdicts[key] = False
             with _skipping(choice.name):
-                verdicts[id(choice)] = _is_right(Bench(planner, task, devices[planner]), choice)
-        return verdicts[id(choice)]
+                verdicts[key] = _is_right(Bench(planner, task, devices[planner]), choice)
+        return verdicts[key]
 
     best: list[Timed] = []
     for result, each in sorted(timed, key=lambda pair: pair[0].seconds):
@@ -158,12 +159,16 @@ def _skipping(what: str) -> Iterator[None]:
         settings.log.warning("skipped %s: %s", what, str(error) or "out of memory")
 
 
-def _compile(wanted: Iterable[tuple[Planner, Choice]]) -> None:
+def _compile(wanted: Iterable[tuple[Planner, int, Choice]]) -> None:
     """Fill the cache, in parallel. A failure shows again when its choice is tried."""
     from concurrent.futures import ThreadPoolExecutor
 
-    distinct = {id(choice): (planner, choice) for planner, choice in wanted}.values()
-    jobs = {(s, planner.target): None for planner, c in distinct for s in planner.sources(c)}
+    distinct = {(planner, task, choice.name): choice for planner, task, choice in wanted}
+    jobs = {
+        (source, planner.target): None
+        for (planner, task, _), choice in distinct.items()
+        for source in planner.sources(task, choice)
+    }
     pool = ThreadPoolExecutor(settings.thread_count())
     try:
         for future in _with_progress([pool.submit(binary, *job) for job in jobs], "compiling"):

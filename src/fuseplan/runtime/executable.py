@@ -1,6 +1,6 @@
 """Steps loaded on a device, with the three ways to call them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from fuseplan.dtypes import UINT8
@@ -53,6 +53,31 @@ class Held(NamedTuple):
     owner: Any
 
 
+class Repeat(NamedTuple):
+    """A call that has passed every check twice in a row, as one in a loop does."""
+
+    fingerprint: Callable[[Any], Hashable]
+    expected: dict[str, Hashable]
+    current_stream: Callable[[Device], int]
+    prepared: list[Any]
+
+    @staticmethod
+    def of(given: Mapping[str, Any], framework: Framework, prepared: list[Any]) -> "Repeat | None":
+        if any(adapters.framework_of(array) is not framework for array in given.values()):
+            return None
+        expected = {name: framework.fingerprint(array) for name, array in given.items()}
+        if None in expected.values():
+            return None
+        return Repeat(framework.fingerprint, expected, framework.current_stream, prepared)
+
+    def matches(self, given: dict[str, Any]) -> bool:
+        fingerprint = self.fingerprint
+        try:
+            return {name: fingerprint(array) for name, array in given.items()} == self.expected
+        except (AttributeError, RuntimeError, TypeError):  # the full checks will say what is wrong
+            return False
+
+
 class Executable:
     """Threads can share it: what it remembers of a call is only ever read."""
 
@@ -79,6 +104,8 @@ class Executable:
         # The last form that passed each parameter's checks, and recent launches by their slots.
         self._passed: dict[str, Form] = dict.fromkeys(held.inputs, HIDDEN)
         self._prepared: dict[tuple[int, ...], list[Any]] = {}
+        self._last: Any = None
+        self._repeat: Repeat | None = None
 
     def call(self, given: Mapping[str, Any]) -> list[Any]:
         """Run on these inputs, and return new outputs."""
@@ -86,8 +113,16 @@ class Executable:
         return self.run_new(seen, words, given)
 
     def execute(self, given: Mapping[str, Any], workspace: Any, stream: Any) -> None:
+        repeat = self._repeat
+        if repeat and type(given) is dict and repeat.matches(given):
+            if stream is None:
+                return self._launcher.launch(repeat.prepared, repeat.current_stream(self.device))
+            return self._launcher.launch(repeat.prepared, binder.stream_handle(stream))
         seen, words = self._read(given, self._execute_names, self._arrays)
-        self.run_into(seen, words, workspace, stream)
+        prepared = self.run_into(seen, words, workspace, stream)
+        if self._on_gpu and not words and not self._workspace_size and prepared is self._last:
+            self._repeat = Repeat.of(given, self._framework(seen), prepared)
+        self._last = prepared
 
     def bind(self, given: Mapping[str, Any], workspace: Any) -> Callable[..., None]:
         seen, words = self._read(given, self._execute_names, self._arrays)
@@ -122,13 +157,15 @@ class Executable:
         self._launcher.launch(self._prepared.get(slots) or self._prepare(slots, ()), stream)
         return framework.finish(results, device, arrays)
 
-    def run_into(self, seen: list[Seen], words: list[int], workspace: Any, stream: Any) -> None:
+    def run_into(self, seen: list[Seen], words: list[int], workspace: Any, stream: Any) -> Any:
         """Run into the caller's outputs. Each array is known to fit."""
         framework = self._framework(seen)
         stream = self._stream(stream, framework, seen)
         _keeps_alive, address = self._workspace(workspace, framework, stream, seen)
         slots = (*[address for address, _ in seen], *words, address)
-        self._launcher.launch(self._prepared.get(slots) or self._prepare(slots, seen), stream)
+        prepared = self._prepared.get(slots) or self._prepare(slots, seen)
+        self._launcher.launch(prepared, stream)
+        return prepared
 
     def _prepare(self, slots: tuple[int, ...], seen: Sequence[Seen]) -> list[Any]:
         """Shapes and strides are the plan's, so any overlap depends on the slots alone."""

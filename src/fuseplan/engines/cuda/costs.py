@@ -9,3 +9,8 @@ BYTES_PER_CORE = 3.0e12 / 132  # each second, from device memory
 
 def memory_time(traffic: float, target: Target) -> float:
     return traffic / (BYTES_PER_CORE * target.cores)
+
+
+def smooth_max(a: float, b: float, sharpness: int = 4) -> float:
+    """The time of two things that overlap, though never perfectly."""
+    return float((a**sharpness + b**sharpness) ** (1 / sharpness))

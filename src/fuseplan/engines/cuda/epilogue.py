@@ -86,7 +86,7 @@ def join_time(problem: Contraction, pieces: int, target: Target) -> float:
     return (
         0
         if pieces == 1
-        else costs.LAUNCH + costs.memory_time(partial_bytes(problem, pieces), target)
+        else 0.9 * costs.LAUNCH + 1.8 * costs.memory_time(partial_bytes(problem, pieces), target)
     )
 
 

@@ -145,6 +145,8 @@ def _seconds(problem: Contraction, tile: Tile, target: Target) -> float:
         * 0.7
         + 300
     )
+    if any(any(x.strides[:-1]) for x in problem.body.inputs):  # a short tile waits for a residual
+        ending += max(0, 1700 - main)
     waiting = 0 if tile.memory(problem, target)[0] > 1 else blocks * 1000
     turns = ceil_div(problem.images * down * across, team) * ceil_div(columns, target.cores)
     each = max(main, loading, (main + ending + waiting) / 2) + 0.1 * loading

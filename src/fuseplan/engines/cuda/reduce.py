@@ -57,7 +57,7 @@ class Reduce(Engine):
         counts = (min(n * filling, shape.length // (lanes * IN_FLIGHT)) for n in (2, 1, 4))
         whole = (_whole_pieces(shape.length, count) for count in counts if count > 1)
         for pieces in dict.fromkeys(count for count in whole if count > 1):
-            seconds = 1.5 * costs.LAUNCH + floor / min(1, 2 * pieces / filling)
+            seconds = 1.8 * costs.LAUNCH + floor / min(1, 2 * pieces / filling)
             size = split_reduction(problem, pieces, 0).workspace
             found.append(Config({"pieces": pieces}, seconds, workspace=size, is_steady=False))
         return found
@@ -114,6 +114,7 @@ def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
     wanted = BUSY_THREADS * target.cores
 
     if not problem.along_rows:
+        wanted *= 2 if width == 1 else 1  # narrow loads need more threads to fill the bus
         # A row of threads spans at least 128 bytes. The rest of a block shares out the length.
         most = THREADS // min(next_power_of_two(rows // pieces), 32 if width == 1 else 8)
         lanes = min(

@@ -9,8 +9,8 @@ from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate
 from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch, address_of, divisor
 from fuseplan.engines.gather import Gather, Guard, Operand, gather
-from fuseplan.fusion.problems import Body, Contraction, Problem
-from fuseplan.layout import ceil_div, reach, round_up
+from fuseplan.fusion.problems import Access, Body, Contraction, Problem
+from fuseplan.layout import Strides, ceil_div, dense_strides, reach, round_up
 from fuseplan.runtime.steps import Step, Target
 
 
@@ -32,6 +32,7 @@ class Vector(NamedTuple):
 
 class Tiled(Engine):
     device, notes = "cuda", NOTES
+    load_cycles = 0.16  # of a multiprocessor, for each vector
 
     @abstractmethod
     def tiles(self, dtype: DType, target: Target) -> list[Tile] | str: ...
@@ -54,30 +55,41 @@ class Tiled(Engine):
         tiles = self.tiles(problem.a.dtype, target)
         if isinstance(tiles, str):
             return tiles
+        found = self._configs(problem, tiles, target, {})
+        if not self.general and (copies := _channels_last_copies(problem)):
+            for name, strides in copies.items():
+                fresh = Access(0, problem.a.dtype, 0, strides)
+                problem = problem.with_operand(name, fresh)
+            found += self._configs(problem, tiles, target, copies)
+        return found
+
+    def _configs(
+        self, problem: Contraction, tiles: list[Tile], target: Target, copies: dict[str, Strides]
+    ) -> list[Config]:
         view = gather(problem)
         widths = self.vector(view.a).width, self.vector(view.b).width
         floor = costs.memory_time(problem.traffic(), target)
         finishing = epilogue.instructions(problem) / 64
-        notes = self.tile_notes(problem.a.dtype)
+        notes, depth = self.tile_notes(problem.a.dtype), problem.depth
         found = []
         for tile in tiles:
             count = _tile_count(problem, tile)
-            # Cycles for one step of depth: the products, and ten instructions for each load.
+            # Cycles for one step of depth: the products, and the instructions of each load.
             loads = tile.depth * (tile.rows / widths[0] + tile.columns / widths[1])
-            step = tile.rows * tile.columns * tile.depth / tile.rate + loads * 10 / 64
+            step = tile.rows * tile.columns * tile.depth / tile.rate + loads * self.load_cycles
             for wanted in epilogue.piece_counts(problem, count, target.cores * tile.resident):
-                span = round_up(ceil_div(problem.depth, wanted), tile.depth)
-                pieces = ceil_div(problem.depth, span)
+                span = round_up(ceil_div(depth, wanted), tile.depth)
+                pieces = ceil_div(depth, span)
                 turns = ceil_div(count * pieces, target.cores)
-                latency = ceil_div(turns, tile.resident) * 400
-                cycles = span // tile.depth * max(turns * step, latency)
+                latency = ceil_div(turns, tile.resident) * 500
+                cycles = span // tile.depth * max(turns * step, latency) + 2 * latency
                 cycles += turns * tile.rows * tile.columns * finishing
-                seconds = (
-                    costs.LAUNCH + max(cycles / costs.CLOCK, floor) + 0.1 * cycles / costs.CLOCK
-                )
+                seconds = costs.LAUNCH + costs.smooth_max(cycles / costs.CLOCK, 1.1 * floor)
                 seconds += epilogue.join_time(problem, pieces, target)
                 knobs = {"rows": tile.rows, "columns": tile.columns, "pieces": pieces}
-                found.append(Config(knobs, seconds, notes, epilogue.partial_bytes(problem, pieces)))
+                knobs |= {"copy": 1} if copies else {}
+                size = epilogue.partial_bytes(problem, pieces)
+                found.append(Config(knobs, seconds, notes, size, copies))
         return found
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
@@ -123,6 +135,21 @@ class Tiled(Engine):
             batches=math.prod(problem.batch),
         )
         return launch
+
+
+def _channels_last_copies(problem: Contraction) -> dict[str, Strides]:
+    """Copies after which a convolution's operands can be read in whole vectors of channels."""
+    if not problem.windows or problem.channels * problem.a.dtype.size % 16:
+        return {}
+    copies = {}
+    for name in "ab":
+        access, shape = problem.operand(name)
+        rank, last = len(problem.batch), len(shape) - 1
+        if access.run_alignment(-1) < 16 and 0 not in access.strides[:rank]:
+            # The groups of an image lie side by side, as they do in NHWC.
+            order = [*range(rank, last), *range(rank), last] if name == "a" else None
+            copies[name] = dense_strides(shape, order)
+    return copies
 
 
 def _tile_count(problem: Contraction, tile: Tile) -> int:
@@ -198,6 +225,7 @@ class Mma(Tiled):
     """Tensor cores from compute capability 8.0 on."""
 
     name = "cuda.mma"
+    load_cycles = 0.4
     STAGES = 3
 
     def tiles(self, dtype: DType, target: Target) -> list[Tile] | str:

@@ -15,15 +15,16 @@ from fuseplan.engines.cuda.wgmma_forms import (
     form_of,
     loaded_bytes,
     step_depth,
+    tap_order,
     tensor_maps,
 )
 from fuseplan.fusion.problems import Body, Contraction, Problem
-from fuseplan.layout import ceil_div
+from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import Step, Target
 
 BAND = 8  # rows of tiles that are finished together
 MOST_STAGES = 8
-L2_BYTES_PER_CYCLE = 40  # that one multiprocessor gets when all are loading
+LINE_CYCLES, PIXEL_CYCLES = 1.5, 2.5  # to load one row of a matrix, or of an image
 
 
 class Tile(NamedTuple):
@@ -43,25 +44,25 @@ class Tile(NamedTuple):
         is_full &= self.rows * self.cluster < 2 * max(form.rows, 64)
         return is_full and (form.b_by_line or self.columns // self.cluster % 64 == 0)
 
+    @property
+    def sums(self) -> int:
+        """That each consumer holds."""
+        return self.rows * self.columns // (1 if self.ping_pong else 2)
+
 
 TILES = (
     Tile(128, 256, 0),
     Tile(128, 256, 0, 2),
     Tile(256, 128, 0),
-    Tile(256, 128, 0, 2),
     Tile(128, 192, 0),
     Tile(128, 128, 0),
-    Tile(128, 128, 0, 2),
+    Tile(128, 96, 0),
     Tile(192, 128, 1),
-    Tile(192, 128, 1, 2),
     Tile(128, 128, 1),
-    Tile(128, 128, 1, 2),
     Tile(64, 256, 1),
-    Tile(64, 256, 1, 2),
     Tile(256, 64, 1),
-    Tile(128, 64, 1),
     Tile(64, 128, 1),
-    Tile(64, 128, 1, 2),
+    Tile(128, 64, 1),
     Tile(64, 64, 1),
     Tile(256, 32, 1),
     Tile(64, 32, 1),
@@ -81,23 +82,19 @@ class Wgmma(Engine):
         if isinstance(form, str):
             return form
         notes = frozenset({"tf32"} if problem.a.dtype is FLOAT32 else ())
-        floor = costs.memory_time(problem.traffic(), target)
-        finishing = epilogue.instructions(problem)
-        found = []
-        for tile in TILES:
-            if not tile.suits(problem, form):
-                continue
-            count = math.prod(problem.batch + tile.counts(problem, form)) * tile.cluster
-            wanted = epilogue.piece_counts(problem, count, target.cores)
-            for pieces in dict.fromkeys(_whole_pieces(form, each) for each in wanted):
-                steps = ceil_div(form.steps, pieces)
-                busy = _cycles(tile, count * pieces, steps, finishing, target) / costs.CLOCK
-                seconds = costs.LAUNCH + max(busy, floor) + 0.1 * min(busy, floor)
-                seconds += epilogue.join_time(problem, pieces, target)
-                size = epilogue.partial_bytes(problem, pieces)
-                knobs = {**tile._asdict(), "pieces": pieces}
-                found.append(Config(knobs, seconds, notes, size, form.copies))
-        return found
+        estimate = Estimate(problem, form, target)
+        return [
+            Config(
+                {**tile._asdict(), "pieces": pieces},
+                estimate.seconds(tile, pieces),
+                notes,
+                epilogue.partial_bytes(problem, pieces),
+                form.copies,
+            )
+            for tile in TILES
+            if tile.suits(problem, form)
+            for pieces in estimate.piece_counts(tile)
+        ]
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
@@ -105,24 +102,47 @@ class Wgmma(Engine):
         return epilogue.in_pieces(problem, config.knobs["pieces"], target, workspace, step)
 
 
-def _whole_pieces(form: Form, wanted: int) -> int:
-    """Pieces are equal. Steps past the end read zeros, but for an image they would read pixels."""
-    if form.kind is Kind.IMAGE:
-        return max(pieces for pieces in range(1, wanted + 1) if form.steps % pieces == 0)
-    return ceil_div(form.steps, ceil_div(form.steps, wanted))
+class Estimate:
+    """The constants are fitted to 600 timings of the benchmark's cases on an H100."""
 
+    def __init__(self, problem: Contraction, form: Form, target: Target) -> None:
+        self.problem, self.form, self.target = problem, form, target
+        self.floor = 1.08 * costs.memory_time(problem.traffic(), target)
+        self.finishing = epilogue.instructions(problem)
+        self.has_residual = any(any(x.strides[:-1]) for x in problem.body.inputs)
+        # The TMA is slow to fill a step's missing channels with zeros.
+        used = min(1, problem.channels / round_up(problem.channels, step_depth(problem)))
+        self.slowdown = 1 if form.kind is Kind.FILTER_GRADIENT else 3 - 2 * used
 
-def _cycles(tile: Tile, tiles: int, steps: int, finishing: float, target: Target) -> float:
-    multiplying = 4 * tile.rows / 64 * hopper.multiply_cycles(tile.columns)
-    crowding = max(0.6, min(1, tiles / target.cores))
-    lines = tile.rows + tile.columns / tile.cluster
-    loading = lines * hopper.ROW_BYTES / L2_BYTES_PER_CYCLE * crowding
-    main = steps * (max(multiplying, loading) + 0.1 * min(multiplying, loading))
-    ending = tile.rows * tile.columns * (finishing + 2) / 128 + 300
-    turns = ceil_div(tiles, target.cores)
-    if tile.ping_pong:  # one warpgroup alone issues instructions less densely than two
-        return main + (turns - 1) * max(main, (main + 1.4 * ending) / 2) + 1.4 * ending
-    return turns * (main + ending)
+    def tiles(self, tile: Tile) -> int:
+        return math.prod(self.problem.batch + tile.counts(self.problem, self.form)) * tile.cluster
+
+    def piece_counts(self, tile: Tile) -> set[int]:
+        """Pieces are equal. Steps past the end read zeros, but not in an image."""
+        steps = self.form.steps
+        wanted = epilogue.piece_counts(self.problem, self.tiles(tile), self.target.cores)[-1]
+        if self.form.kind is Kind.IMAGE:
+            return {1, max(pieces for pieces in range(1, wanted + 1) if steps % pieces == 0)}
+        return {1, ceil_div(steps, ceil_div(steps, wanted))}
+
+    def seconds(self, tile: Tile, pieces: int) -> float:
+        multiplying = tile.rows / 16 * hopper.multiply_cycles(tile.columns)
+        loading = tile.rows * (PIXEL_CYCLES if self.form.windows else LINE_CYCLES)
+        loading = (loading + tile.columns * LINE_CYCLES) * self.slowdown + 40
+        main = ceil_div(self.form.steps, pieces) * costs.smooth_max(multiplying, loading, 2)
+        # With most registers taken by sums, the epilogue has few left to overlap its work.
+        crowding = 4 if tile.sums > 128 * 128 else 1
+        ending = tile.rows * tile.columns * (crowding * self.finishing * (pieces == 1) + 4.4) / 128
+        turns = ceil_div(self.tiles(tile) * pieces, self.target.cores)
+        if tile.ping_pong:
+            cycles = main + (turns - 1) * max(main, (main + ending) / 2) + ending
+        else:
+            cycles = turns * (main + ending)
+        if tile.cluster > 1:  # sharing loads saves power, which shows in long runs only
+            cycles = 0.98 * cycles + 3000
+        floor = self.floor * (1.1 if self.has_residual and tile.sums > 64 * 128 else 1)
+        joining = epilogue.join_time(self.problem, pieces, self.target)
+        return costs.LAUNCH + costs.smooth_max(cycles / 1.05 / costs.CLOCK, floor) + joining
 
 
 def _batched(problem: Contraction, name: str) -> list[int]:
@@ -163,6 +183,10 @@ def _step(problem: Contraction, knobs: Mapping[str, int], target: Target, body: 
         tiles=tiles,
         row_tiles=down,
         row_count=problem.rows,
+        last_row=max(0, problem.rows - tile.rows)
+        if form.a_by_line
+        else down * tile.cluster * tile.rows,
+        tap_order=tap_order(problem),
         slabs=ceil_div(form.rows, 64),
         channels=channels,
         steps=ceil_div(form.steps, pieces),

@@ -45,10 +45,27 @@ def form_of(problem: Contraction) -> Form | str:
         return gradient
     if not _fits_im2col(problem.windows):
         return "the window, stride or padding is beyond what the TMA's im2col mode can address"
-    copies = hopper.convolution_copies(problem, filter_runs=(-1, 0) if is_half else (-1,))
-    b_by_line = "b" in copies or is_mappable(*problem.operand("b"), run=-1)
+    rising = _rising_taps(problem)
+    copies = hopper.convolution_copies(rising, filter_runs=(-1, 0) if is_half else (-1,))
+    b_by_line = "b" in copies or is_mappable(*rising.operand("b"), run=-1)
     steps = problem.taps * ceil_div(problem.channels, step_depth(problem))
     return Form(Kind.IMAGE, problem.windows, problem.rows, steps, True, b_by_line, copies)
+
+
+def tap_order(problem: Contraction) -> tuple[int, int]:
+    """The filter's first tap in its tensor map, and the step to the next. A data gradient reads
+    the taps backwards, and a map has no negative strides."""
+    count, stride = (hopper.filter_taps(problem) if problem.windows else None) or (1, 0)
+    return (count - 1, -1) if stride < 0 else (0, 1)
+
+
+def _rising_taps(problem: Contraction) -> Contraction:
+    if tap_order(problem)[1] > 0:
+        return problem
+    column, *taps, channel = problem.b.strides
+    lowest = sum((w.taps - 1) * step for w, step in zip(problem.windows, taps, strict=True))
+    strides = [column, *(-step for step in taps), channel]
+    return problem.with_operand("b", problem.b.moved(strides, by=lowest))
 
 
 def _matrix_form(problem: Contraction) -> Form | str:
@@ -135,6 +152,7 @@ def tensor_maps(
     problem: Contraction, form: Form, rows: int, columns: int
 ) -> tuple[TensorMap, TensorMap]:
     """For a block that loads this many rows of `a` and columns of `b`."""
+    problem = _rising_taps(problem) if form.kind is Kind.IMAGE else problem
     a, b = (list(zip(shape, x.strides, strict=True)) for x, shape in map(problem.operand, "ab"))
     corners = tuple(_corners(window) for window in reversed(form.windows))
     if form.kind is Kind.MATRIX:

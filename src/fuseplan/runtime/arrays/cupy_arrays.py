@@ -1,5 +1,6 @@
 """CuPy arrays."""
 
+from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,6 +21,10 @@ class CuPy(Framework):
         return data.ptr, make_form(
             self, array.shape, array.strides, array.dtype, device, True, None, True
         )
+
+    @staticmethod
+    def fingerprint(array: Any) -> Hashable:
+        return array.data.ptr, array.shape, array.strides, array.dtype
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device

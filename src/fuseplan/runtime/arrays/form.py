@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,6 +62,11 @@ class Framework(ABC):
     @abstractmethod
     def read(self, array: Any) -> tuple[int, Form]:
         """The address of the first element, and the form."""
+
+    @staticmethod
+    def fingerprint(array: Any) -> Hashable:
+        """Quicker than `read`, and equal only where that would be. None if there is no such."""
+        return None
 
     @abstractmethod
     def empty(

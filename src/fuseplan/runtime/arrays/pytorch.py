@@ -1,6 +1,7 @@
 """PyTorch tensors."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -37,6 +38,11 @@ class PyTorch(Framework):
             return array.data_ptr(), _form(array.shape, array.stride(), array.dtype, array.device)
         except RuntimeError as error:
             raise BindError(f"it has no plain memory ({error}). Pass a dense tensor.") from error
+
+    @staticmethod
+    def fingerprint(array: Any) -> Hashable:
+        """An address names its device too."""
+        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.is_neg()
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device

@@ -52,6 +52,7 @@ def start() -> str | None:
     return None
 
 
+@functools.cache
 def device_count() -> int:
     return int(check(cu.cuDeviceGetCount()))
 

@@ -17,6 +17,8 @@ from fuseplan.runtime.steps import Step, TensorMap
 SPARE_WORDS = 9
 REMEMBERED = 64  # addresses for each tensor map, and streams for each step
 
+_launch = cu.cuLaunchKernelEx
+
 
 @functools.cache  # never unloaded: a captured CUDA graph may outlive the plan
 def _function(ordinal: int, code: bytes) -> Any:
@@ -52,7 +54,7 @@ class Encoder(dict[int, bytes]):
             [cu.cuuint32_t(step) for step in steps],
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,  # which is zeros
         )
 
@@ -92,6 +94,7 @@ class CudaLauncher:
     def __init__(self, steps: Sequence[Step], binaries: Mapping[str, bytes], ordinal: int) -> None:
         self._ordinal = ordinal
         self._context = int(driver.context(ordinal))
+        self._has_rivals = driver.device_count() > 1  # another GPU may be the current one
         overlaps = driver.describe(ordinal).capability >= 90
         self._steps = []
         for step in steps:
@@ -113,11 +116,10 @@ class CudaLauncher:
         return launches
 
     def launch(self, launches: list[Any], stream: int) -> None:
-        status, current = cu.cuCtxGetCurrent()
-        if status or int(current) != self._context:  # a new thread, or another GPU is current
+        if self._has_rivals and int(cu.cuCtxGetCurrent()[1] or 0) != self._context:
             with driver.using(self._ordinal):
                 return self.launch(launches, stream)
         for geometry, function, pointers, _ in launches:
-            (status,) = cu.cuLaunchKernelEx(geometry[stream], function, pointers, 0)
-            if status:
-                raise driver.failure(status)
+            if _launch(geometry[stream], function, pointers, 0)[0]:
+                with driver.using(self._ordinal):  # a new thread has no context yet
+                    check(_launch(geometry[stream], function, pointers, 0))

@@ -231,11 +231,12 @@ DEV void finish_rows(const Params& p, Rows rows, Index column, const Sum* sums,
   }
 }
 
-// Sixteen consecutive rows of a matrix.
+// Sixteen consecutive rows of a matrix, of which those from `begin` to `end` are wanted.
 struct MatrixRows {
-  Index rows_before, first, count;
+  Index rows_before, first, end, begin = 0;
 
   DEV Index operator()(int line) const {
-    return first + line < count ? rows_before + first + line : -1;
+    const Index row = first + line;
+    return row >= begin && row < end ? rows_before + row : -1;
   }
 };

@@ -30,22 +30,26 @@ template <class Source, int LINES, bool ALONG_DEPTH, int WIDTH> struct Loader {
       ALONG_DEPTH ? THREADS / least(32, TILE_DEPTH / WIDTH)
                   : greatest(THREADS / TILE_DEPTH, least(LINES / WIDTH, WIDTH > 1 ? 8 : 32));
   static constexpr int DEPTH_THREADS = THREADS / LINE_THREADS;
-  static constexpr int LINE_STEP = LINE_THREADS * LINE_WIDTH, DEPTH_STEP = DEPTH_THREADS * DEPTH_WIDTH;
-  static constexpr int MY_LINES = greatest(1, LINES / LINE_STEP), MY_DEPTHS = TILE_DEPTH / DEPTH_STEP;
+  static constexpr int LINE_STEP = LINE_THREADS * LINE_WIDTH;
+  static constexpr int DEPTH_STEP = DEPTH_THREADS * DEPTH_WIDTH;
+  static constexpr int MY_LINES = greatest(1, LINES / LINE_STEP);
+  static constexpr int MY_DEPTHS = TILE_DEPTH / DEPTH_STEP;
   static constexpr int VECTORS = MY_LINES * MY_DEPTHS;
 
   const Source& source;
   int first_line, first_depth;
+  int lines;  // of this tile that exist
   Array<Place<GUARDS>, MY_LINES> places;
 
   DEV Loader(const Source& source, Index batch, Index origin) : source(source) {
-    first_line = (ALONG_DEPTH ? threadIdx.x / DEPTH_THREADS : threadIdx.x % LINE_THREADS) * LINE_WIDTH;
-    first_depth = (ALONG_DEPTH ? threadIdx.x % DEPTH_THREADS : threadIdx.x / LINE_THREADS) * DEPTH_WIDTH;
+    const int thread = threadIdx.x;
+    first_line = (ALONG_DEPTH ? thread / DEPTH_THREADS : thread % LINE_THREADS) * LINE_WIDTH;
+    first_depth = (ALONG_DEPTH ? thread % DEPTH_THREADS : thread / LINE_THREADS) * DEPTH_WIDTH;
+    lines = least<Index>(LINES, Index(source.line_count) - origin);
     const Index start = source.batch.locate(batch).offset;
     UNROLL for (int i = 0; i < MY_LINES; ++i) {
-      // A line past the end repeats the last. Its results are never stored.
-      const Index line = origin + first_line + i * LINE_STEP;
-      places[i] = source.lines.locate(least(line, Index(source.line_count) - LINE_WIDTH));
+      const int line = first_line + i * LINE_STEP;
+      places[i] = source.lines.locate(origin + (line < lines ? line : 0));
       places[i].offset += start;
       UNROLL for (int g = 0; g < GUARDS; ++g) places[i].shift[g] += Index(source.guard_starts[g]);
     }
@@ -66,7 +70,7 @@ template <class Source, int LINES, bool ALONG_DEPTH, int WIDTH> struct Loader {
     each([&](int number, int line, int depth) {
       const auto& mine = places[number % MY_LINES];
       const auto deep = source.depth.locate(begin + depth);
-      bool exists = begin + depth < end;
+      bool exists = begin + depth < end && line < lines;
       UNROLL for (int g = 0; g < GUARDS; ++g) {
         using Unsigned = Either<sizeof(Index) == 8, u64, u32>;
         exists &= Unsigned(mine.shift[g] + deep.shift[g]) < Unsigned(source.guard_sizes[g]);

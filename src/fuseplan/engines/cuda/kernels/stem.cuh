@@ -29,7 +29,7 @@ constexpr int SHARE = sizeof(Share) / sizeof(Channels);
 
 // In the order in which the lanes read them: by step, then filter, then tap.
 DEV void load_filters(const Params& p, Index first, Pixel* filters) {
-  _Pragma("unroll 4") for (int i = threadIdx.x; i < FILTER_PIXELS; i += THREADS) {
+  _Pragma("unroll 13") for (int i = threadIdx.x; i < FILTER_PIXELS; i += THREADS) {
     const int tap = i / (4 * TILE_COLUMNS) * 4 + i % 4;
     const Index column = first + i / 4 % TILE_COLUMNS;
     const Index offset = column * Index(p.b_steps[0]) + tap / TAPS_ACROSS * Index(p.b_steps[1]) +

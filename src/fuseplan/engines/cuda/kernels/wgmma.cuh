@@ -18,8 +18,10 @@ DEV int clusters() { return gridDim.x / CLUSTER; }
 DEV int cluster_rank() { return blockIdx.x % CLUSTER; }
 
 // BAND rows of tiles are finished together, so that their operands stay in the L2 cache.
+// The TMA is slow to fill rows that do not exist, so the last tile moves back to `last_row`. It
+// leaves the rows before `own_row` to the tile above.
 struct Tile {
-  Index row, column, batch, piece;
+  Index row, own_row, column, batch, piece;
   Index rows_before;  // in the epilogue's count, which runs through pieces and batches
 
   DEV Tile(const Params& p, Index flat) {
@@ -29,7 +31,8 @@ struct Tile {
     piece = flat;
     const u32 place = p.band_tiles.peel(band);
     const u32 height = least<Index>(BAND, Index(p.row_tiles) - band * BAND);
-    row = ((band * BAND + place % height) * CLUSTER + cluster_rank()) * TILE_ROWS;
+    own_row = ((band * BAND + place % height) * CLUSTER + cluster_rank()) * TILE_ROWS;
+    row = least(own_row, Index(p.last_row));
     column = place / height * TILE_COLUMNS;
   }
 };
@@ -75,8 +78,7 @@ template <int KIND> DEV void produce(const Params& p, u32 stages, Ring<STAGES> r
     const int inner = p.inner_batch.peel(outer);
     const Array<int, 2> a_batch{inner * int(p.a_batched[0]), int(outer) * int(p.a_batched[1])};
     const Array<int, 2> b_batch{inner * int(p.b_batched[0]), int(outer) * int(p.b_batched[1])};
-    // A cluster may hang over the last row. The TMA is slow there, so such a block reads row 0.
-    const Index row = KIND == FILTER_GRADIENT || tile.row < Index(p.row_count) ? tile.row : 0;
+    const Index row = tile.row;
     const Pixel first_pixel(p, row);
 
     const Index first_step = tile.piece * Index(p.steps), end = first_step + Index(p.steps);
@@ -92,7 +94,7 @@ template <int KIND> DEV void produce(const Params& p, u32 stages, Ring<STAGES> r
       } else if constexpr (KIND == IMAGE) {
         Index tap = step;
         depth = STEP_DEPTH * p.channel_blocks.peel(tap);
-        b_outer = {int(tap), 0};
+        b_outer = {int(p.tap_order[0]) + int(tap) * int(p.tap_order[1]), 0};
         load_pixels(a, p.a, done, depth, first_pixel.corner, first_pixel.image, tap_shift(p, tap));
       } else {
         const Pixel pixel(p, depth);
@@ -114,7 +116,9 @@ template <int KIND> DEV void produce(const Params& p, u32 stages, Ring<STAGES> r
 // A warp's 16 rows of the slab that starts at `row`.
 DEV MatrixRows warp_rows(const Params& p, const Tile& tile, Index row) {
   const int shift = threadIdx.x / 32 % 4 * 16;
-  if (KIND != FILTER_GRADIENT) return {tile.rows_before, row + shift, Index(p.row_count)};
+  if (KIND != FILTER_GRADIENT) {
+    return {tile.rows_before, row + shift, Index(p.row_count), tile.own_row};
+  }
   Index tap = row / 64;
   const Index channel = 64 * p.channel_blocks.peel(tap);
   const Index channels = row / 64 < Index(p.slabs) ? Index(p.channels) : 0;
