@@ -98,6 +98,8 @@ def _simplified(problem: Contraction) -> Contraction:
     a, b = (tidy(*problem.operand(name)) for name in "ab")
     body = problem.body.remap(lambda access: tidy(access, problem.shape))
     problem = replace(problem, a=a, b=b, body=body)
+    if not problem.windows and not problem.batch:
+        return problem
     matmul = _as_matmul(problem)
     if matmul is not None:
         return matmul

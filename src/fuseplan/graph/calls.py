@@ -87,6 +87,8 @@ def _probed(returned: Any) -> Any:
     """A call's results, with their counterparts at each probe of its arguments."""
     results = returned if isinstance(returned, tuple) else (returned,)
     call = results[0].call
+    if not Dim.exists:
+        return returned
     varying = [item for item in leaves(call.arguments) if isinstance(item, (Tensor, Dim))]
     for probe in dict.fromkeys(probe for item in varying for probe in item.probes):
         try:

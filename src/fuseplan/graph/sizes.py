@@ -83,6 +83,7 @@ class Dim(Size):
     """A size in an input's shape that each call chooses, up to `max`."""
 
     __slots__ = ("name",)
+    exists: ClassVar[bool] = False  # until one is made, no call need look for one
 
     def __init__(self, name: str, max: int) -> None:
         if not isinstance(name, str) or not name:
@@ -91,6 +92,7 @@ class Dim(Size):
             raise GraphError(f"Dim {name!r}: max must be a whole number, 1 or more; got {max!r}.")
         super().__init__(operator.index(max))
         self.name = name
+        Dim.exists = True
 
     @property
     def max(self) -> int:
