@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_within, exact, first_of_each_engine, normal, rounding, run
+from support import assert_within, channels_last, exact, first_of_each_engine, normal, rounding, run
 
 import fuseplan as fp
 
@@ -73,6 +73,14 @@ def test_packed_filters_of_a_strided_gradient(device, groups):
     for candidate in first_of_each_engine(graph.candidates(device)):
         y = run(candidate.build(), graph, {"x": dy}, device)["y0"]
         assert_within(y, expected, rounding(expected, "float16") + 1e-4, candidate.name)
+
+
+def test_winograd_transforms_constant_filters_once():
+    x, w = normal((1, 16, 6, 6)), normal((70, 16, 3, 3))
+    graph = with_constants(fp.conv, channels_last(x), w)
+    plan = graph.build("cpu", require=["winograd"], max_workspace=0)
+    assert len(plan.steps) == 1
+    assert_within(run(plan, graph, {"x": x}, "cpu")["y0"], F.conv2d(exact(x), exact(w)), 1e-4)
 
 
 def test_packing_costs_a_call_no_step_and_no_workspace():

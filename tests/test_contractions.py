@@ -292,6 +292,23 @@ def test_conv_transpose(device, geometry):
     )
 
 
+@pytest.mark.parametrize("dtype, layout", VARIANTS)
+@pytest.mark.parametrize("padding", [0, 1, [(2, 0), (0, 3)]])
+@pytest.mark.parametrize("shape, filters", [((3, 24, 17, 30), 40), ((8, 70, 40, 9), 133)])
+def test_winograd(dtype, layout, padding, shape, filters):
+    x, w = normal(shape, dtype), normal((filters, shape[1], 3, 3), dtype, seed=1, scale=0.1)
+    x, bias = LAYOUTS[layout](x), normal((filters, 1, 1), dtype)
+    expected = F.elu(convolve(exact(x), exact(w), padding) + exact(bias))
+    # A result shares its roundings with the rest of its patch.
+    slack = sum_slack(convolve(exact(x).abs(), exact(w).abs(), padding).max(), dtype)
+    options = {"filters": {"require": ["winograd"]}, "every": (padding, dtype) == (1, "float32")}
+
+    def ours(x, w, b):
+        return fp.elu(fp.conv(x, w, padding=padding) + b)
+
+    check("cpu", ours, (x, w, bias), expected, slack, kernels=1, **options)
+
+
 def test_int8_conv(device):
     numbers = np.random.default_rng(0)
     x, w = (

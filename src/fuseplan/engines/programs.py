@@ -143,6 +143,30 @@ def summed_factors(program: Program, sweep: Sweep) -> tuple[int, ...]:
     return term.args if is_product and is_uniform else ()
 
 
+COSTLY_OPS = frozenset(
+    {"exp", "expm1", "log", "log1p", "erf", "pow", "tanh", "sigmoid", "silu", "gelu"}
+)
+
+
+def reusing(program: Program, plan: Sweeps) -> tuple[Sweeps, frozenset[int]]:
+    """Sweeps that take each costly inner value from the sweep that first computed it, and the
+    values that must be kept for that."""
+    steps, sweeps = program.instructions, []
+    computed: set[int] = set()
+    kept: set[int] = set()
+    for sweep in plan.sweeps:
+        needed = {arg for index in sweep.folds for arg in steps[index].args}
+        needed |= {program.results[output] for output in sweep.stores}
+        for index in reversed(sweep.inner):
+            if index in needed and index in computed and steps[index].op in COSTLY_OPS:
+                kept.add(index)
+            elif index in needed:
+                needed.update(steps[index].args)
+        sweeps.append(sweep._replace(inner=tuple(i for i in sweep.inner if i in needed)))
+        computed.update(sweeps[-1].inner)
+    return plan._replace(sweeps=tuple(sweeps)), frozenset(kept)
+
+
 def can_split(plan: Sweeps) -> bool:
     """Whether a row can be reduced in pieces: there is one sweep, and something comes of it."""
     return len(plan.sweeps) == 1 and bool(plan.sweeps[0].folds) and bool(plan.stores)

@@ -2,7 +2,9 @@
 
 from fuseplan.engines.cpu.gemm import Gemm
 from fuseplan.engines.cpu.map import Map
+from fuseplan.engines.cpu.planar import Planar
 from fuseplan.engines.cpu.reduce import Reduce
 from fuseplan.engines.cpu.window import Window
+from fuseplan.engines.cpu.winograd import Winograd
 
-ENGINES = (Gemm(), Map(), Reduce(), Window())
+ENGINES = (Gemm(), Planar(), Winograd(), Map(), Reduce(), Window())

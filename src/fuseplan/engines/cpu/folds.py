@@ -7,15 +7,17 @@ from fuseplan.engines import programs
 from fuseplan.engines.cpu.expressions import as_expr
 from fuseplan.engines.cpu.ir import Value, Variable
 from fuseplan.engines.cpu.kernel import Kernel, Values
+from fuseplan.engines.programs import Sweep
 from fuseplan.scalar import casts
-from fuseplan.scalar.expr import Expr, convert
+from fuseplan.scalar.expr import Expr, convert, fma
 
 
 class Folds:
     """A long float32 sum is made of short float32 sums, whose *total* is kept in float64."""
 
-    def __init__(self, kernel: Kernel, indices: Sequence[int]) -> None:
-        self._kernel, self._indices = kernel, indices
+    def __init__(self, kernel: Kernel, sweep: Sweep) -> None:
+        self._kernel, self._indices = kernel, sweep.folds
+        self._factors = programs.summed_factors(kernel.program, sweep)
         self._steps = kernel.program.instructions
 
     def _each(self, parts: Sequence[Value]) -> list[list[Expr]]:
@@ -28,8 +30,14 @@ class Folds:
     def identity(self) -> list[Value]:
         return self._flat([programs.identity(self._kernel.program, i) for i in self._indices])
 
-    def elements(self, values: Values) -> list[Value]:
-        return self._flat([[values[arg] for arg in self._steps[i].args] for i in self._indices])
+    def take(self, running: Sequence[Variable], values: Values, mask: Value | None = None) -> None:
+        """Fold in one element of the sweep, in the lanes of the mask."""
+        if self._factors:
+            a, b = (values[factor] for factor in self._factors)
+            self._update(running, self._flat([[fma(a, b, as_expr(running[0].get()))]]), mask)
+        else:
+            new = self._flat([[values[arg] for arg in self._steps[i].args] for i in self._indices])
+            self.absorb(running, new, mask)
 
     def combine(self, a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
         triples = zip(self._indices, self._each(a), self._each(b), strict=True)
@@ -46,9 +54,15 @@ class Folds:
         self, running: Sequence[Variable], new: Sequence[Value], mask: Value | None = None
     ) -> None:
         """Fold new states into running ones, in the lanes of the mask."""
-        old = [variable.get() for variable in running]
-        for variable, before, after in zip(running, old, self.combine(old, new), strict=True):
-            variable.set(after if mask is None else self._kernel.f.select(mask, after, before))
+        self._update(running, self.combine([variable.get() for variable in running], new), mask)
+
+    def _update(
+        self, running: Sequence[Variable], new: Sequence[Value], mask: Value | None
+    ) -> None:
+        for variable, value in zip(running, new, strict=True):
+            variable.set(
+                value if mask is None else self._kernel.f.select(mask, value, variable.get())
+            )
 
     def across_lanes(self, parts: Sequence[Value]) -> list[Value]:
         """Every lane gets the fold of all."""

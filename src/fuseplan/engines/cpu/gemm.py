@@ -14,18 +14,14 @@ from fuseplan.engines.cpu import gemm_kernel, machine
 from fuseplan.engines.cpu.gemm_kernel import Feed, Knobs
 from fuseplan.engines.cpu.kernel import Launch
 from fuseplan.engines.cpu.map import map_step
-from fuseplan.engines.gather import by_rows, gather
+from fuseplan.engines.cpu.products import Tile, tiles_for
+from fuseplan.engines.gather import Walk, by_rows, gather
 from fuseplan.fusion import describe
 from fuseplan.fusion.problems import Access, Contraction, Problem
 from fuseplan.fusion.terms import tidy
 from fuseplan.layout import Shape, ceil_div, dense_strides, round_up
 from fuseplan.runtime.steps import PACKING, Step, Target
 
-# Rows by vectors, for 16 and for 32 registers. Each row's pointer takes an integer register.
-TILES = {
-    16: ((6, 2), (4, 3), (4, 2), (8, 1), (2, 4), (4, 1)),
-    32: ((6, 4), (8, 3), (8, 2), (4, 4), (8, 1), (2, 4), (4, 2)),
-}
 SHALLOW_BLOCK = 256  # the other choice of depth block, for cores with less cache
 SMALLEST_TASK = 1 << 19  # products
 
@@ -41,19 +37,22 @@ class Gemm(Engine):
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):
             return "it takes contractions only"
-        cpu = machine.machine_of(target)
-        lanes = cpu.lanes(problem.accumulator.size)
         deepest = gemm_kernel.DEEPEST_BYTES // problem.accumulator.size
+        sizes = (problem.batch, problem.rows, problem.columns, problem.depth)
+        extra = scattering_cycles(problem)
+        if _feed(problem) is Feed.ACROSS_ROWS:  # gathered anew for each block of columns
+            elements = math.prod(problem.batch) * problem.rows * problem.depth
+            is_strided = any(window.stride > 1 for window in problem.windows)
+            extra += elements * ceil_div(problem.columns, 128) * (5 if is_strided else 1)
+        if 1 not in (problem.b.strides[-1], problem.b.strides[len(problem.batch)]):
+            extra += 2 * problem.columns * problem.depth * ("b" not in problem.constants)
         found = []
-        for rows, vectors in TILES[cpu.registers]:
-            # Cycles for each element of depth: two multiply-adds or two loads each, or the latency.
-            cycles = max(rows * vectors / 2, 4) + 0.1 * (rows + 3 * vectors)
-            count = ceil_div(problem.rows, rows) * ceil_div(problem.columns, vectors * lanes)
-            busy = math.prod(problem.batch) * count * (cycles * problem.depth + 6 * rows * vectors)
+        for tile in tiles_for(problem.accumulator, target):
+            busy, packed = tile.cycles(*sizes) + extra, _packed_bytes(problem, tile.columns)
             for depth in (deepest, SHALLOW_BLOCK)[: 1 + (problem.depth > SHALLOW_BLOCK)]:
-                seconds = machine.CALL + busy * (1 if depth == deepest else 1.05) / machine.CLOCK
-                knobs = {"rows": rows, "columns": vectors * lanes, "depth": depth}
-                found.append(Config(knobs, seconds, packed=_packed_bytes(problem, vectors * lanes)))
+                knobs = {"rows": tile.rows, "columns": tile.columns, "depth": depth}
+                cycles = busy * (1 if depth == deepest else 1.05)
+                found.append(Config(knobs, seconds(problem, cycles), packed=packed))
         return found
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
@@ -61,44 +60,68 @@ class Gemm(Engine):
         packing: list[Step] = []
         if config.packed:
             packing, problem = _pack(problem, config.knobs["columns"], target)
-        view = gather(problem, channels_last=True)
-        lanes = machine.machine_of(target).lanes(problem.accumulator.size)
-        rows, columns = config.knobs["rows"], config.knobs["columns"]
-        depth = _depth_blocks(problem, config.knobs["depth"])
-        height, width = _task_size(problem, rows, columns, depth, target)
-        grid = (ceil_div(problem.rows, height), ceil_div(problem.columns, width))
+        launch, knobs, tasks = launch_of(problem, config, target)
+        return [*packing, launch.step(self.name, gemm_kernel.write, knobs, tasks, target)]
 
-        lead, body = by_rows(problem.shape, problem.body, view.row_order)
-        launch = Launch(body)
-        a_taps, b_taps = view.taps
-        rank = len(problem.batch)
-        launch.operand("a", view.a.access.moved([problem.a.strides[-1]]))
-        launch.operand("b", view.b.access.moved([problem.b.strides[rank], problem.b.strides[-1]]))
-        launch.numbers(
-            lead=lead, grid=(math.prod(problem.batch), *grid), block=(height, width, *depth)
-        )
-        launch.numbers(sizes=(problem.rows, problem.columns, problem.taps, problem.channels))
-        launch.numbers(
-            guard_starts=[g.start for g in view.guards], guard_sizes=[g.size for g in view.guards]
-        )
-        walks = {
-            "a_batch": view.a.batch,
-            "b_batch": view.b.batch,
-            "a_rows": view.a.lines,
-            "a_taps": a_taps,
-            "b_taps": b_taps,
-        }
-        for name, walk in walks.items():
-            steps = [step for strides in (walk.strides, *walk.shifts) for step in strides]
-            launch.numbers(**{f"{name}_sizes": walk.sizes, f"{name}_steps": steps})
 
-        # Many small matrices share a task.
-        count = math.prod(problem.batch) * math.prod(grid)
-        share = max(1, SMALLEST_TASK // (min(height, problem.rows) * width * problem.depth))
-        launch.numbers(count=count, share=share)
-        knobs = Knobs(rows, columns // lanes, _feed(problem), bool(packing))
-        step = launch.step(self.name, gemm_kernel.write, knobs, ceil_div(count, share), target)
-        return [*packing, step]
+def seconds(problem: Contraction, cycles: float) -> float:
+    return machine.CALL + cycles / machine.CLOCK + problem.traffic() / machine.BYTES_PER_SECOND
+
+
+def scattering_cycles(problem: Contraction) -> float:
+    """For the epilogue's operands whose columns lie apart, and so move one element at a time."""
+    apart = sum(abs(access.strides[-1]) > 1 for access in problem.body.accesses)
+    return 1.5 * apart * math.prod(problem.shape)
+
+
+def tile_of(problem: Contraction, config: Config, target: Target) -> Tile:
+    lanes = machine.machine_of(target).lanes(problem.accumulator.size)
+    return Tile(config.knobs["rows"], config.knobs["columns"] // lanes, lanes)
+
+
+def add_walks(launch: Launch, **walks: Walk) -> None:
+    for name, walk in walks.items():
+        steps = [step for strides in (walk.strides, *walk.shifts) for step in strides]
+        launch.numbers(**{f"{name}_sizes": walk.sizes, f"{name}_steps": steps})
+
+
+def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Launch, Knobs, int]:
+    """The arguments of gemm_kernel, its knobs, and its number of tasks."""
+    view, tile = gather(problem, channels_last=True), tile_of(problem, config, target)
+    deepest = gemm_kernel.DEEPEST_BYTES // problem.accumulator.size
+    depth = _depth_blocks(problem, config.knobs.get("depth", deepest))
+    height, width = _task_size(problem, tile.rows, tile.columns, depth, target)
+    grid = (
+        math.prod(problem.batch),
+        ceil_div(problem.rows, height),
+        ceil_div(problem.columns, width),
+    )
+    # Many small matrices share a task.
+    share = max(1, SMALLEST_TASK // (min(height, problem.rows) * width * problem.depth))
+
+    lead, body = by_rows(problem.shape, problem.body, view.row_order)
+    launch = Launch(body)
+    launch.operand("a", view.a.access.moved([problem.a.strides[-1]]))
+    launch.operand("b", view.b.access.moved([*view.b.lines.strides, problem.b.strides[-1]]))
+    launch.numbers(
+        lead=lead,
+        grid=grid,
+        block=(height, width, *depth),
+        sizes=(problem.rows, problem.columns, problem.taps, problem.channels),
+        guard_starts=[guard.start for guard in view.guards],
+        guard_sizes=[guard.size for guard in view.guards],
+        count=math.prod(grid),
+        share=share,
+    )
+    add_walks(launch, a_batch=view.a.batch, b_batch=view.b.batch, a_rows=view.a.lines)
+    add_walks(launch, a_taps=view.taps[0], b_taps=view.taps[1])
+    return launch, Knobs(tile, _feed(problem), config.packed > 0), ceil_div(math.prod(grid), share)
+
+
+def panel_runs(columns: int, panel: int) -> list[tuple[int, int, int]]:
+    """For the whole panels, and for a narrower last one: the first, the count and the width."""
+    whole, rest = divmod(columns, panel)
+    return [run for run in ((0, whole, panel), (whole, 1, rest)) if run[1] and run[2]]
 
 
 def _distinct_batch(problem: Contraction) -> Shape:
@@ -119,18 +142,16 @@ def _pack(problem: Contraction, panel: int, target: Target) -> tuple[list[Step],
     """Copies that lay out all of a constant `b` in panels, and the problem that reads those."""
     batch, rank = _distinct_batch(problem), len(problem.batch)
     depth = problem.operand("b")[1][rank + 1 :]
-    whole, rest = divmod(problem.columns, panel)
-    shape = (*batch, whole + bool(rest), *depth, panel)
+    shape = (*batch, ceil_div(problem.columns, panel), *depth, panel)
     packed = tidy(Access(PACKED, problem.accumulator, 0, dense_strides(shape)), shape)
     steps, column = problem.b.strides, problem.b.strides[rank]
     source = problem.b.moved([*steps[:rank], panel * column, *steps[rank + 1 :], column])
 
     found = []
-    for first, count, width in ((0, whole, panel), (whole, 1, rest)):
-        if count and width:
-            ends = (x.moved(x.strides, by=first * x.strides[rank]) for x in (source, packed))
-            copy = describe.copy((*batch, count, *depth, width), *ends)
-            found.append(map_step(copy, target)._replace(purpose=PACKING))
+    for first, count, width in panel_runs(problem.columns, panel):
+        ends = (x.moved(x.strides, by=first * x.strides[rank]) for x in (source, packed))
+        copy = describe.copy((*batch, count, *depth, width), *ends)
+        found.append(map_step(copy, target)._replace(purpose=PACKING))
     return found, problem.with_operand(
         "b", packed.moved(packed.strides[:rank] + (0,) * (1 + len(depth)))
     )
@@ -161,7 +182,9 @@ def _task_size(
 ) -> tuple[int, int]:
     """A task's rows and columns: as large as scratch allows, while every thread gets several."""
     size, deep = problem.accumulator.size, depth.taps * depth.channels
-    most_panels = max(1, min(gemm_kernel.PACKED_BYTES // (deep * size), 1024) // columns)
+    most_panels = max(
+        1, min(gemm_kernel.PACKED_BYTES // (deep * size), gemm_kernel.MOST_COLUMNS) // columns
+    )
     panels, tiles = ceil_div(problem.columns, columns), ceil_div(problem.rows, rows)
     width = _even(panels, most_panels)
     most_rows = gemm_kernel.MOST_ROWS

@@ -1,23 +1,25 @@
 """The code of cpu.gemm. gemm.py describes the design and chooses the block sizes."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import NamedTuple
 
 from fuseplan.engines.cpu.expressions import TYPES, Vectors, stored_type
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel, Spec
+from fuseplan.engines.cpu.products import Sums, Tile
 from fuseplan.runtime.steps import CPU_SCRATCH
 
 DEEPEST_BYTES = 4608  # of one row in a block of depth
 MOST_TAPS = 256
 MOST_ROWS = 4096
+MOST_COLUMNS = 1024
 PACKED_BYTES = 384 << 10  # of `b`; it should stay in a core's L2 cache
 PARTIAL_BYTES = 512 << 10  # of sums that wait for the next block of depth
 ROW_LANES = 8  # no tile has more rows
 ROW_PITCH = DEEPEST_BYTES + 64  # of `a` after conversion
-UNROLL = 4
 
 # The parts of scratch memory. Tables have one array for offsets and one for each of three guards.
 _SIZES = {
@@ -25,6 +27,7 @@ _SIZES = {
     "partial": PARTIAL_BYTES,
     "rows": 4 * 8 * (MOST_ROWS + ROW_LANES),
     "taps": 5 * 8 * MOST_TAPS,  # the fifth is `b`'s offsets
+    "columns": 5 * 8 * MOST_COLUMNS,  # cpu.planar's; the fifth is each vector's step
     "pointers": 8 * ROW_LANES * MOST_TAPS,
     "zeros": DEEPEST_BYTES,
     "a": ROW_LANES * ROW_PITCH,
@@ -42,18 +45,16 @@ class Feed(Enum):
 
 
 class Knobs(NamedTuple):
-    rows: int
-    vectors: int
+    tile: Tile
     feed: Feed
     is_packed: bool  # all of `b` lies in panels already
 
 
-def write(spec: Spec) -> Kernel:
-    dtype = dict(spec.operands)["a"].dtype
-    kernel = Kernel(spec, spec.machine.lanes(dtype.compute.size))
+def write(spec: Spec, kind: type["Block"] | None = None) -> Kernel:
+    kernel = Kernel(spec, spec.knobs.tile.lanes)
     f, share = kernel.f, kernel.number("share")
     with f.loop(f.task * share, f.least((f.task + 1) * share, kernel.number("count"))) as block:
-        Block(kernel, spec.knobs, block).write()
+        (kind or Block)(kernel, spec.knobs, block).write()
     return kernel
 
 
@@ -67,7 +68,7 @@ class Block:
         self.dtype = self.a.spec.dtype
         self.element = TYPES[self.dtype.compute]
         self.type = vector(self.element, kernel.lanes)
-        self.panel = knobs.vectors * kernel.lanes  # columns
+        self.panel = knobs.tile.columns
         self.scratch = {name: f.at(f.scratch, start) for name, start in _STARTS.items()}
         self.guards = len(kernel.numbers("guard_sizes"))
 
@@ -100,7 +101,7 @@ class Block:
             is_last = is_last & (self.channel + self.channels).equals(self.all_channels)
             self._list_taps(first_tap)
             self._prepare_b(first_tap * self.all_channels + self.channel)
-            with f.loop(0, self.rows, self.knobs.rows) as row:
+            with f.loop(0, self.rows, self.knobs.tile.rows) as row:
                 self._feed_a(row)
                 with f.loop(0, self.columns, self.panel) as column:
                     self._finish(self._multiply(column), row, column, is_first, is_last)
@@ -124,20 +125,33 @@ class Block:
     def _tap_entry(self, array: int, tap: Value) -> Value:
         return self.f.at(self.scratch["taps"], tap + array * MOST_TAPS, "i64")
 
-    def _list_rows(self) -> None:
-        kernel, f = self.kernel, self.f
-        origins = [*self._walk("a_batch", self.batch), *kernel.numbers("guard_starts")]
-        row = Variable(f.constant(0))
+    @contextmanager
+    def _each(self, walk: str, first: Value, count: Value) -> Iterator[tuple[Value, list[Value]]]:
+        """Loop over a stretch of a walk: the number of each place in it, and the place."""
+        number, sizes = Variable(self.f.constant(0)), self.kernel.numbers(f"{walk}_sizes")
         with (
-            kernel.runs(self.top, self.top + self.rows, kernel.numbers("a_rows_sizes")) as (
-                at,
-                length,
-            ),
-            f.loop(at[-1], at[-1] + length) as last,
+            self.kernel.runs(first, first + count, sizes) as (at, length),
+            self.f.loop(at[-1], at[-1] + length) as last,
         ):
-            for array, place in enumerate(self._locate("a_rows", [*at[:-1], last])):
-                f.store(origins[array] + place, self._row_entry(array, row.get()))
-            row.set(row.get() + 1)
+            yield number.get(), self._locate(walk, [*at[:-1], last])
+            number.set(number.get() + 1)
+
+    def _list(
+        self,
+        walk: str,
+        first: Value,
+        count: Value,
+        origins: list[Value],
+        entry: Callable[..., Value],
+    ) -> None:
+        with self._each(walk, first, count) as (number, places):
+            for array, place in enumerate(places):
+                self.f.store(origins[array] + place, entry(array, number))
+
+    def _list_rows(self) -> None:
+        f = self.f
+        origins = [*self._walk("a_batch", self.batch), *self.kernel.numbers("guard_starts")]
+        self._list("a_rows", self.top, self.rows, origins, self._row_entry)
         # Rows past the end repeat the last. Their results are never stored.
         for array in range(1 + self.guards):
             repeated = f.spread(f.load("i64", self._row_entry(array, self.rows - 1)), ROW_LANES)
@@ -229,7 +243,7 @@ class Block:
 
     def _convert_rows(self, tap: Value, pointers: Value) -> None:
         f = self.f
-        rows = [f.extract(pointers, i) for i in range(self.knobs.rows)]
+        rows = [f.extract(pointers, i) for i in range(self.knobs.tile.rows)]
         with f.loop(0, self.channels, self.kernel.lanes) as channel:
             for i, pointer in enumerate(rows):
                 source = f.at(pointer, channel, stored_type(self.dtype))
@@ -245,8 +259,8 @@ class Block:
         f, stored = self.f, vector(stored_type(self.dtype), ROW_LANES)
         vectors = Vectors(f, self.kernel.machine, ROW_LANES)
         lanes = f.sequence(range(ROW_LANES))
-        is_spare = lanes >= self.knobs.rows
-        inside = inside & (lanes < self.knobs.rows)
+        is_spare = lanes >= self.knobs.tile.rows
+        inside = inside & (lanes < self.knobs.tile.rows)
         first = f.extract(offsets, 0)
 
         def copy(read: Callable[[Value], Value]) -> None:
@@ -266,51 +280,23 @@ class Block:
     # The register tile
 
     def _multiply(self, column: Value) -> list[list[Variable]]:
-        f, knobs = self.f, self.knobs
-        zero = f.constant("zeroinitializer", self.type)
-        sums = [[Variable(zero) for _ in range(knobs.vectors)] for _ in range(knobs.rows)]
-        panel = self._packed(column, 0)
-        if knobs.feed is Feed.DIRECT:
+        f, count = self.f, self.knobs.tile.rows
+        sums, panel = (
+            Sums(self.kernel, self.knobs.tile, self.dtype.compute),
+            self._packed(column, 0),
+        )
+        if self.knobs.feed is Feed.DIRECT:
             with f.loop(0, self.taps) as tap:
                 table = f.at(self.scratch["pointers"], tap * ROW_LANES, "ptr")
-                rows = [f.load("ptr", f.at(table, i, "ptr")) for i in range(knobs.rows)]
+                rows = [f.load("ptr", f.at(table, i, "ptr")) for i in range(count)]
                 start = f.at(panel, tap * self.channels * self.panel, self.element)
-                self._products(sums, rows, 1, start, self.channels)
-        elif knobs.feed is Feed.CONVERTED:
-            self._products(
-                sums, [self._converted(i) for i in range(knobs.rows)], 1, panel, self.depth
-            )
+                sums.add(rows, 1, start, self.channels)
+        elif self.knobs.feed is Feed.CONVERTED:
+            sums.add([self._converted(i) for i in range(count)], 1, panel, self.depth)
         else:
-            rows = [f.at(self.scratch["a"], i, self.element) for i in range(knobs.rows)]
-            self._products(sums, rows, ROW_LANES, panel, self.depth)
-        return sums
-
-    def _products(
-        self, sums: list[list[Variable]], rows: list[Value], step: int, panel: Value, depth: Value
-    ) -> None:
-        f, lanes = self.f, self.kernel.lanes
-
-        def add(k: Value) -> None:
-            right = [
-                f.load(self.type, f.at(panel, k * self.panel + j * lanes, self.element))
-                for j in range(self.knobs.vectors)
-            ]
-            for row, line in zip(rows, sums, strict=True):
-                left = f.spread(f.load(self.element, f.at(row, k * step, self.element)), lanes)
-                for b, total in zip(right, line, strict=True):
-                    old = total.get()
-                    total.set(
-                        f.intrinsic("fmuladd", left, b, old)
-                        if self.dtype.is_float
-                        else left * b + old
-                    )
-
-        whole = depth & -UNROLL
-        with f.loop(0, whole, UNROLL) as k:
-            for shift in range(UNROLL):
-                add(f.binary("add nsw", k, shift))
-        with f.loop(whole, depth) as k:
-            add(k)
+            rows = [f.at(self.scratch["a"], i, self.element) for i in range(count)]
+            sums.add(rows, ROW_LANES, panel, self.depth)
+        return sums.lines
 
     def _finish(
         self, sums: list[list[Variable]], row: Value, column: Value, is_first: Value, is_last: Value
@@ -319,7 +305,7 @@ class Block:
         f, flat = self.f, [total for line in sums for total in line]
         partial = f.at(
             self.scratch["partial"],
-            row * self.partial_pitch + column * self.knobs.rows,
+            row * self.partial_pitch + column * self.knobs.tile.rows,
             self.element,
         )
 
@@ -338,7 +324,7 @@ class Block:
     def _epilogue(self, sums: list[list[Variable]], first: Value, column: Value) -> None:
         """The rows move up by one each turn, so the code is written once and stays in registers."""
         kernel, f = self.kernel, self.f
-        with f.loop(first, f.least(first + self.knobs.rows, self.rows)) as row:
+        with f.loop(first, f.least(first + self.knobs.tile.rows, self.rows)) as row:
             at = kernel.unflatten(
                 self.batch * self.all_rows + self.top + row, kernel.numbers("lead")
             )

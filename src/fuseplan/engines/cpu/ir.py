@@ -193,6 +193,20 @@ class Function:
         zeros = self.constant("zeroinitializer", type)
         return self.call(type, name, pointer, self.constant(1, "i32"), mask, zeros)
 
+    def spaced_load(self, element: str, first: Value, step: int, mask: Value) -> Value:
+        """Every `step`-th element, by one contiguous load that leaves the others alone."""
+        lanes, nothing = mask.lanes, self.constant("false", mask.type)
+        picks = [lanes if i % step else i // step for i in range(step * lanes)]
+        run = self.masked_load(
+            vector(element, len(picks)), first, self.shuffle(mask, nothing, picks)
+        )
+        return self.shuffle(run, run, range(0, len(picks), step))
+
+    def prefetch(self, pointer: Value) -> None:
+        """For reading. Any address will do."""
+        options = (self.constant(number, "i32") for number in (0, 3, 1))
+        self.call("void", "llvm.prefetch.p0", pointer, *options)
+
     def masked_store(self, value: Value, pointer: Value, mask: Value) -> None:
         verb = "scatter" if pointer.lanes else "store"
         name = f"llvm.masked.{verb}.{mangled(value.type)}.{mangled(pointer.type)}"

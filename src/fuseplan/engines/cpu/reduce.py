@@ -7,10 +7,10 @@ from typing import NamedTuple
 from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import machine, tiles
-from fuseplan.engines.cpu.expressions import as_expr
+from fuseplan.engines.cpu.expressions import TYPES, as_expr
 from fuseplan.engines.cpu.folds import Folds
 from fuseplan.engines.cpu.ir import Value, Variable
-from fuseplan.engines.cpu.kernel import Kernel, Launch, Spec, Values
+from fuseplan.engines.cpu.kernel import Kernel, Launch, Operand, Spec, Values
 from fuseplan.engines.programs import Sweep, Sweeps
 from fuseplan.fusion.problems import Problem, Reduction
 from fuseplan.fusion.rewrite import as_reduction, split_reduction
@@ -21,6 +21,11 @@ SHORTEST_ROW = 8  # below this, vectors along a row are mostly empty
 ROW_BLOCK = 1024  # elements that are summed in float32 before they join the total
 PANEL_BLOCK = 8  # the same across rows; so many streams are also what a prefetcher can follow
 WIDEST_PANEL = 2048
+CHAINS = 4  # vectors of a row that are folded side by side, each a stream of its own
+LONGEST_UNROLLED = 8  # instructions; a longer formula hides that latency by itself
+LONGEST_KEPT = 1 << 15  # elements of a row
+KEPT_BYTES = 8 * LONGEST_KEPT + 128  # for each value
+AHEAD = 1024  # elements, at least. A processor's own prefetcher stops at the end of each page.
 PIECE = 1 << 17  # elements. Never a function of the thread count, so that results are not either.
 
 
@@ -28,6 +33,7 @@ class Knobs(NamedTuple):
     sweeps: Sweeps
     is_split: bool  # the first kept axis numbers the pieces of a row
     panel: int  # rows, at most; 0 if vectors lie along the rows
+    kept: frozenset[int]  # inner values that wait in scratch memory for a later sweep
 
 
 class Reduce(Engine):
@@ -89,7 +95,10 @@ def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
         grid=grid, count=math.prod(grid), share=share, width=width, edge=problem.kept[-1]
     )
     launch.numbers(reduced=problem.reduced, length=problem.length, span=span)
-    knobs = Knobs(sweeps, pieces > 1, panel)
+    reused, kept = programs.reusing(problem.body.program, sweeps)
+    if panel or span > LONGEST_KEPT or len(kept) * KEPT_BYTES > CPU_SCRATCH:
+        reused, kept = sweeps, frozenset()
+    knobs = Knobs(reused, pieces > 1, panel, kept)
     return launch.step(Reduce.name, _write, knobs, ceil_div(math.prod(grid), share), target)
 
 
@@ -104,6 +113,14 @@ def _write(spec: Spec) -> Kernel:
     return kernel
 
 
+def _streams(kernel: Kernel, sweep: Sweep, axis: int) -> list[Operand]:
+    """The operands worth prefetching: contiguous ones, but for a vector that all rows share."""
+    steps = (kernel.program.instructions[index] for index in sweep.inner)
+    loaded = (kernel.operands[f"in{step.value}"] for step in steps if step.op == "load")
+    found = [x for x in loaded if x.spec.strides[axis] == 1 and not x.spec.is_position]
+    return [x for x in found if None in x.spec.strides] or found
+
+
 class Row:
     """One row, in vectors. Outer values are the same in every lane."""
 
@@ -111,6 +128,8 @@ class Row:
         self, kernel: Kernel, knobs: Knobs, row: list[Value], begin: Value, end: Value
     ) -> None:
         self.kernel, self.plan, self.row, self.bounds = kernel, knobs.sweeps, row, (begin, end)
+        self.kept = sorted(knobs.kept)
+        self.visited: set[int] = set()  # the instructions of earlier sweeps
 
     def write(self) -> None:
         values: Values = {}
@@ -127,26 +146,67 @@ class Row:
         )
 
     def _sweep(self, sweep: Sweep, outer: Values) -> Values:
-        kernel, f, folds = self.kernel, self.kernel.f, Folds(self.kernel, sweep.folds)
+        kernel, f, folds = self.kernel, self.kernel.f, Folds(self.kernel, sweep)
+        chains = CHAINS if sweep.folds and len(sweep.inner) <= LONGEST_UNROLLED else 1
         totals = [Variable(part) for part in folds.as_total(folds.identity())]
-        with kernel.runs(*self.bounds, kernel.numbers("reduced"), ROW_BLOCK) as (start, length):
-            block = [Variable(part) for part in folds.identity()]
+        done = Variable(f.constant(0))
+        with kernel.runs(*self.bounds, kernel.numbers("reduced"), chains * ROW_BLOCK) as (
+            start,
+            length,
+        ):
+            blocks = [[Variable(part) for part in folds.identity()] for _ in range(chains)]
 
-            def visit(shift: Value, count: Value | None) -> None:
+            def visit(chain: int, shift: Value, count: Value | None) -> None:
                 at = [*self.row, *start[:-1], start[-1] + shift]
-                values = kernel.compute(
-                    sweep.inner, outer, lambda x: kernel.read(x, x.offset(at), -1, count)
-                )
+                self._prefetch(sweep, at, length)
+                values = self._inner(sweep, outer, at, done.get() + shift, count)
                 kernel.store(sweep.stores, values, at, -1, count)
-                folds.absorb(block, folds.elements(values), count and kernel.mask(count))
+                folds.take(blocks[chain], values, count and kernel.mask(count))
 
-            whole = length & -kernel.lanes
-            with f.loop(0, whole, kernel.lanes) as shift:
-                visit(shift, None)
-            with f.when(whole < length):
-                visit(whole, length - whole)
-            folds.absorb(totals, folds.as_total([part.get() for part in block]))
+            whole = length & -(chains * kernel.lanes)
+            with f.loop(0, whole // chains, kernel.lanes) as shift:
+                for chain in range(chains):
+                    visit(chain, shift + whole // chains * chain, None)
+            with f.loop(whole, length, kernel.lanes) as shift:
+                visit(0, shift, length - shift)
+            for block in blocks[1:]:
+                folds.absorb(blocks[0], [part.get() for part in block])
+            folds.absorb(totals, folds.as_total([part.get() for part in blocks[0]]))
+            done.set(done.get() + length)
+        self.visited.update(sweep.inner)
         return folds.results(folds.across_lanes([total.get() for total in totals]))
+
+    def _prefetch(self, sweep: Sweep, at: list[Value], length: Value) -> None:
+        """The next block of a single sweep. With several, the second fetches the next row."""
+        kernel, f, sweeps = self.kernel, self.kernel.f, self.plan.sweeps
+        if sweep is not sweeps[:2][-1]:
+            return
+        ahead = kernel.number("span") if len(sweeps) > 1 else length
+        ahead = f.select(ahead < AHEAD, AHEAD, ahead)
+        for x in _streams(kernel, sweeps[0], -1):
+            f.prefetch(x.pointer(x.offset(at) + ahead))
+
+    def _inner(
+        self, sweep: Sweep, outer: Values, at: list[Value], position: Value, count: Value | None
+    ) -> Values:
+        kernel, f, values = self.kernel, self.kernel.f, dict(outer)
+
+        def load(x: Operand) -> Value:
+            return kernel.read(x, x.offset(at), -1, count)
+
+        for index in sweep.inner:
+            if index not in self.kept:
+                values = kernel.compute([index], values, load)
+                continue
+            cell = f.at(f.scratch, self.kept.index(index) * KEPT_BYTES)
+            dtype = kernel.program.instructions[index].dtype.compute
+            cell = f.at(cell, position, TYPES[dtype])
+            if index in self.visited:
+                values[index] = as_expr(f.load(kernel.vectors.type(dtype), cell))
+            else:
+                values = kernel.compute([index], values, load)
+                f.store(kernel.vectors.value(values[index]), cell)
+        return values
 
 
 class Panel:
@@ -166,7 +226,7 @@ class Panel:
     def write(self) -> None:
         kernel, f = self.kernel, self.kernel.f
         totals: list[Cell] = []
-        folds = Folds(kernel, ())
+        folds = Folds(kernel, Sweep((), (), (), ()))
         for sweep in self.plan.sweeps:
             with f.loop(0, self.width, kernel.lanes) as shift:
                 values = self._outer(sweep.before, folds, totals, shift)
@@ -175,7 +235,7 @@ class Panel:
                         self.constants[index] = values[index]
                     else:
                         self.saved[index] = self._cell(kernel.vectors.value(values[index]), shift)
-                folds = Folds(kernel, sweep.folds)
+                folds = Folds(kernel, sweep)
                 totals = [self._cell(part, shift) for part in folds.as_total(folds.identity())]
             self._sweep(sweep, folds, totals)
         with f.loop(0, self.width, kernel.lanes) as shift:
@@ -221,9 +281,11 @@ class Panel:
             block = [Variable(part) for part in folds.identity()]
             with f.loop(start[-1], start[-1] + length) as position:
                 at = [*self._row(shift), *start[:-1], position]
+                for x in _streams(kernel, sweep, self.axis):
+                    f.prefetch(x.pointer(x.offset([*at[:-1], position + PANEL_BLOCK])))
                 values = self._compute(sweep.inner, outer, at, shift)
                 kernel.store(sweep.stores, values, at, self.axis, self.width - shift)
-                folds.absorb(block, folds.elements(values))
+                folds.take(block, values)
             new = folds.as_total([part.get() for part in block])
             for cell, part in zip(
                 totals, folds.combine([t.get(shift) for t in totals], new), strict=True

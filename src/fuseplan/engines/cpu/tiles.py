@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from fuseplan.engines.cpu.ir import Value
 from fuseplan.engines.cpu.kernel import Kernel, Launch
-from fuseplan.layout import Shape, ceil_div
+from fuseplan.layout import Shape, ceil_div, round_up
 from fuseplan.runtime.steps import Target
 
 SMALLEST_TASK = 16384  # units of work; a smaller one costs more to hand over than to do
@@ -18,13 +18,13 @@ def task_size(work: int, target: Target) -> int:
 
 
 def plan_tiles(
-    launch: Launch, shape: Shape, target: Target, cost: int = 1, widest: int = 4096
+    launch: Launch, shape: Shape, target: Target, cost: int = 1, widest: int = 4096, run: int = 1
 ) -> int:
     """Add the arguments of `each_vector`, and return the number of tasks. `cost` is per element."""
     *outer, rows, columns = (1, *shape) if len(shape) == 1 else shape
     elements = max(64, task_size(math.prod(shape) * cost, target) // cost)
     width = min(columns, widest, elements // 64 * 64)
-    height = min(rows, max(1, min(elements, 4096) // width))
+    height = round_up(min(rows, max(1, min(elements, 4096) // width)), run)
     grid = (*outer, ceil_div(rows, height), ceil_div(columns, width))
     share = max(1, elements // (width * height))
     launch.numbers(
@@ -34,8 +34,9 @@ def plan_tiles(
 
 
 @contextmanager
-def each_vector(kernel: Kernel, rank: int) -> Iterator[tuple[list[Value], Value]]:
-    """Loop over this task's vectors: their first coordinates, and how many elements are left."""
+def each_vector(kernel: Kernel, rank: int, run: int = 1) -> Iterator[tuple[list[Value], Value]]:
+    """Loop over this task's vectors, in every `run`-th row: their first coordinates, and how many
+    elements are left."""
     f = kernel.f
     (height, width), (rows, columns) = kernel.numbers("tile"), kernel.numbers("edge")
     first = f.task * kernel.number("share")
@@ -43,5 +44,5 @@ def each_vector(kernel: Kernel, rank: int) -> Iterator[tuple[list[Value], Value]
         *outer, down, across = kernel.unflatten(tile, kernel.numbers("grid"))
         top, left = down * height, across * width
         bottom, right = f.least(top + height, rows), f.least(left + width, columns)
-        with f.loop(top, bottom) as row, f.loop(left, right, kernel.lanes) as column:
+        with f.loop(top, bottom, run) as row, f.loop(left, right, kernel.lanes) as column:
             yield [*outer, row, column][-rank:], right - column
