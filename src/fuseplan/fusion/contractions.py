@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from fuseplan.fusion import describe
 from fuseplan.fusion.problems import Access, Body, Contraction, Instruction, Problem, regroup
@@ -71,7 +70,7 @@ def _phases(gradient: Contraction) -> list[Problem]:
             )
             b = _sliced(b, axis, last, -gap)
             body = body.with_accesses([_sliced(x, axis, phase, w.stride) for x in body.accesses])
-        problem = replace(gradient, windows=tuple(windows), b=b, body=body)
+        problem = gradient._replace(windows=tuple(windows), b=b, body=body)
         problems.append(_simplified(problem) if problem.taps else _epilogue_alone(problem))
     return sorted(problems, key=lambda p: -p.depth if isinstance(p, Contraction) else 0)
 
@@ -97,7 +96,7 @@ def _simplified(problem: Contraction) -> Contraction:
     """Collapse the batch, and turn a convolution that is really a matmul into one."""
     a, b = (tidy(*problem.operand(name)) for name in "ab")
     body = problem.body.remap(lambda access: tidy(access, problem.shape))
-    problem = replace(problem, a=a, b=b, body=body)
+    problem = problem._replace(a=a, b=b, body=body)
     if not problem.windows and not problem.batch:
         return problem
     matmul = _as_matmul(problem)
@@ -110,7 +109,7 @@ def _simplified(problem: Contraction) -> Contraction:
         old.moved(head.strides + old.strides[rank:])
         for head, old in zip(heads, accesses, strict=True)
     )
-    return replace(problem, batch=batch, a=a, b=b, body=body.with_accesses(rest))
+    return problem._replace(batch=batch, a=a, b=b, body=body.with_accesses(rest))
 
 
 def _as_matmul(problem: Contraction) -> Contraction | None:

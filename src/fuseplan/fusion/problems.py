@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from fuseplan.dtypes import DType
@@ -175,8 +175,7 @@ class Windowed:
         return self.shape + self.source_sizes + tuple(w.taps for w in self.windows)
 
 
-@dataclass(frozen=True)
-class Contraction:
+class Contraction(NamedTuple):
     """Matmul and every convolution: a sum over taps and channels of a times b.
 
     Strides of `a` run over (batch..., image, spatial..., channel); of `b`, over (batch...,
@@ -223,7 +222,7 @@ class Contraction:
         return self.b, (*self.batch, *sizes, self.channels)
 
     def with_operand(self, name: str, access: Access) -> Contraction:
-        return replace(self, a=access) if name == "a" else replace(self, b=access)
+        return self._replace(a=access) if name == "a" else self._replace(b=access)
 
     def traffic(self) -> int:
         operands = sum(distinct_bytes(*self.operand(name)) for name in "ab")

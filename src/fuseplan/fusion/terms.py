@@ -25,8 +25,8 @@ def walk(roots: Iterable[Term]) -> list[Term]:
     done: dict[Term, None] = {}
     pending = list(roots)[::-1]
     while pending:
-        missing = [arg for arg in pending[-1].args if arg not in done]
-        if missing:
+        args = pending[-1].args
+        if args and (missing := [arg for arg in args if arg not in done]):
             pending.extend(reversed(missing))
         else:
             done[pending.pop()] = None

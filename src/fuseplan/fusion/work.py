@@ -1,7 +1,6 @@
 """The result of fusion, as planning sees it."""
 
 from collections import Counter, defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 from fuseplan.dtypes import DType
@@ -74,7 +73,7 @@ def _problems(group: Group, constants: set[int]) -> list[Problem]:
         node, a, b = group.anchor
         fixed = tuple(name for name, x in (("a", a), ("b", b)) if x.buffer in constants)
         return [
-            replace(problem, constants=fixed) if isinstance(problem, Contraction) else problem
+            problem._replace(constants=fixed) if isinstance(problem, Contraction) else problem
             for problem in contractions(node, a, b, body)
         ]
     if group.kind is Kind.REDUCTION:

@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 from fuseplan.engines.contract import NUMERIC_NOTES, PACKED, Config, Engine, engines_for
@@ -81,7 +80,7 @@ def _nominal(problem: Problem) -> Problem:
         return problem
     counts = ROW_COUNTS[problem.a.dtype.is_half]
     rows = next((count for count in counts if count >= problem.images), problem.images)
-    return replace(problem, images=rows)
+    return problem._replace(images=rows)
 
 
 @functools.lru_cache(1024)

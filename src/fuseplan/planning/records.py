@@ -68,5 +68,5 @@ def _anonymous(problem: Problem) -> Problem:
 
     body = problem.body.remap(unnumbered)._replace(scalars=())
     if isinstance(problem, Contraction):
-        return replace(problem, a=unnumbered(problem.a), b=unnumbered(problem.b), body=body)
+        return problem._replace(a=unnumbered(problem.a), b=unnumbered(problem.b), body=body)
     return replace(problem, body=body)

@@ -30,7 +30,8 @@ class Template:
                 self.maps.append((len(words), argument))
                 words += [0] * MAP_WORDS
         self._type = ctypes.c_uint64 * (len(words) + spare)
-        self.words = self._type(*words)
+        self.words = self._type()
+        self.words[: len(words)] = words
 
     def fill(self, slots: Sequence[int]) -> Any:
         """A copy for one call, so that threads can share a plan."""

@@ -91,13 +91,14 @@ def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Lau
     deepest = gemm_kernel.DEEPEST_BYTES // problem.accumulator.size
     depth = _depth_blocks(problem, config.knobs.get("depth", deepest))
     height, width = _task_size(problem, tile.rows, tile.columns, depth, target)
-    grid = (
-        math.prod(problem.batch),
-        ceil_div(problem.rows, height),
-        ceil_div(problem.columns, width),
-    )
+    batches, inner = math.prod(problem.batch), 1
+    if 0 < abs(view.a.batch.strides[-1]) * problem.a.dtype.size <= 128 and problem.windows:
+        # Narrow groups share cache lines, so they take short turns at the same rows.
+        batches, inner, height = 1, batches, min(height, round_up(128, tile.rows))
+    grid = (batches, ceil_div(problem.rows, height), inner, ceil_div(problem.columns, width))
     # Many small matrices share a task.
     share = max(1, SMALLEST_TASK // (min(height, problem.rows) * width * problem.depth))
+    share = max(share, min(inner, math.prod(grid) // (4 * target.cores)))
 
     lead, body = by_rows(problem.shape, problem.body, view.row_order)
     launch = Launch(body)

@@ -74,7 +74,8 @@ class Block:
 
         self.all_rows, all_columns, self.all_taps, self.all_channels = kernel.numbers("sizes")
         height, width, self.most_taps, self.most_channels = kernel.numbers("block")
-        self.batch, down, across = kernel.unflatten(number, kernel.numbers("grid"))
+        outer, down, inner, across = kernel.unflatten(number, kernel.numbers("grid"))
+        self.batch = outer + inner  # one of the two is always 0
         self.top, self.left = down * height, across * width
         self.rows = f.least(height, self.all_rows - self.top)
         self.columns = f.least(width, all_columns - self.left)
@@ -324,10 +325,17 @@ class Block:
     def _epilogue(self, sums: list[list[Variable]], first: Value, column: Value) -> None:
         """The rows move up by one each turn, so the code is written once and stays in registers."""
         kernel, f = self.kernel, self.f
+        lead, start = kernel.numbers("lead"), self.batch * self.all_rows + self.top
+        place = [Variable(each) for each in kernel.unflatten(start + first, lead)]
         with f.loop(first, f.least(first + self.knobs.tile.rows, self.rows)) as row:
-            at = kernel.unflatten(
-                self.batch * self.all_rows + self.top + row, kernel.numbers("lead")
-            )
+            if len(lead) > 1:
+                with f.when(place[-1].get().equals(lead[-1])):  # dividing is slow, and rarely due
+                    for variable, value in zip(
+                        place, kernel.unflatten(start + row, lead), strict=True
+                    ):
+                        variable.set(value)
+            at = [each.get() for each in place]
+            place[-1].set(at[-1] + 1)
             for j, total in enumerate(sums[0]):
                 shift = column + j * kernel.lanes
                 with f.when(shift < self.columns):

@@ -5,7 +5,6 @@ positions, so a task packs the windows of its own positions and stores whole vec
 """
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 from fuseplan.engines.contract import Config, Engine
@@ -39,7 +38,7 @@ def exchanged(problem: Contraction) -> Exchanged | None:
     pairs = zip(problem.body.accesses, runs, strict=True)
     moved = [x.moved([*x.strides[:rank], x.strides[-1], *run.strides]) for x, run in pairs]
 
-    view = gather(replace(problem, images=1) if problem.windows else problem)
+    view = gather(problem._replace(images=1) if problem.windows else problem)
     batch = (*problem.b.strides[: len(problem.batch)], 0)[:rank]
     a = problem.b.moved([*batch, *view.b.lines.strides, view.b.depth.strides[-1]])
     b = view.a.access.moved([*problem.a.strides[:rank], 0, 0])

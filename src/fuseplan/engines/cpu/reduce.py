@@ -271,6 +271,11 @@ class Panel:
         values = self._known(shift) | folds.results([total.get(shift) for total in totals])
         return self._compute(indices, values, self._row(shift), shift)
 
+    def _ahead(self, x: Operand) -> Value:
+        """Further along a wide panel, whose next block would not fit in the L1 cache."""
+        f = self.kernel.f
+        return f.select(self.width > 512, 128, f.integer(x.strides[-1]) * PANEL_BLOCK)
+
     def _sweep(self, sweep: Sweep, folds: Folds, totals: list["Cell"]) -> None:
         kernel, f = self.kernel, self.kernel.f
         with (
@@ -282,7 +287,7 @@ class Panel:
             with f.loop(start[-1], start[-1] + length) as position:
                 at = [*self._row(shift), *start[:-1], position]
                 for x in _streams(kernel, sweep, self.axis):
-                    f.prefetch(x.pointer(x.offset([*at[:-1], position + PANEL_BLOCK])))
+                    f.prefetch(x.pointer(x.offset(at) + self._ahead(x)))
                 values = self._compute(sweep.inner, outer, at, shift)
                 kernel.store(sweep.stores, values, at, self.axis, self.width - shift)
                 folds.take(block, values)

@@ -83,7 +83,11 @@ def _run(problem: Windowed, target: Target) -> int:
         is_shared and has_one_state and is_uniform
     ):
         return 1
-    return 7 if machine.machine_of(target).registers > 16 else 4
+    return (
+        7
+        if machine.machine_of(target).registers > 16 and problem.windows[window].stride == 1
+        else 4
+    )
 
 
 def _write(spec: Spec) -> Kernel:
@@ -216,7 +220,7 @@ class Taps:
         advance = self.knobs.run * slide.stride
         for x in (operands[index] for index in sliding if self.across is None):
             # A run leaps from pixel to pixel, which a processor's own prefetcher does not follow.
-            for shift in range(2 * advance, 3 * advance) if not x.spec.is_position else ():
+            for shift in range(advance, 2 * advance) if not x.spec.is_position else ():
                 f.prefetch(x.pointer(self._offset(x, tap.moved(window, first + shift, first))))
         for shift in sorted(users):
             with f.when((first + shift).in_range(size)):

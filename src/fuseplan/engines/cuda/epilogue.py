@@ -83,11 +83,12 @@ def partial_bytes(problem: Contraction, pieces: int) -> int:
 
 
 def join_time(problem: Contraction, pieces: int, target: Target) -> float:
-    return (
-        0
-        if pieces == 1
-        else 0.9 * costs.LAUNCH + 1.8 * costs.memory_time(partial_bytes(problem, pieces), target)
-    )
+    if pieces == 1:
+        return 0
+    traffic = 1.8 * partial_bytes(problem, pieces)
+    if problem.body.outputs[0].strides[-1] > 1:  # each element is stored on its own
+        traffic += 64 * math.prod(problem.shape)
+    return 0.9 * costs.LAUNCH + costs.memory_time(traffic, target)
 
 
 def in_pieces(

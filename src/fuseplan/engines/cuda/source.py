@@ -60,7 +60,7 @@ class Launch:
         self.constants = constants
         self._fields: list[str] = []
         self._arguments: list[Argument] = []
-        self._largest = 0
+        self._extents: list[int] = []
 
     def field(self, declaration: str, arguments: Iterable[Argument]) -> None:
         self._fields.append(declaration)
@@ -68,22 +68,25 @@ class Launch:
 
     def covers(self, *extents: int) -> None:
         """Note sizes or offsets that the kernel's index type must hold."""
-        self._largest = max(self._largest, *map(abs, extents))
+        self._extents += extents
 
     def numbers(self, **values: int | Sequence[int]) -> None:
         for name, value in values.items():
-            items = [value] if isinstance(value, int) else list(value) or [0]
-            self.field(
-                f"i64 {name}" if isinstance(value, int) else f"i64 {name}[{len(items)}]", items
+            items = (value,) if isinstance(value, int) else value or (0,)
+            self._fields.append(
+                f"i64 {name}" if isinstance(value, int) else f"i64 {name}[{len(items)}]"
             )
-            self.covers(*items)
+            self._arguments += items
+            self._extents += items
 
     def divisors(self, **values: int | Sequence[int]) -> None:
         for name, value in values.items():
-            sizes = [value] if isinstance(value, int) else list(value) or [1]
+            sizes = (value,) if isinstance(value, int) else value or (1,)
             shape = "" if isinstance(value, int) else f"[{len(sizes)}]"
-            self.field(f"Divisor {name}{shape}", [word for size in sizes for word in divisor(size)])
-            self.covers(*sizes)
+            self._fields.append(f"Divisor {name}{shape}")
+            self._extents += sizes
+            for size in sizes:
+                self._arguments += divisor(size)
 
     def body(self, body: Body, space: Shape, modes: Sequence[Mode]) -> None:
         """The operands that `evaluate` refers to."""
@@ -111,7 +114,8 @@ class Launch:
         constants = tuple(
             (k, v if isinstance(v, int) else tuple(v)) for k, v in self.constants.items()
         )
-        source = _source(self._largest >= NARROW_LIMIT, constants, tuple(self._fields), parts)
+        is_wide = max(map(abs, self._extents)) >= NARROW_LIMIT
+        source = _source(is_wide, constants, tuple(self._fields), parts)
         return Step(engine, source, tuple(self._arguments), blocks, threads, shared_memory)
 
 

@@ -24,7 +24,7 @@ from fuseplan.runtime.steps import Step, Target
 
 BAND = 8  # rows of tiles that are finished together
 MOST_STAGES = 8
-LINE_CYCLES, PIXEL_CYCLES = 1.5, 2.5  # to load one row of a matrix, or of an image
+LINE_CYCLES, PIXEL_CYCLES = 1.4, 3.0  # to load one row of a matrix, or of an image
 
 
 class Tile(NamedTuple):
@@ -55,7 +55,6 @@ TILES = (
     Tile(128, 256, 0, 2),
     Tile(256, 128, 0),
     Tile(128, 192, 0),
-    Tile(128, 128, 0),
     Tile(128, 96, 0),
     Tile(192, 128, 1),
     Tile(128, 128, 1),
@@ -112,7 +111,7 @@ class Estimate:
         self.has_residual = any(any(x.strides[:-1]) for x in problem.body.inputs)
         # The TMA is slow to fill a step's missing channels with zeros.
         used = min(1, problem.channels / round_up(problem.channels, step_depth(problem)))
-        self.slowdown = 1 if form.kind is Kind.FILTER_GRADIENT else 3 - 2 * used
+        self.slowdown = 1 if form.kind is Kind.FILTER_GRADIENT else max(3 - 2 * used, 0.5 / used)
 
     def tiles(self, tile: Tile) -> int:
         return math.prod(self.problem.batch + tile.counts(self.problem, self.form)) * tile.cluster

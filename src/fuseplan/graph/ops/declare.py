@@ -87,7 +87,7 @@ def pointwise(
     """Declare a public op by its scalar formula and its NumPy reference.
 
     The formula's parameters are the op's. Those named in `choices` are attributes that take
-    one of the given words; the others are operands, which broadcast and promote by `rule`.
+    one of the given words, the first by default; the others are operands, which broadcast and promote by `rule`.
     """
 
     def register(formula: Callable[..., Expr]) -> Callable[..., Any]:
@@ -95,12 +95,12 @@ def pointwise(
         signature = inspect.signature(formula)
 
         def function(*args: Any, **kwargs: Any) -> Node:
-            if kwargs or choices or len(args) != len(signature.parameters):
+            if kwargs or len(args) != len(signature.parameters) - len(choices):
                 bound = signature.bind(*args, **kwargs)
                 bound.apply_defaults()
                 attrs = {key: _chosen(key, bound.arguments.pop(key), choices) for key in choices}
                 return apply(op, rule, list(bound.arguments.values()), attrs)
-            return apply(op, rule, args, {})
+            return apply(op, rule, args, {key: words[0] for key, words in choices.items()})
 
         parameters = [
             parameter.replace(annotation="str" if name in choices else "Operand")

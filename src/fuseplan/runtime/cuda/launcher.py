@@ -67,19 +67,22 @@ class Encoder(dict[int, bytes]):
         return data
 
 
+_encoder = functools.lru_cache(1024)(Encoder)  # a layer's weights serve every shape of its input
+
+
 class Geometry(dict[int, Any]):
     """A step's launch configurations, by stream."""
 
-    def __init__(self, step: Step, overlaps: bool) -> None:
-        self._step, self._overlaps = step, overlaps
+    def __init__(self, blocks: int, threads: int, shared: int, overlaps: bool) -> None:
+        self._sizes, self._overlaps = (blocks, threads, shared), overlaps
 
     def __missing__(self, stream: int) -> Any:
         if len(self) >= REMEMBERED:
             self.clear()
         config = cu.CUlaunchConfig()
-        config.gridDimX, config.blockDimX = self._step.blocks, self._step.threads
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = self._sizes
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes, config.hStream = self._step.shared_memory, cu.CUstream(stream)
+        config.hStream = cu.CUstream(stream)
         if self._overlaps:
             # The kernel may start while the one before it ends. It waits before touching memory.
             early = cu.CUlaunchAttribute()
@@ -88,6 +91,9 @@ class Geometry(dict[int, Any]):
             config.attrs, config.numAttrs = [early], 1
         self[stream] = config
         return config
+
+
+_geometry = functools.lru_cache(1024)(Geometry)
 
 
 class CudaLauncher:
@@ -99,9 +105,10 @@ class CudaLauncher:
         self._steps = []
         for step in steps:
             template = Template(step.arguments, SPARE_WORDS)
-            maps = [(8 * word, m.address.slot, Encoder(ordinal, m)) for word, m in template.maps]
+            maps = [(8 * word, m.address.slot, _encoder(ordinal, m)) for word, m in template.maps]
             function = _function(ordinal, binaries[step.source])
-            self._steps.append((template, maps, function, Geometry(step, overlaps)))
+            geometry = _geometry(step.blocks, step.threads, step.shared_memory, overlaps)
+            self._steps.append((template, maps, function, geometry))
 
     def prepare(self, slots: Sequence[int]) -> list[Any]:
         launches = []

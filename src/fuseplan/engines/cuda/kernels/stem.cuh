@@ -69,27 +69,26 @@ struct Tile {
   }
 };
 
-DEV void multiply_patch(float (&sums)[ROWS][TILE_COLUMNS / 2], const Pixel* patch,
-                        const Pixel* filters) {
-  const int lane = threadIdx.x % 32, top = threadIdx.x / 32 * ROWS;
-  const Pixel* corner = patch + top * STRIDE_DOWN * PATCH_WIDTH + lane / 4 * STRIDE_ACROSS;
-  ROLLED for (int step = 0; step < STEPS; ++step) {
-    const int tap = 4 * step + lane % 4;
-    const Pixel* under = corner + tap / TAPS_ACROSS * DILATION_DOWN * PATCH_WIDTH +
-                         tap % TAPS_ACROSS * DILATION_ACROSS;
-    Array<u32, 4> a[ROWS];
-    UNROLL for (int row = 0; row < ROWS; ++row) {
+// The patch holds every pixel's low word, then every high one. So each load lands in the very
+// register that the MMA wants it in.
+DEV void multiply_step(float (&sums)[ROWS][TILE_COLUMNS / 2], const u32* patch,
+                       const Pixel* filters, int step, bool is_ragged) {
+  const int lane = threadIdx.x % 32, tap = 4 * step + lane % 4;
+  const int y = threadIdx.x / 32 * ROWS * STRIDE_DOWN + u32(tap) / TAPS_ACROSS * DILATION_DOWN;
+  const int x = lane / 4 * STRIDE_ACROSS + u32(tap) % TAPS_ACROSS * DILATION_ACROSS;
+  Array<u32, 4> a[ROWS];
+  UNROLL for (int row = 0; row < ROWS; ++row) {
+    const u32* near = patch + (y + row * STRIDE_DOWN) * PATCH_WIDTH + x;
+    UNROLL for (int i = 0; i < 4; ++i) {
       // A tap past the last must be zero on this side too, or it could bring in a NaN.
-      const Pixel* line = under + row * STRIDE_DOWN * PATCH_WIDTH;
-      const Pixel near = tap < TAPS ? line[0] : Pixel{};
-      const Pixel far = tap < TAPS ? line[8 * STRIDE_ACROSS] : Pixel{};
-      a[row] = {near.low, far.low, near.high, far.high};
+      const bool exists = (!is_ragged || tap < TAPS) && (i < 2 || CHANNELS > 2);
+      a[row][i] = exists ? near[i % 2 * 8 * STRIDE_ACROSS + i / 2 * PATCH_PIXELS] : 0;
     }
-    UNROLL for (int j = 0; j < TILE_COLUMNS / 8; ++j) {
-      const Pixel filter = filters[(step * TILE_COLUMNS + 8 * j) * 4 + lane];
-      const Array<u32, 4> b{filter.low, 0, filter.high, 0};
-      UNROLL for (int row = 0; row < ROWS; ++row) multiply<Stored>(&sums[row][4 * j], a[row], b, 0);
-    }
+  }
+  UNROLL for (int j = 0; j < TILE_COLUMNS / 8; ++j) {
+    const Pixel filter = filters[(step * TILE_COLUMNS + 8 * j) * 4 + lane];
+    const Array<u32, 4> b{filter.low, 0, filter.high, 0};
+    UNROLL for (int row = 0; row < ROWS; ++row) multiply<Stored>(&sums[row][4 * j], a[row], b, 0);
   }
 }
 
@@ -98,7 +97,7 @@ void kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char shared[];
   char* const staging = shared + threadIdx.x / 32 * STAGING_BYTES;
   Pixel* const filters = reinterpret_cast<Pixel*>(shared + THREADS / 32 * STAGING_BYTES);
-  Pixel* const patch = filters + FILTER_PIXELS;
+  u32* const patch = reinterpret_cast<u32*>(filters + FILTER_PIXELS);
   Index first = blockIdx.x;
   const Index column = p.column_tiles.peel(first) * TILE_COLUMNS;
 
@@ -109,12 +108,16 @@ void kernel(const __grid_constant__ Params p) {
     const Tile tile(p, flat);
     UNROLL for (int turn = 0; turn < SHARE; ++turn) {
       const int i = turn * THREADS + threadIdx.x;
-      if (i < PATCH_PIXELS) patch[i] = pixels[turn].packed();
+      const Pixel pixel = pixels[turn].packed();
+      if (i < PATCH_PIXELS) patch[i] = pixel.low, patch[PATCH_PIXELS + i] = pixel.high;
     }
     __syncthreads();
     if (flat + Index(p.team) < Index(p.tiles)) pixels = Tile(p, flat + Index(p.team)).fetch(p);
     float sums[ROWS][TILE_COLUMNS / 2] = {};
-    multiply_patch(sums, patch, filters);
+    _Pragma("unroll 2") for (int step = 0; step < TAPS / 4; ++step) {
+      multiply_step(sums, patch, filters, step, false);
+    }
+    if (TAPS % 4) multiply_step(sums, patch, filters, TAPS / 4, true);
     __syncthreads();
     UNROLL for (int row = 0; row < ROWS; ++row) {
       const MatrixRows rows = tile.row(p, threadIdx.x / 32 * ROWS + row);
