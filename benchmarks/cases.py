@@ -32,6 +32,8 @@ class Case:
     scales: dict[str, float] = field(default_factory=dict)
     derived: dict[str, Callable[[str], torch.Tensor]] = field(default_factory=dict)
     cudnn: dict[str, Any] | None = None  # what the cuDNN peer needs to build the same graph
+    cupy: bool = False  # `eager` takes CuPy arrays too
+    reference: Callable[..., Any] | None = None  # in place of `eager`, for the expected result
     allow: tuple[str, ...] = ()
     channels_last: bool = True  # of the arrays with 4 or 5 axes
 
@@ -127,7 +129,11 @@ def conv_gradient(n, c, size, k, of):
 
 def total(axis):
     return Case(
-        {"x": (256, 256, 256)}, lambda x: fp.sum(x, axis), lambda x: x.sum(axis), torch.float32
+        {"x": (256, 256, 256)},
+        lambda x: fp.sum(x, axis),
+        lambda x: x.sum(axis),
+        torch.float32,
+        cupy=True,
     )
 
 
@@ -151,6 +157,10 @@ def pool_gradient(kind):
             pool("max", 64, torch.float16).inputs(device)["x"], *geometry, return_indices=True
         )[1]
 
+    def spread(dy):
+        ninths = torch.full((64, 1, 3, 3), 1 / 9, device=dy.device)
+        return F.conv_transpose2d(dy, ninths, None, 2, 1, output_padding=1, groups=64)
+
     dy = {"dy": (64, 64, 56, 56)}
     if kind == "avg":
         return Case(
@@ -158,6 +168,7 @@ def pool_gradient(kind):
             lambda dy: fp.avg_pool_backward(dy, shape, *geometry),
             lambda dy: aten.avg_pool2d_backward(dy, blank(dy), *geometry, False, True, None),
             torch.float16,
+            reference=spread,
         )
     return Case(
         dy,

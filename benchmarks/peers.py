@@ -1,30 +1,54 @@
-"""The peers on the GPU. Each gets its best setting, and returns its time for a case."""
+"""The peers, each at its best setting.
+
+A GPU peer first prepares, which may take seconds and runs no kernel. It returns the function that
+times it, or None if it has no form of the case.
+"""
 
 import functools
-import time
+import io
+import warnings
 
 import torch
 from timing import gpu_seconds, is_right
 
 PEER_ROUNDINGS = 8  # a peer may store intermediates in 16 bits
-CUDNN_SECONDS = 60  # to spend on one case's plans
 
 
-def eager(case, sets, outputs, expected, function=None):
-    function = function or case.eager
+def _time_function(function, case, sets, expected):
     torch.backends.cuda.matmul.allow_tf32 = "tf32" in case.allow
     try:
-        if not is_right(function(**sets[0]), expected, PEER_ROUNDINGS * (8 if case.allow else 1)):
-            raise RuntimeError("its result is wrong")
+        result = torch.as_tensor(function(**sets[0]), device="cuda")
+        if not is_right(result, expected, PEER_ROUNDINGS * (8 if case.allow else 1)):
+            print("  a peer's result is wrong, though its time is still quoted")
         return gpu_seconds([functools.partial(function, **inputs) for inputs in sets])
     finally:
         torch.backends.cuda.matmul.allow_tf32 = False
 
 
-def compiled(case, sets, outputs, expected):
-    torch._dynamo.reset()
-    function = torch.compile(case.eager, mode="max-autotune-no-cudagraphs", dynamic=False)
-    return eager(case, sets, outputs, expected, function)
+def eager(case, sets, outputs):
+    return functools.partial(_time_function, case.eager, case, sets)
+
+
+def compiled(case, sets, outputs):
+    def measure(expected):  # it tunes as it compiles, so that must wait for a quiet GPU too
+        torch._dynamo.reset()
+        function = torch.compile(case.eager, mode="max-autotune-no-cudagraphs", dynamic=False)
+        return _time_function(function, case, sets, expected)
+
+    return measure
+
+
+def cupy_sum(case, sets, outputs):
+    if not case.cupy:
+        return None
+    import cupy
+
+    def measure(expected):
+        arrays = [{name: cupy.from_dlpack(x) for name, x in inputs.items()} for inputs in sets]
+        with cupy.cuda.ExternalStream(torch.cuda.current_stream().cuda_stream):
+            return _time_function(case.eager, case, arrays, expected)
+
+    return measure
 
 
 @functools.cache
@@ -80,36 +104,68 @@ def cudnn_graph(options, arrays):
     return graph, tensors | {"y": y}
 
 
-def cudnn_best(case, sets, outputs, expected):
+def cudnn_best(case, sets, outputs):
     """The fastest of all its plans that give the right result."""
-    import cudnn
-
     if case.cudnn is None:
         return None
+    import cudnn
+
     views = [cudnn_views(inputs, y) for inputs, y in zip(sets, outputs, strict=True)]
     graph, tensors = cudnn_graph(case.cudnn, views[0])
     packs = [{tensors[name]: array for name, array in each.items()} for each in views]
-    times, deadline = [], time.monotonic() + CUDNN_SECONDS
+    built = []
     for index in range(graph.get_execution_plan_count()):
-        if time.monotonic() > deadline:
-            raise RuntimeError(f"only {index} of its plans were tried in {CUDNN_SECONDS} s")
         try:
             graph.build_plan_at_index(index)
         except (cudnn.cudnnGraphNotSupportedError, RuntimeError):
             continue  # it lists plans that it cannot build
+        built.append(index)
+
+    def seconds(index, expected):
         size = max(1, graph.get_workspace_size_plan_at_index(index))
         workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
-        calls = [
-            functools.partial(
-                graph.execute_plan_at_index, pack, workspace, index, handle=cudnn_handle()
-            )
-            for pack in packs
-        ]
+        execute = functools.partial(graph.execute_plan_at_index, handle=cudnn_handle())
+        calls = [functools.partial(execute, pack, workspace, index) for pack in packs]
         outputs[0].fill_(torch.nan)
         calls[0]()
-        if is_right(outputs[0], expected, PEER_ROUNDINGS):
-            times.append(gpu_seconds(calls))
-    return min(times)
+        return gpu_seconds(calls) if is_right(outputs[0], expected, PEER_ROUNDINGS) else torch.inf
+
+    return lambda expected: min(seconds(index, expected) for index in built)
 
 
-PEERS = {"cudnn": cudnn_best, "eager": eager, "compiled": compiled}
+def cpu_eager(case, inputs):
+    return functools.partial(case.eager, **inputs)
+
+
+def cpu_compiled(case, inputs):
+    torch._dynamo.reset()
+    return functools.partial(
+        torch.compile(case.eager, mode="max-autotune", dynamic=False), **inputs
+    )
+
+
+def cpu_onnx(case, inputs):
+    """ONNX Runtime takes NCHW alone, and gets the weights as constants, which it packs once."""
+    import onnxruntime
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return case.eager(**inputs | {"x": x})
+
+    x, model = inputs["x"].contiguous(), io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        try:
+            torch.onnx.export(
+                Layer(), (x,), model, input_names=["x"], opset_version=20, dynamo=False
+            )
+        except torch.onnx.errors.UnsupportedOperatorError:
+            return None
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    settings.add_session_config_entry("session.force_spinning_stop", "1")  # as its turn ends
+    session, feed = onnxruntime.InferenceSession(model.getvalue(), settings), {"x": x.numpy()}
+    return lambda: torch.from_numpy(session.run(None, feed)[0])
+
+
+GPU = {"cudnn": cudnn_best, "eager": eager, "compiled": compiled, "cupy": cupy_sum}
+CPU = {"eager": cpu_eager, "compiled": cpu_compiled, "onnx": cpu_onnx}

@@ -1,23 +1,32 @@
 """Times fuseplan beside its peers, and prints the ratios.
 
-python benchmarks/run.py                          # every case, on the GPU if there is one
+python benchmarks/run.py                          # the suite, on the GPU if there is one
 python benchmarks/run.py seed-conv-elu 'bert*' --peers cudnn
+python benchmarks/run.py --sweep --json sweep.json
 """
 
 import argparse
+import contextlib
 import fnmatch
 import functools
 import json
+import multiprocessing
 import os
-from concurrent.futures import ThreadPoolExecutor
+import platform
+import re
+import statistics
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import cases
 import peers
+import sweep
 import timing
 import torch
 
 import fuseplan as fp
+
+OURS = ("untuned", "tuned", "winograd")
 
 
 def graph_of(case, inputs):
@@ -28,61 +37,122 @@ def graph_of(case, inputs):
 
 def expected_of(case, inputs):
     wide = torch.float32 if case.dtype.itemsize == 2 else torch.float64
-    return case.eager(
-        **{name: x.to(wide) if x.is_floating_point() else x for name, x in inputs.items()}
-    )
+    arrays = {name: x.to(wide) if x.is_floating_point() else x for name, x in inputs.items()}
+    with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+        return (case.reference or case.eager)(**arrays)
 
 
-def check(plan, case, inputs, y, expected):
+def check(plan, inputs, y, expected):
     plan.execute(inputs | {"y": y.fill_(torch.nan)})
     if not timing.is_right(y, expected, 64 if "tf32" in plan.notes else 1):
         raise SystemExit(f"wrong result from {plan.explain()}")
 
 
 def on_gpu(case, options):
+    """Prepares, and returns the function that measures."""
     sets = [case.inputs("cuda")]
-    expected = expected_of(case, sets[0])
-    found = graph_of(case, sets[0]).candidates("cuda", allow=case.allow)[: options.candidates]
-    with ThreadPoolExecutor() as pool:
-        plans = list(pool.map(lambda candidate: candidate.build(), found))
-    outputs = [plans[0](sets[0])]
+    graph = graph_of(case, sets[0])
+    untuned = graph.build("cuda", allow=case.allow)
+    outputs = [untuned(sets[0])]
     size = sum(x.nbytes for x in (*sets[0].values(), *outputs))
     for _ in range(min(timing.CALLS - 1, int(timing.ROTATED_BYTES // size))):
         sets.append(case.inputs("cuda"))
         outputs.append(torch.empty_like(outputs[0]))
+    prepared = {name: peers.GPU[name](case, sets, outputs) for name in options.peers}
 
-    times = {}
-    for candidate, plan in zip(found, plans, strict=True):
-        check(plan, case, sets[0], outputs[0], expected)
-        runs = [plan.bind(inputs | {"y": y}) for inputs, y in zip(sets, outputs, strict=True)]
-        times[candidate.name] = timing.gpu_seconds(runs)
-    peak = timing.PEAK_OPERATIONS if case.dtype is torch.float16 else float("inf")
-    row = {
-        "floor": max(case.operations / peak, size / timing.PEAK_BYTES),
-        "ours": times[found[0].name],
-        "ours best": min(times.values()),
-        "candidates": times,
-    }
-    return row | {name: peers.PEERS[name](case, sets, outputs, expected) for name in options.peers}
+    def measure():
+        expected, plans = expected_of(case, sets[0]), {"untuned": untuned}
+        if not options.sweep:
+            plans["tuned"] = graph.build("cuda", tune=True, allow=case.allow)
+        peak = timing.PEAK_OPERATIONS if case.dtype.itemsize == 2 else torch.inf
+        row = {"floor": max(case.operations / peak, size / timing.PEAK_BYTES)}
+        for name, plan in plans.items():
+            check(plan, sets[0], outputs[0], expected)
+            runs = [plan.bind(inputs | {"y": y}) for inputs, y in zip(sets, outputs, strict=True)]
+            row[name] = timing.gpu_seconds(runs)
+        return row | {name: peer(expected) for name, peer in prepared.items() if peer}
+
+    return measure
 
 
 def on_cpu(case, options):
-    """Both sides are called as a user would, and allocate their results."""
+    """Every side is called as a user would, and allocates its result."""
     inputs = case.inputs("cpu")
-    plan = graph_of(case, inputs).build("cpu")
-    check(plan, case, inputs, plan(inputs), expected_of(case, inputs))
-    contenders = {"ours": fp.fuse(case.ours), "eager": case.eager}
-    if "compiled" in options.peers:
-        contenders["compiled"] = torch.compile(case.eager, mode="max-autotune", dynamic=False)
-    return timing.host_seconds(
-        {name: functools.partial(f, *inputs.values()) for name, f in contenders.items()}
-    )
+    graph, expected = graph_of(case, inputs), expected_of(case, inputs)
+    forms = {"untuned": []}
+    if not options.sweep and "winograd" in graph.candidates("cpu", allow=["winograd"])[0].notes:
+        forms["winograd"] = ["winograd"]
+    contenders = {}
+    for name, allow in forms.items():
+        plan = graph.build("cpu", allow=allow)
+        check(plan, inputs, plan(inputs), expected)
+        contenders[name] = functools.partial(fp.fuse(case.ours, allow=allow), *inputs.values())
+    for name in options.peers:
+        if call := peers.CPU[name](case, inputs):
+            assert timing.is_right(call(), expected, peers.PEER_ROUNDINGS), name
+            contenders[name] = call
+    return functools.partial(timing.host_seconds, contenders, rounds=7 if options.sweep else 25)
 
 
-def line(name, row, columns, peer_names):
-    cells = [f"{row[c] * 1e6:10.1f}" if row.get(c) else " " * 10 for c in columns]
-    ratios = [f"{row[p] / row['ours']:9.2f}x" if row.get(p) else " " * 10 for p in peer_names]
-    return f"{name:20}" + "".join(cells + ratios)
+def suite_of(options):
+    if options.sweep:
+        return sweep.cases(options.device)
+    return cases.GPU if options.device == "cuda" else cases.CPU
+
+
+def work(names, options, ready=None, turn=None):
+    """With several jobs, all prepare at once. Then they take turns, so that the GPU is quiet."""
+    if options.device == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    else:
+        os.environ["FUSEPLAN_NUM_THREADS"] = str(options.threads)
+        torch.set_num_threads(options.threads)
+    torch.set_grad_enabled(False)
+    suite, prepare = suite_of(options), on_gpu if options.device == "cuda" else on_cpu
+    measures = ((name, prepare(suite[name], options)) for name in names)
+    if ready:
+        try:
+            measures = list(measures)
+            torch.cuda.synchronize()
+        finally:
+            ready.wait()
+    rows = {}
+    with turn or contextlib.nullcontext():
+        for name, measure in measures:
+            rows[name] = measure()
+            print(line(name, rows[name]), flush=True)
+        torch.cuda.empty_cache()
+    return rows
+
+
+def in_jobs(names, options):
+    context, count = multiprocessing.get_context("spawn"), min(options.jobs, len(names))
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+        shared = (options, manager.Barrier(count), manager.Lock())
+        jobs = [pool.submit(work, names[i::count], *shared) for i in range(count)]
+        rows = {name: row for job in jobs for name, row in job.result().items()}
+    return {name: rows[name] for name in names}
+
+
+def ratio(row):
+    """The best peer's time over ours, tuned if it was."""
+    theirs = [seconds for name, seconds in row.items() if name not in (*OURS, "floor")]
+    return min(theirs, default=torch.nan) / row.get("tuned", row["untuned"])
+
+
+def line(name, row):
+    times = "  ".join(f"{who} {seconds * 1e6:.1f}" for who, seconds in row.items())
+    return f"{name:40} {ratio(row):5.2f}x  {times}"
+
+
+def hardware(options):
+    if options.device == "cuda":
+        return f"{torch.cuda.get_device_name()}, cuDNN {torch.backends.cudnn.version()}"
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text() if info.exists() else "")
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{model[1] if model else platform.processor()}, {vectors}, {options.threads} threads"
 
 
 def main():
@@ -93,40 +163,37 @@ def main():
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
+    parser.add_argument("--sweep", action="store_true", help="many ordinary layers, untuned")
+    parser.add_argument("--peers", nargs="*", help="default: eager, and cudnn for the GPU's suite")
+    parser.add_argument("--threads", type=int, default=2, help="for every side, on the CPU")
     parser.add_argument(
-        "--peers", nargs="*", choices=list(peers.PEERS), help="default: eager, and cudnn on a GPU"
+        "--jobs", type=int, default=1, help="processes that prepare the GPU's cases"
     )
-    parser.add_argument("--threads", type=int, default=2, help="for both sides, on the CPU")
-    parser.add_argument("--candidates", type=int, default=1, help="of ours to time on the GPU")
-    parser.add_argument("--json", type=Path, help="also write every time here, in seconds")
+    parser.add_argument("--json", type=Path, help="also write the times here, for report.py")
     options = parser.parse_args()
 
-    if options.device == "cuda":
-        options.peers = ["cudnn", "eager"] if options.peers is None else options.peers
-        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-        suite, measure, columns = cases.GPU, on_gpu, ["floor", "ours", "ours best"]
-        print(torch.cuda.get_device_name(), "cuDNN", torch.backends.cudnn.version(), end=" ")
-    else:
-        options.peers = ["eager", *{"compiled"}.intersection(options.peers or ())]
-        os.environ["FUSEPLAN_NUM_THREADS"] = str(options.threads)
-        torch.set_num_threads(options.threads)
-        suite, measure, columns = cases.CPU, on_cpu, ["ours"]
-    chosen = [name for name in suite if any(fnmatch.fnmatch(name, p) for p in options.cases)]
-    if not chosen:
-        parser.error(f"no case matches; there are: {', '.join(suite)}")
+    known = peers.GPU if options.device == "cuda" else peers.CPU
+    if options.peers is None:
+        options.peers = ["cudnn", "eager"] if "cudnn" in known and not options.sweep else ["eager"]
+    suite = suite_of(options)
+    names = [name for name in suite if any(fnmatch.fnmatch(name, p) for p in options.cases)]
+    if not names or not set(options.peers) <= set(known):
+        parser.error(f"the cases are: {', '.join(suite)}\nand the peers: {', '.join(known)}")
 
-    print(f"PyTorch {torch.__version__}. Times in us; each ratio is the peer's time over ours.")
-    print(
-        " " * 20 + "".join(f"{title:>10}" for title in [*columns, *options.peers, *options.peers])
-    )
-    rows = {}
-    with torch.no_grad():
-        for name in chosen:
-            rows[name] = measure(suite[name], options)
-            print(line(name, rows[name], columns + options.peers, options.peers), flush=True)
-            if options.json:
-                options.json.write_text(json.dumps(rows, indent=1))
+    machine = f"{hardware(options)}, PyTorch {torch.__version__}"
+    print(f"{machine}\nThe best peer's time over ours; then the times, in us.", flush=True)
+    in_parallel = options.jobs > 1 and options.device == "cuda"
+    rows = in_jobs(names, options) if in_parallel else work(names, options)
+    ratios = [ratio(row) for row in rows.values()]
+    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
+    if options.json:
+        results = {
+            "device": options.device,
+            "sweep": options.sweep,
+            "machine": machine,
+            "rows": rows,
+        }
+        options.json.write_text(json.dumps(results, indent=1))
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ class Template:
     """
 
     def __init__(self, arguments: Sequence[Argument], spare: int) -> None:
-        words: list[int] = []
+        words: list[Any] = []
         self.patches: list[tuple[int, int, int]] = []  # word, slot, and what to add
         self.maps: list[tuple[int, TensorMap]] = []
         for argument in arguments:

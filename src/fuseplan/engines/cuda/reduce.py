@@ -54,7 +54,7 @@ class Reduce(Engine):
             return found
         lanes = min(shape.lanes, THREADS)
         filling = BUSY_THREADS * target.cores // (shape.rows * lanes)
-        counts = (min(n * filling, shape.length // (lanes * IN_FLIGHT)) for n in (2, 1, 4))
+        counts = (min(n * filling, shape.length // (lanes * IN_FLIGHT)) for n in (4, 2, 1))
         whole = (_whole_pieces(shape.length, count) for count in counts if count > 1)
         for pieces in dict.fromkeys(count for count in whole if count > 1):
             seconds = 1.8 * costs.LAUNCH + floor / min(1, 2 * pieces / filling)

@@ -87,7 +87,8 @@ def pointwise(
     """Declare a public op by its scalar formula and its NumPy reference.
 
     The formula's parameters are the op's. Those named in `choices` are attributes that take
-    one of the given words, the first by default; the others are operands, which broadcast and promote by `rule`.
+    one of the given words, the first by default. The others are operands, which broadcast and
+    promote by `rule`.
     """
 
     def register(formula: Callable[..., Expr]) -> Callable[..., Any]:

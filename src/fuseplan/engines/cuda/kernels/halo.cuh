@@ -8,8 +8,10 @@
 constexpr int SQUARES = DOWN * ACROSS, TAPS = TAPS_DOWN * TAPS_ACROSS;
 constexpr int PATCH_HEIGHT = 8 * DOWN + (TAPS_DOWN - 1) * DILATION_DOWN;
 constexpr int PATCH_WIDTH = 8 * ACROSS + (TAPS_ACROSS - 1) * DILATION_ACROSS;
-constexpr int PATCH_BYTES = PATCH_HEIGHT * PATCH_WIDTH * ROW_BYTES, STAGE_BYTES = (PATCH_BYTES + 1023) & ~1023;
-constexpr int TAP_BYTES = TILE_COLUMNS * ROW_BYTES, FILTER_BYTES = CHANNEL_BLOCKS * TAPS * TAP_BYTES;
+constexpr int PATCH_BYTES = PATCH_HEIGHT * PATCH_WIDTH * ROW_BYTES;
+constexpr int STAGE_BYTES = (PATCH_BYTES + 1023) & ~1023;
+constexpr int TAP_BYTES = TILE_COLUMNS * ROW_BYTES;
+constexpr int FILTER_BYTES = CHANNEL_BLOCKS * TAPS * TAP_BYTES;
 
 // The blocks that share a set of filters take the tiles in turn.
 struct Share {
@@ -100,7 +102,8 @@ DEV void consume(const Params& p, const Share& share, u32 stages, Ring<STAGES> r
     filters_ready.wait(0);
     ROLLED for (int block = 0; block < CHANNEL_BLOCKS; ++block, ring.advance()) {
       ring.wait_until_full();
-      multiply_patch(sums, stages + ring.stage * STAGE_BYTES, filters + block * TAPS * TAP_BYTES, block);
+      const u32 patch = stages + ring.stage * STAGE_BYTES;
+      multiply_patch(sums, patch, filters + block * TAPS * TAP_BYTES, block);
       if (threadIdx.x % 128 == 0) ring.empty().arrive();
     }
     UNROLL for (int square = 0; square < SQUARES; ++square) {
@@ -113,9 +116,14 @@ DEV void consume(const Params& p, const Share& share, u32 stages, Ring<STAGES> r
 extern "C" __global__ __launch_bounds__(384, 1) void kernel(const __grid_constant__ Params p) {
   char* const memory = aligned_shared_memory();
   char* const staging = memory + FILTER_BYTES + CONSUMERS * STAGES * STAGE_BYTES;
-  const u32 filters = shared_address(memory), barriers = shared_address(staging + 4 * CONSUMERS * STAGING_BYTES);
-  const auto stages_of = [&](int consumer) { return filters + FILTER_BYTES + consumer * STAGES * STAGE_BYTES; };
-  const auto ring_of = [&](int consumer) { return Ring<STAGES>{barriers + consumer * Ring<STAGES>::BARRIER_BYTES}; };
+  const u32 filters = shared_address(memory);
+  const u32 barriers = shared_address(staging + 4 * CONSUMERS * STAGING_BYTES);
+  const auto stages_of = [&](int consumer) {
+    return filters + FILTER_BYTES + consumer * STAGES * STAGE_BYTES;
+  };
+  const auto ring_of = [&](int consumer) {
+    return Ring<STAGES>{barriers + consumer * Ring<STAGES>::BARRIER_BYTES};
+  };
   const Barrier filters_ready{ring_of(CONSUMERS).barriers};
   if (threadIdx.x == 0) {
     prefetch_map(p.a);

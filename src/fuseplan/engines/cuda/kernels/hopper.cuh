@@ -14,7 +14,8 @@ struct Barrier {
   u32 address;
 
   DEV void start(int arrivals) const {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" :: "r"(address), "r"(arrivals) : "memory");
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                 :: "r"(address), "r"(arrivals) : "memory");
   }
 
   DEV void arrive() const {
@@ -29,7 +30,8 @@ struct Barrier {
   }
 
   DEV void arrive_and_expect(int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" :: "r"(address), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
+                 :: "r"(address), "r"(bytes) : "memory");
   }
 
   DEV void wait(int phase) const {
@@ -96,7 +98,9 @@ DEV int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 DEV void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
 DEV void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
-DEV void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory"); }
+DEV void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory");
+}
 
 // Coordinates run from the innermost axis. Whatever lies outside the tensor reads as zero.
 // The box arrives in each of the cluster's first SHARERS blocks, or else in this one.
@@ -117,23 +121,24 @@ DEV void load_box(u32 target, const TensorMap& map, Barrier done, int x, int y, 
 
 // A row of channels at consecutive window positions, from the one at `corner`, each moved by `tap`.
 template <int N>
-DEV void load_pixels(u32 target, const TensorMap& map, Barrier done, int channel, const Array<int, N>& corner,
-                     int image, const Array<u16, N>& tap) {
+DEV void load_pixels(u32 target, const TensorMap& map, Barrier done, int channel,
+                     const Array<int, N>& corner, int image, const Array<u16, N>& tap) {
+#define IM2COL(rank) \
+  "cp.async.bulk.tensor." rank ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
   if constexpr (N == 1) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5}], [%2], {%6};"
-                 :: "r"(target), "l"(&map), "r"(done.address), "r"(channel), "r"(corner[0]), "r"(image),
-                    "h"(tap[0]) : "memory");
+    asm volatile(IM2COL("3d") " [%0], [%1, {%3, %4, %5}], [%2], {%6};"
+                 :: "r"(target), "l"(&map), "r"(done.address),
+                    "r"(channel), "r"(corner[0]), "r"(image), "h"(tap[0]) : "memory");
   } else if constexpr (N == 2) {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
-                 :: "r"(target), "l"(&map), "r"(done.address), "r"(channel), "r"(corner[1]), "r"(corner[0]),
-                    "r"(image), "h"(tap[1]), "h"(tap[0]) : "memory");
+    asm volatile(IM2COL("4d") " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+                 :: "r"(target), "l"(&map), "r"(done.address),
+                    "r"(channel), "r"(corner[1]), "r"(corner[0]), "r"(image),
+                    "h"(tap[1]), "h"(tap[0]) : "memory");
   } else {
-    asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-                 " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
-                 :: "r"(target), "l"(&map), "r"(done.address), "r"(channel), "r"(corner[2]), "r"(corner[1]),
-                    "r"(corner[0]), "r"(image), "h"(tap[2]), "h"(tap[1]), "h"(tap[0]) : "memory");
+    asm volatile(IM2COL("5d") " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};"
+                 :: "r"(target), "l"(&map), "r"(done.address),
+                    "r"(channel), "r"(corner[2]), "r"(corner[1]), "r"(corner[0]), "r"(image),
+                    "h"(tap[2]), "h"(tap[1]), "h"(tap[0]) : "memory");
   }
 }
 
@@ -142,7 +147,8 @@ DEV void load_pixels(u32 target, const TensorMap& map, Barrier done, int channel
 // 64 lines; otherwise that field is ignored.
 DEV u64 describe_tile(u32 address, int pitch = 8 * ROW_BYTES) {
   constexpr u64 SWIZZLE_128 = 1ull << 62;
-  return (address & 0x3FFFF) >> 4 | u64(SLAB_BYTES >> 4) << 16 | u64(pitch >> 4) << 32 | SWIZZLE_128;
+  const u64 start = (address & 0x3FFFF) >> 4;
+  return start | u64(SLAB_BYTES >> 4) << 16 | u64(pitch >> 4) << 32 | SWIZZLE_128;
 }
 
 DEV void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

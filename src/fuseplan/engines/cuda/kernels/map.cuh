@@ -14,22 +14,26 @@ struct Patch {
     if constexpr (X::MODE == TRANSPOSED) {
       UNROLL for (int j = 0; j < WIDTH; ++j) {
         typename X::Value column[ROWS];
-        read_run<ROWS, true>(x.base + offset + j * x.step(ACROSS), 1, j < columns ? rows : 0, column);
+        const int count = j < columns ? rows : 0;
+        read_run<ROWS, true>(x.base + offset + j * x.step(ACROSS), 1, count, column);
         UNROLL for (int i = 0; i < ROWS; ++i) values[i * WIDTH + j] = column[i];
       }
     } else {
       UNROLL for (int i = 0; i < ROWS; ++i) {
         // A row past the end repeats the first, so that no load waits behind a branch.
-        const auto row = read<WIDTH>(x, offset + (i < rows ? i : 0) * x.step(DOWN), ACROSS, columns);
+        const Index start = offset + (i < rows ? i : 0) * x.step(DOWN);
+        const auto row = read<WIDTH>(x, start, ACROSS, columns);
         UNROLL for (int j = 0; j < WIDTH; ++j) values[i * WIDTH + j] = row[j];
       }
     }
     return values;
   }
 
-  template <class X> DEV void store(const X& x, const Array<typename X::Value, COUNT>& values) const {
+  template <class X>
+  DEV void store(const X& x, const Array<typename X::Value, COUNT>& values) const {
     UNROLL for (int i = 0; i < ROWS; ++i) {
-      if (i < rows) write<WIDTH>(x, x.offset(at) + i * x.step(DOWN), ACROSS, &values[i * WIDTH], columns);
+      const Index start = x.offset(at) + i * x.step(DOWN);
+      if (i < rows) write<WIDTH>(x, start, ACROSS, &values[i * WIDTH], columns);
     }
   }
 };

@@ -4,17 +4,20 @@ using Stored = LoaderA::Stored;
 using Sum = Wide<Stored>;
 
 constexpr int SIZE = sizeof(Stored), MMA_DEPTH = 32 / SIZE;
-constexpr int WARP_ROWS = TILE_ROWS / WARPS_DOWN, WARP_COLUMNS = TILE_COLUMNS / (THREADS / 32 / WARPS_DOWN);
+constexpr int WARP_ROWS = TILE_ROWS / WARPS_DOWN;
+constexpr int WARP_COLUMNS = TILE_COLUMNS / (THREADS / 32 / WARPS_DOWN);
 
 // An operand's tile in shared memory, in the direction of its vectors. Padding spreads the banks.
 template <int LINES, bool BY_LINE, int SIZE = sizeof(Stored)> struct Staged {
-  static constexpr int PITCH = BY_LINE ? TILE_DEPTH * SIZE + (SIZE == 8 ? 32 : 16) : LINES * SIZE + (SIZE == 2 ? 16 : 32);
+  static constexpr int PITCH = BY_LINE ? TILE_DEPTH * SIZE + (SIZE == 8 ? 32 : 16)
+                                       : LINES * SIZE + (SIZE == 2 ? 16 : 32);
   static constexpr int BYTES = (BY_LINE ? LINES : TILE_DEPTH) * PITCH;
 
   char* start;
 
   DEV Stored* at(int line, int depth) const {
-    return reinterpret_cast<Stored*>(start + (BY_LINE ? line * PITCH + depth * SIZE : depth * PITCH + line * SIZE));
+    const int offset = BY_LINE ? line * PITCH + depth * SIZE : depth * PITCH + line * SIZE;
+    return reinterpret_cast<Stored*>(start + offset);
   }
 
   // 16 lines of one instruction's depth. Register i holds lines 8 * (i % 2) and up, of the first
@@ -25,16 +28,21 @@ template <int LINES, bool BY_LINE, int SIZE = sizeof(Stored)> struct Staged {
     if constexpr (SIZE == 8) {
       UNROLL for (int i = 0; i < 2; ++i) values[i] = *at(line + 8 * i + lane / 4, depth + lane % 4);
     } else if constexpr (BY_LINE) {
-      load_matrices(shared_address(at(line + lane % 16, depth + lane / 16 * MMA_DEPTH / 2)), values.items);
+      const Stored* row = at(line + lane % 16, depth + lane / 16 * MMA_DEPTH / 2);
+      load_matrices(shared_address(row), values.items);
     } else if constexpr (SIZE == 2) {
-      load_matrices(shared_address(at(line + lane / 8 % 2 * 8, depth + lane / 16 * 8 + lane % 8)), values.items, true);
+      const Stored* row = at(line + lane / 8 % 2 * 8, depth + lane / 16 * 8 + lane % 8);
+      load_matrices(shared_address(row), values.items, true);
     } else {
       UNROLL for (int i = 0; i < 4; ++i) {
-        values[i] = *reinterpret_cast<u32*>(at(line + i % 2 * 8 + lane / 4, depth + i / 2 * 4 + lane % 4));
+        const Stored* element = at(line + i % 2 * 8 + lane / 4, depth + i / 2 * 4 + lane % 4);
+        values[i] = *reinterpret_cast<const u32*>(element);
       }
     }
     if constexpr (SIZE == 4) {
-      UNROLL for (int i = 0; i < 4; ++i) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(values[i]) : "f"(__uint_as_float(values[i])));
+      UNROLL for (int i = 0; i < 4; ++i) {
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(values[i]) : "f"(__uint_as_float(values[i])));
+      }
     }
     return values;
   }
@@ -44,13 +52,15 @@ using StagedA = Staged<TILE_ROWS, A_ALONG_DEPTH || A_WIDTH == 1>;
 using StagedB = Staged<TILE_COLUMNS, B_ALONG_DEPTH || B_WIDTH == 1>;
 constexpr int STAGE_BYTES = StagedA::BYTES + StagedB::BYTES;
 
-template <int WIDTH, class Loader, class Tile> DEV void copy_tile(const Loader& loader, Tile tile, Index begin, Index end) {
+template <int WIDTH, class Loader, class Tile>
+DEV void copy_tile(const Loader& loader, Tile tile, Index begin, Index end) {
   if constexpr (WIDTH * SIZE >= 4) {
     loader.fetch(begin, end, [&](int, int line, int depth, const Stored* address, bool exists) {
       const u32 target = shared_address(tile.at(line, depth));
       const int bytes = exists ? WIDTH * SIZE : 0;  // the rest is filled with zeros
       if constexpr (WIDTH * SIZE == 16 && !INTERLEAVED) {  // those need the L1 cache for their taps
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" :: "r"(target), "l"(address), "r"(bytes) : "memory");
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                     :: "r"(target), "l"(address), "r"(bytes) : "memory");
       } else {
         asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
                      :: "r"(target), "l"(address), "n"(WIDTH * SIZE), "r"(bytes) : "memory");
@@ -63,18 +73,22 @@ template <int WIDTH, class Loader, class Tile> DEV void copy_tile(const Loader& 
     loader.fetch(begin, end, [&](int number, int, int, const Stored* address, bool exists) {
       values[number] = exists ? *reinterpret_cast<const Raw*>(address) : 0;
     });
-    loader.each([&](int number, int line, int depth) { *reinterpret_cast<Raw*>(tile.at(line, depth)) = values[number]; });
+    loader.each([&](int number, int line, int depth) {
+      *reinterpret_cast<Raw*>(tile.at(line, depth)) = values[number];
+    });
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT)
+void kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char shared[];
   const Tile tile(p);
   const LoaderA a_loader(p.a, tile.batch, tile.row);
   const LoaderB b_loader(p.b, tile.batch, tile.column);
   const int steps = tile.steps();
   const int warp = threadIdx.x / 32;
-  const int warp_row = warp % WARPS_DOWN * WARP_ROWS, warp_column = warp / WARPS_DOWN * WARP_COLUMNS;
+  const int warp_row = warp % WARPS_DOWN * WARP_ROWS;
+  const int warp_column = warp / WARPS_DOWN * WARP_COLUMNS;
   Sum sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};
 
   wait_for_earlier_kernels();
@@ -96,10 +110,14 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(const __g
     const StagedB b{a.start + StagedA::BYTES};
     UNROLL for (int depth = 0; depth < TILE_DEPTH; depth += MMA_DEPTH) {
       decltype(b.registers(0, 0)) right[WARP_COLUMNS / 16];
-      UNROLL for (int j = 0; j < WARP_COLUMNS / 16; ++j) right[j] = b.registers(warp_column + 16 * j, depth);
+      UNROLL for (int j = 0; j < WARP_COLUMNS / 16; ++j) {
+        right[j] = b.registers(warp_column + 16 * j, depth);
+      }
       UNROLL for (int i = 0; i < WARP_ROWS / 16; ++i) {
         const auto left = a.registers(warp_row + 16 * i, depth);
-        UNROLL for (int j = 0; j < WARP_COLUMNS / 8; ++j) multiply<Stored>(&sums[i][4 * j], left, right[j / 2], j % 2);
+        UNROLL for (int j = 0; j < WARP_COLUMNS / 8; ++j) {
+          multiply<Stored>(&sums[i][4 * j], left, right[j / 2], j % 2);
+        }
       }
     }
   }

@@ -8,7 +8,7 @@
 constexpr int VECTOR_AXIS = ALONG_ROWS ? RANK - 1 : KEPT - 1;
 constexpr int ROW_THREADS = THREADS / LANES;
 constexpr int LANE_STEP = ALONG_ROWS ? 1 : ROW_THREADS;  // between the lanes of one row
-constexpr int BLOCKED = 32;  // positions that are summed on their own, which keeps long sums accurate
+constexpr int BLOCKED = 32;  // positions summed on their own, which keeps long sums accurate
 
 template <class T> DEV T shuffle_xor(const T& value, int distance) {
   u32 words[(sizeof(T) + 3) / 4];
@@ -35,7 +35,9 @@ template <class States> DEV void merge_lanes(States& states) {
     __syncthreads();
     const int first = threadIdx.x / SPAN * SPAN + threadIdx.x % APART;
     states = all[first / SHARERS];
-    UNROLL for (int next = APART; next < SPAN; next += APART) states.merge(all[(first + next) / SHARERS]);
+    UNROLL for (int next = APART; next < SPAN; next += APART) {
+      states.merge(all[(first + next) / SHARERS]);
+    }
   }
 }
 
@@ -48,13 +50,20 @@ struct Spot {
 
   DEV int owner(int i) const { return ALONG_ROWS ? 0 : i; }
 
-  template <class X> DEV Index offset(const X& x) const { return x.offset(row) + x.offset(at, KEPT); }
+  template <class X> DEV Index offset(const X& x) const {
+    return x.offset(row) + x.offset(at, KEPT);
+  }
 
-  template <class X> DEV auto load(const X& x, Empty) const { return read<WIDTH>(x, offset(x), VECTOR_AXIS); }
+  template <class X> DEV auto load(const X& x, Empty) const {
+    return read<WIDTH>(x, offset(x), VECTOR_AXIS);
+  }
 
-  template <class X, class Kept> DEV auto load(const X&, const Kept& kept) const { return kept[chunk]; }
+  template <class X, class Kept> DEV auto load(const X&, const Kept& kept) const {
+    return kept[chunk];
+  }
 
-  template <class X> DEV void store(const X& x, const Array<typename X::Value, WIDTH>& values) const {
+  template <class X>
+  DEV void store(const X& x, const Array<typename X::Value, WIDTH>& values) const {
     if (may_write) write<WIDTH>(x, offset(x), VECTOR_AXIS, values.items);
   }
 };
@@ -67,9 +76,12 @@ struct Row {
   Index begin, end;  // this lane's first position, and the row's end
   bool exists, leads;
 
-  template <class X> DEV auto load(const X& x) const { return read<COUNT>(x, x.offset(at), VECTOR_AXIS); }
+  template <class X> DEV auto load(const X& x) const {
+    return read<COUNT>(x, x.offset(at), VECTOR_AXIS);
+  }
 
-  template <class X> DEV void store(const X& x, const Array<typename X::Value, COUNT>& values) const {
+  template <class X>
+  DEV void store(const X& x, const Array<typename X::Value, COUNT>& values) const {
     if (exists && leads) write<COUNT>(x, x.offset(at), VECTOR_AXIS, values.items);
   }
 

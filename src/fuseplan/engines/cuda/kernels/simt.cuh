@@ -15,11 +15,16 @@ struct Strip {
   Index column;
   int columns;  // how many exist
 
-  template <class X> DEV Index offset(const X& x) const { return x.offset(row) + column * x.step(RANK - 1); }
+  template <class X> DEV Index offset(const X& x) const {
+    return x.offset(row) + column * x.step(RANK - 1);
+  }
 
-  template <class X> DEV auto load(const X& x) const { return read<COUNT>(x, offset(x), RANK - 1, columns); }
+  template <class X> DEV auto load(const X& x) const {
+    return read<COUNT>(x, offset(x), RANK - 1, columns);
+  }
 
-  template <class X> DEV void store(const X& x, const Array<typename X::Value, COUNT>& values) const {
+  template <class X>
+  DEV void store(const X& x, const Array<typename X::Value, COUNT>& values) const {
     write<COUNT>(x, offset(x), RANK - 1, values.items, columns);
   }
 };
@@ -61,7 +66,8 @@ DEV float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 DEV double multiply_add(double a, double b, double c) { return fma(a, b, c); }
 template <class T> DEV T multiply_add(T a, T b, T c) { return T(u64(a) * u64(b) + u64(c)); }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT)
+void kernel(const __grid_constant__ Params p) {
   const Tile tile(p);
   Feed<LoaderA, TILE_ROWS, A_ALONG_DEPTH, A_WIDTH> a{LoaderA(p.a, tile.batch, tile.row)};
   Feed<LoaderB, TILE_COLUMNS, B_ALONG_DEPTH, B_WIDTH> b{LoaderB(p.b, tile.batch, tile.column)};
@@ -77,7 +83,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(const __g
   a.fetch(tile.depth_begin, tile.depth_end);
   b.fetch(tile.depth_begin, tile.depth_end);
   int side = 0;
-  ROLLED for (Index depth = tile.depth_begin; depth < tile.depth_end; depth += TILE_DEPTH, side ^= 1) {
+  ROLLED for (Index depth = tile.depth_begin; depth < tile.depth_end; depth += TILE_DEPTH) {
+    side ^= 1;
     a.deliver(a_tiles[side]);
     b.deliver(b_tiles[side]);
     __syncthreads();
@@ -87,7 +94,9 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void kernel(const __g
       const auto left = my_values<MY_ROWS, QUAD_ROWS>(a_tiles[side][k], down);
       const auto right = my_values<MY_COLUMNS, QUAD_COLUMNS>(b_tiles[side][k], across);
       UNROLL for (int i = 0; i < MY_ROWS; ++i) {
-        UNROLL for (int j = 0; j < MY_COLUMNS; ++j) sums[i][j] = multiply_add(left[i], right[j], sums[i][j]);
+        UNROLL for (int j = 0; j < MY_COLUMNS; ++j) {
+          sums[i][j] = multiply_add(left[i], right[j], sums[i][j]);
+        }
       }
     }
   }

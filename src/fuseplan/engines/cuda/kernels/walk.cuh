@@ -15,7 +15,9 @@ template <int AXES, int GUARDS> struct Walk {
     Place<GUARDS> place = {};
     UNROLL for (int axis = 0; axis < AXES; ++axis) {
       place.offset += at[axis] * Index(steps[0][axis]);
-      UNROLL for (int g = 0; g < GUARDS; ++g) place.shift[g] += at[axis] * Index(steps[1 + g][axis]);
+      UNROLL for (int g = 0; g < GUARDS; ++g) {
+        place.shift[g] += at[axis] * Index(steps[1 + g][axis]);
+      }
     }
     return place;
   }

@@ -177,7 +177,9 @@ DEV void consume(const Params& p, int consumer, u32 stages, Ring<STAGES> ring, c
   if (PING_PONG) ring.skip(consumer * steps);
   ROLLED for (Index flat = first; flat < tiles; flat += stride) {
     const Tile tile(p, flat);
-    const auto rows = [&](int slab) { return warp_rows(p, tile, tile.row + first_row + 64 * slab); };
+    const auto rows = [&](int slab) {
+      return warp_rows(p, tile, tile.row + first_row + 64 * slab);
+    };
     decltype(look_ahead<TILE_COLUMNS, HAS_ROOM>(p, rows(0), 0)) fetched[SLABS];
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
       fetched[slab] = look_ahead<TILE_COLUMNS, HAS_ROOM>(p, rows(slab), tile.column);
