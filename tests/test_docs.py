@@ -1,0 +1,41 @@
+"""The manual's examples run, its links lead somewhere, and its op reference is current."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+
+from fuseplan.frontends.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(f"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
+
+
+@pytest.mark.parametrize("command", "".join(blocks(ROOT / "docs" / "cli.md", "sh")).splitlines())
+def test_the_commands_run(command):
+    assert main(shlex.split(command)[1:]) == 0
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
+        text = (page.parent / name if name else page).read_text()
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]
+
+
+def test_the_op_reference_is_current():
+    tool = runpy.run_path(str(ROOT / "tools" / "write_op_reference.py"))
+    assert tool["PAGE"].read_text() == tool["text"](), "run tools/write_op_reference.py"
