@@ -91,6 +91,8 @@ def on_cpu(case, options):
         if call := peers.CPU[name](case, inputs):
             assert timing.is_right(call(), expected, peers.PEER_ROUNDINGS), name
             contenders[name] = call
+    if options.alternate:
+        return functools.partial(timing.alternating_seconds, contenders)
     return functools.partial(timing.host_seconds, contenders, rounds=7 if options.sweep else 25)
 
 
@@ -169,6 +171,7 @@ def main():
     parser.add_argument(
         "--jobs", type=int, default=1, help="processes that prepare the GPU's cases"
     )
+    parser.add_argument("--alternate", action="store_true", help="on the CPU, after every call")
     parser.add_argument("--json", type=Path, help="also write the times here, for report.py")
     options = parser.parse_args()
 

@@ -46,6 +46,17 @@ def host_seconds(contenders, rounds=15, turn=0.03):
     return {name: statistics.median(each) for name, each in times.items()}
 
 
+def alternating_seconds(contenders, rounds=41):
+    """The same when every call follows another contender's, as layers of a model do."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, call in contenders.items():
+            start = time.perf_counter()
+            call()
+            times[name].append(time.perf_counter() - start)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
 def is_right(result, expected, roundings=1):
     """Element by element, against a wider result. Each rounding allows about two last places."""
     step = max(2 * torch.finfo(result.dtype).eps, 1e-13 if result.dtype is torch.float64 else 1e-4)

@@ -127,6 +127,9 @@ def test_shapes_say_what_varies():
         g.input("r", (fp.Dim("batch", 41),))
     with pytest.raises(fp.GraphError, match="an input's shape must have it"):
         g.output("r", fp.arange(fp.Dim("other", 5)))
+    assert fp.Dim("batch", 40) == BATCH != fp.Dim("other", 40)
+    with pytest.raises(fp.GraphError, match="steps of arithmetic"):
+        sum([BATCH] * 1000)
     with pytest.raises(fp.GraphError, match="1 or more"):
         fp.Dim("batch", max=0)
 

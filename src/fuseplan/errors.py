@@ -31,7 +31,8 @@ class DeviceError(Error):
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The sentence that follows "unknown name": the nearest spelling, or else the choices."""
     known = list(choices)
-    nearest = difflib.get_close_matches(str(word), known, n=1)
+    spellings = (str(word), str(word).lower())
+    nearest = [match for each in spellings for match in difflib.get_close_matches(each, known, n=1)]
     if nearest:
         return f"Did you mean {nearest[0]!r}?"
     more = ", ..." if len(known) > 16 else "."

@@ -49,7 +49,7 @@ def decode(graph: Graph, data: Any) -> None:
     if not isinstance(data, Mapping) or data.get("format", FORMAT) != FORMAT:
         raise GraphError("this is not a fuseplan graph: an object with inputs, ops and outputs.")
     version = data.get("version", VERSION)
-    if type(version) is not int or version != VERSION:
+    if version != VERSION or version is True:
         raise GraphError(
             f"the graph has format version {version!r}, and this release reads version {VERSION}."
             " If it comes from a later release, upgrade fuseplan."

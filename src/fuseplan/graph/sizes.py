@@ -14,6 +14,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 from fuseplan.errors import GraphError
 
+MOST_STEPS = 20
 OPERATORS = {
     "+": operator.add,
     "-": operator.sub,
@@ -98,6 +99,11 @@ class Dim(Size):
     def max(self) -> int:
         return self.largest
 
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) if not isinstance(other, Dim) else repr(self) == repr(other)
+
+    __hash__ = Size.__hash__
+
     @property
     def probes(self) -> list[Probe]:
         others = {1, self.max // 2, self.max - 1, 2 * self.max} - {0, self.max}
@@ -126,11 +132,16 @@ class Axis(Size):
 
 
 class Formula(Size):
-    __slots__ = ("operands", "symbol")
+    __slots__ = ("operands", "steps", "symbol")
 
     def __init__(self, symbol: str, a: Any, b: Any) -> None:
         super().__init__(calculate(symbol, operator.index(a), operator.index(b)))
         self.symbol = symbol
+        self.steps: int = 1 + sum(x.steps for x in (a, b) if isinstance(x, Formula))
+        if self.steps > MOST_STEPS:
+            raise GraphError(
+                f"a varying size takes over {MOST_STEPS} steps of arithmetic. Simplify it."
+            )
         self.operands = tuple(x if isinstance(x, Size) else operator.index(x) for x in (a, b))
 
 

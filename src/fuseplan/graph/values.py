@@ -9,7 +9,7 @@ from fuseplan.graph import checks
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.sizes import OPERATORS, Axis, Dim, Formula, Size
 
-MAX_NESTING = 32
+MAX_NESTING = 48
 
 Find = Callable[[Any], Tensor]  # the tensor that a name refers to
 

@@ -146,7 +146,11 @@ def _read_index(index: Any, blobs: memoryview) -> Stored:
 
     target = Target(**index["target"])
     types = [type(value) for value in asdict(target).values()]
-    if types != [str, str, int, int, str, str] or not 1 <= target.cores <= 1024:
+    if (
+        types != [str, str, int, int, str, str]
+        or not 1 <= target.cores <= 1024
+        or target.kind not in ("cpu", "cuda")
+    ):
         raise ValueError(target)
     sizes: list[Sizes] = [{name: each[name] for name in graph.dims} for each in index["sizes"]]
     if not graph.outputs or any(type(n) is not int or n < 0 for s in sizes for n in s.values()):

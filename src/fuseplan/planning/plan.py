@@ -84,6 +84,8 @@ class Plan:
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Write an SVG picture of the graph, with its kernels outlined."""
+        if Path(path).suffix.lower() != ".svg":
+            raise PlanFileError(f"cannot draw {path}: the picture is SVG, so end the name in .svg.")
         _write(path, self._repr_svg_().encode())
 
     def _repr_svg_(self) -> str:

@@ -23,6 +23,7 @@ from fuseplan.layout import Shape, ceil_div, dense_strides, round_up
 from fuseplan.runtime.steps import PACKING, Step, Target
 
 SHALLOW_BLOCK = 256  # the other choice of depth block, for cores with less cache
+FEW_CHANNELS = 8
 SMALLEST_TASK = 1 << 19  # products
 
 
@@ -116,7 +117,10 @@ def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Lau
     )
     add_walks(launch, a_batch=view.a.batch, b_batch=view.b.batch, a_rows=view.a.lines)
     add_walks(launch, a_taps=view.taps[0], b_taps=view.taps[1])
-    return launch, Knobs(tile, _feed(problem), config.packed > 0), ceil_div(math.prod(grid), share)
+    feed = _feed(problem)
+    is_unrolled = feed is Feed.DIRECT and problem.taps > 1 and problem.channels <= FEW_CHANNELS
+    knobs = Knobs(tile, feed, config.packed > 0, problem.channels if is_unrolled else 0)
+    return launch, knobs, ceil_div(math.prod(grid), share)
 
 
 def panel_runs(columns: int, panel: int) -> list[tuple[int, int, int]]:

@@ -48,6 +48,7 @@ class Knobs(NamedTuple):
     tile: Tile
     feed: Feed
     is_packed: bool  # all of `b` lies in panels already
+    channels: int  # if they are so few that a loop over them would cost more than they do; or 0
 
 
 def write(spec: Spec, kind: type["Block"] | None = None) -> Kernel:
@@ -291,7 +292,7 @@ class Block:
                 table = f.at(self.scratch["pointers"], tap * ROW_LANES, "ptr")
                 rows = [f.load("ptr", f.at(table, i, "ptr")) for i in range(count)]
                 start = f.at(panel, tap * self.channels * self.panel, self.element)
-                sums.add(rows, 1, start, self.channels)
+                sums.add(rows, 1, start, self.knobs.channels or self.channels)
         elif self.knobs.feed is Feed.CONVERTED:
             sums.add([self._converted(i) for i in range(count)], 1, panel, self.depth)
         else:

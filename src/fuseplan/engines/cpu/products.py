@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fuseplan.dtypes import DType
 from fuseplan.engines.cpu.expressions import TYPES
-from fuseplan.engines.cpu.ir import Value, Variable, vector
+from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel
 from fuseplan.engines.cpu.machine import machine_of
 from fuseplan.layout import ceil_div
@@ -50,8 +50,12 @@ class Sums:
         zero = kernel.f.constant("zeroinitializer", self._type)
         self.lines = [[Variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
 
-    def add(self, rows: Sequence[Value], step: int, panel: Value, depth: Value) -> None:
+    def add(self, rows: Sequence[Value], step: int, panel: Value, depth: Integer) -> None:
         """A row's elements are `step` apart. A panel's columns lie together at each depth."""
+        if isinstance(depth, int):
+            for k in map(self._f.constant, range(depth)):
+                self._add_one(rows, step, panel, k)
+            return
         f, whole = self._f, depth & -UNROLL
         with f.loop(0, whole, UNROLL) as k:
             for shift in range(UNROLL):
