@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from support import iota
 
 import fuseplan as fp
@@ -70,14 +69,6 @@ def test_an_attribute_of_a_direct_call_may_be_a_float():
 def test_what_cannot_be_traced(function, message):
     with pytest.raises(fp.GraphError, match=message):
         fp.fuse(function)(iota(2))
-
-
-def test_a_gradient_is_never_dropped_silently():
-    x = torch.ones(2, requires_grad=True)
-    with pytest.raises(fp.BindError, match="no_grad"):
-        fp.relu(x)
-    with torch.no_grad():
-        assert fp.relu(x).tolist() == [1, 1]
 
 
 def test_a_bad_option_is_refused_at_once():

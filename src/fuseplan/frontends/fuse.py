@@ -2,9 +2,11 @@
 
 import functools
 import inspect
+import itertools
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -28,6 +30,13 @@ class Fixed(NamedTuple):
     """Wraps an argument that is part of the cache key, even if it is a float."""
 
     value: Any
+
+
+@dataclass(frozen=True)
+class Place:
+    """Stands for one of a call's arrays, which autograd saves apart from the other arguments."""
+
+    number: int
 
 
 class Traced(NamedTuple):
@@ -101,6 +110,12 @@ class Fused:
         return self if instance is None else types.MethodType(self, instance)
 
     def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and torch.compiler.is_dynamo_compiling():  # it must not trace the planning
+            return torch.compiler.disable(self._call)(args, kwargs, out)
+        return self._call(args, kwargs, out)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
         call = Arguments(args, kwargs)
         if call.has_tensors:  # inside another graph, which takes these ops in
             if out is not None:
@@ -108,9 +123,16 @@ class Fused:
                     "out= takes arrays, so it has no meaning while a graph is described."
                 )
             return self._function(*args, **kwargs)
-        _refuse_gradients(call.arrays)
         count = len(call.seen)
         key = call.key if out is None else (call.key, call.add(out))
+        needs_gradients = _needs_gradients(call.arrays)
+        if needs_gradients and (
+            out is not None or len({form.framework for _, form in call.seen}) > 1
+        ):
+            raise BindError(
+                "a tensor requires a gradient, which out= or an array of another framework would"
+                " lose. Pass PyTorch tensors and no out=, or call this under torch.no_grad()."
+            )
         traced = self._plans.get(key) or self._plans.put(
             key, self._trace(args, kwargs, call, count, out)
         )
@@ -118,8 +140,42 @@ class Fused:
         if out is not None:
             executable.run_into(call.seen, call.words, None, None)
             return out
-        results = executable.run_new(call.seen, call.words, call.arrays)
+        if needs_gradients:
+            results = self._differentiably(executable, call, args, kwargs)
+        else:
+            results = executable.run_new(call.seen, call.words, call.arrays)
         return results[0] if traced.container is None else _packed(traced.container, results)
+
+    def _differentiably(
+        self, executable: Executable, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> list[Any]:
+        from fuseplan.frontends.pytorch.autograd import Differentiable
+
+        places = map(Place, itertools.count())
+        skeleton = _mapped(
+            (args, kwargs), lambda x: next(places) if adapters.framework_of(x) else x
+        )
+
+        def backward(inputs: Sequence[Any], seeds: Sequence[Any], wanted: Sequence[bool]) -> Any:
+            return self._backward(inputs, seeds, wanted, skeleton)
+
+        forward = functools.partial(executable.run_new, call.seen, call.words, call.arrays)
+        return list(Differentiable.apply(forward, backward, *call.arrays))
+
+    @functools.cached_property
+    def _backward(self) -> "Fused":
+        """The wanted inputs' gradients, given those of the results that have one."""
+        from fuseplan.graph.gradients import gradients
+
+        def backward(inputs: Any, seeds: Any, wanted: Any, skeleton: Any) -> list[Tensor]:
+            args, kwargs = _mapped(skeleton, lambda x: inputs[x.number] if type(x) is Place else x)
+            returned = self._function(*args, **kwargs)
+            results = returned if isinstance(returned, list | tuple) else [returned]
+            seeded = [seed is not None for seed in seeds]
+            pairs = ((results, seeded), (seeds, seeded), (inputs, wanted))
+            return gradients(*(list(itertools.compress(*pair)) for pair in pairs))
+
+        return Fused(backward, self._options)
 
     def _trace(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], call: Arguments, count: int, out: Any
@@ -226,13 +282,20 @@ def _packed(container: type, items: list[Any]) -> Any:
     return container(*items) if hasattr(container, "_fields") else container(items)
 
 
-def _refuse_gradients(arrays: list[Any]) -> None:
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Arguments with each item changed, in the order of `Arguments`."""
+    if isinstance(value, list | tuple) and type(value) is not Fixed:
+        return _packed(type(value), [_mapped(item, change) for item in value])
+    if type(value) is dict:
+        return {key: _mapped(item, change) for key, item in value.items()}
+    return change(value)
+
+
+def _needs_gradients(arrays: list[Any]) -> bool:
     for array in arrays:
-        if getattr(array, "requires_grad", False) and sys.modules["torch"].is_grad_enabled():
-            raise BindError(
-                "a tensor requires a gradient, which the result would silently lose. Call this"
-                " under torch.no_grad(), or pass tensor.detach()."
-            )
+        if getattr(array, "requires_grad", False):
+            return bool(sys.modules["torch"].is_grad_enabled())
+    return False
 
 
 @overload

@@ -16,9 +16,10 @@ from fuseplan.fusion.schedule import Schedule
 from fuseplan.fusion.terms import Term, tidy, walk
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import INDEX, INPUT, SCALAR, Kind, Node, Op, ancestors
+from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.pooling import SCATTER
 from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE
-from fuseplan.layout import Shape, dense_strides, restride
+from fuseplan.layout import Order, Shape, dense_strides, restride
 
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
 
@@ -70,11 +71,11 @@ class Fuser:
     def _free(self, node: Node) -> Value:
         return self.schedule.free(self.values[node], node.order)
 
-    def _stored(self, node: Node) -> Value:
+    def _stored(self, node: Node, order: Order | None = None) -> Value:
         if node in self.written:
             value = self.schedule.load(self.written[node], node.shape)
         else:
-            value = self.schedule.store(self.values[node], node.order)
+            value = self.schedule.store(self.values[node], order or node.order)
         if self.values[node].group is None:
             self.values[node] = value
         return value
@@ -256,7 +257,9 @@ class Fuser:
     def _contraction(self, node: Node) -> Value:
         if any(0 in operand.shape for operand in node.inputs):
             return self._filled(node, 0)
-        a, b = (self._stored(operand) for operand in node.inputs)
+        # An operand that has yet to be stored gets the layout that convolutions read fastest.
+        order = None if node.op is MATMUL else node.order
+        a, b = (self._stored(operand, order) for operand in node.inputs)
         anchor = (node, a.term.value, b.term.value)
         after, is_constant = max(a.after, b.after), self.schedule.is_constant(a, b)
         group = self.schedule.begin(node.shape, Kind.CONTRACTION, anchor, after, is_constant)

@@ -55,7 +55,7 @@ DGRAD = Op("conv_dgrad", Kind.CONTRACTION, _dgrad)
 WGRAD = Op("conv_wgrad", Kind.CONTRACTION, _wgrad)
 
 
-def _contract(op: Op, a: Node, b: Node, shape: Shape, dtype: Any, attrs: dict[str, Any]) -> Tensor:
+def contract(op: Op, a: Node, b: Node, shape: Shape, dtype: Any, attrs: dict[str, Any]) -> Tensor:
     """Bring both operands to one type, contract them, and give the result the type asked for."""
     common = promote(a.dtype, b.dtype)
     if common is BOOL:
@@ -89,7 +89,7 @@ def matmul(a: Operand, b: Operand, dtype: Any = None) -> Any:
             f" ({right.shape[-2]}).{hint}"
         )
     batch = checks.broadcast([left.shape[:-2], right.shape[:-2]], f"{shapes}; their batch axes")
-    product = _contract(MATMUL, left, right, (*batch, left.shape[-2], right.shape[-1]), dtype, {})
+    product = contract(MATMUL, left, right, (*batch, left.shape[-2], right.shape[-1]), dtype, {})
     return reshape(product, batch + rows + columns)
 
 
@@ -136,7 +136,7 @@ def conv(
     """Cross-correlation of x (N, C, ...) with w (K, C / groups, ...), over 1 to 3 axes."""
     x, w = node_of(x), node_of(w)
     attrs, shape = _geometry(x.shape, w.shape, stride, padding, dilation, groups)
-    return _contract(CONV, x, w, shape, dtype, attrs | {"shape": shape})
+    return contract(CONV, x, w, shape, dtype, attrs | {"shape": shape})
 
 
 @public()
@@ -154,7 +154,7 @@ def conv_dgrad(
     dy, w, shape = node_of(dy), node_of(w), checks.shape(input_shape, "input_shape")
     attrs, result = _geometry(shape, w.shape, stride, padding, dilation, groups)
     _check_gradient(dy, result, shape, w.shape)
-    return _contract(DGRAD, dy, w, shape, dtype, attrs | {"shape": shape})
+    return contract(DGRAD, dy, w, shape, dtype, attrs | {"shape": shape})
 
 
 @public()
@@ -172,7 +172,7 @@ def conv_wgrad(
     x, dy, shape = node_of(x), node_of(dy), checks.shape(filter_shape, "filter_shape")
     attrs, result = _geometry(x.shape, shape, stride, padding, dilation, groups)
     _check_gradient(dy, result, x.shape, shape)
-    return _contract(WGRAD, x, dy, shape, dtype, attrs | {"shape": shape})
+    return contract(WGRAD, x, dy, shape, dtype, attrs | {"shape": shape})
 
 
 @public()
@@ -208,4 +208,4 @@ def conv_transpose(
         windows.append(Window(size, count, taps, step, spacing, before))
     shape = (x.shape[0], w.shape[1] * groups, *(window.size for window in windows))
     attrs = {"windows": tuple(windows), "groups": groups, "shape": shape}
-    return _contract(DGRAD, x, w, shape, dtype, attrs)
+    return contract(DGRAD, x, w, shape, dtype, attrs)

@@ -52,14 +52,14 @@ GATHER = Op("gather", Kind.WINDOW, _gather)  # each position folds the elements 
 SCATTER = Op("scatter", Kind.WINDOW, _scatter)  # each element sums the positions that cover it
 
 
-def _fold(combiner: str, windows: Windows, *operands: Tensor) -> Tensor:
+def fold(combiner: str, windows: Windows, *operands: Tensor) -> Tensor:
     nodes = tuple(operand.node for operand in operands)
     shape = nodes[0].shape[: -len(windows)] + tuple(window.count for window in windows)
     attrs = {"combiner": combiner, "windows": windows}
     return Tensor(Node(GATHER, nodes, checks.shape(shape), nodes[-1].dtype, attrs))
 
 
-def _spread(windows: Windows, shape: Shape, *operands: Tensor) -> Tensor:
+def spread(windows: Windows, shape: Shape, *operands: Tensor) -> Tensor:
     nodes = tuple(operand.node for operand in operands)
     return Tensor(Node(SCATTER, nodes, shape, nodes[0].dtype, {"windows": windows}))
 
@@ -102,7 +102,7 @@ def _coordinate(size: int, axis: int, rank: int) -> Tensor:
 
 
 def _largest(windows: Windows, x: Tensor) -> Tensor:
-    return retype(_fold("max", windows, retype(x, INT32) if x.dtype is BOOL else x), x.dtype)
+    return retype(fold("max", windows, retype(x, INT32) if x.dtype is BOOL else x), x.dtype)
 
 
 @public("y", "indices")
@@ -122,7 +122,7 @@ def max_pool(
     if not checks.flag(return_indices, "return_indices"):
         return y
     x = retype(x, INT32) if x.dtype is BOOL else x
-    return y, _fold("argmax", windows, x, _plane_positions(x.shape))
+    return y, fold("argmax", windows, x, _plane_positions(x.shape))
 
 
 @public()
@@ -144,7 +144,7 @@ def max_pool_backward(
     if not indices.dtype.is_integer:
         raise fail(f"indices must be integers, as max_pool returns them; got {indices.dtype}.")
     dy, dtype = widened(dy)
-    return retype(_spread(windows, shape, dy, cast(indices, INT64), _plane_positions(shape)), dtype)
+    return retype(spread(windows, shape, dy, cast(indices, INT64), _plane_positions(shape)), dtype)
 
 
 def _divide(x: Tensor, windows: Windows, padding: Any, count_padding: Any, rough: bool) -> Any:
@@ -177,7 +177,7 @@ def avg_pool(
     """The average of each window. count_padding=False leaves padding out of the divisor."""
     x, dtype = widened(tensor_of(x))
     windows = _windows(x.shape, window, stride, padding, 1, ceil_mode)
-    total = _fold("sum", windows, x)
+    total = fold("sum", windows, x)
     return retype(_divide(total, windows, padding, count_padding, dtype.is_half), dtype)
 
 
@@ -197,7 +197,7 @@ def avg_pool_backward(
     windows = _windows(shape, window, stride, padding, 1, ceil_mode)
     _check_gradient("dy", dy.shape, shape, windows)
     share = _divide(dy, windows, padding, count_padding, dtype.is_half)
-    return retype(_spread(windows, shape, share), dtype)
+    return retype(spread(windows, shape, share), dtype)
 
 
 @public()

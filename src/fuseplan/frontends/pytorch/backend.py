@@ -1,0 +1,85 @@
+"""The entry point that `torch.compile(model, backend="fuseplan")` finds."""
+
+import functools
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+
+from fuseplan import settings
+from fuseplan.frontends.pytorch import nodes, upsampling
+from fuseplan.frontends.pytorch.lowering import aten
+from fuseplan.frontends.pytorch.partition import Partition
+from fuseplan.planning.filters import Filters
+
+# Ops that PyTorch's own decompositions turn into ones that we have.
+DECOMPOSED = """
+    addcdiv addcmul celu elu_backward glu hardsigmoid hardsigmoid_backward hardswish
+    hardswish_backward lerp linalg_vector_norm log_sigmoid_forward log_sigmoid_backward mish
+    mish_backward mse_loss mse_loss_backward native_dropout_backward softplus_backward std var_mean
+"""
+
+_compiled: deque[tuple[str, Partition]] = deque(maxlen=64)
+
+
+def backend(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: Any = None,
+) -> Callable[..., Any]:
+    """`options` are those of `Graph.build`, and "freeze", which makes weights constants."""
+    options = dict(options or {})
+    if mode is not None:
+        options.setdefault("tune", mode.startswith("max-autotune"))
+    freeze = options.pop("freeze", False)
+    Filters.parse({key: value for key, value in options.items() if key != "tune"})
+    compile_as = functools.partial(_compile, options, freeze)
+    compiler = aot_autograd(
+        inference_compiler=functools.partial(compile_as, "inference"),
+        fw_compiler=functools.partial(compile_as, "forward"),
+        bw_compiler=functools.partial(compile_as, "backward"),
+        decompositions=get_decompositions([getattr(aten, name) for name in DECOMPOSED.split()]),
+    )
+    with upsampling.kept_whole():
+        compiled: Callable[..., Any] = compiler(module, inputs)
+    return compiled
+
+
+def _compile(
+    options: Mapping[str, Any], freeze: bool, role: str, module: GraphModule, inputs: Any
+) -> Any:
+    facts = None if role == "backward" else TracingContext.get().fw_metadata
+    placeholders, frozen = module.graph.find_nodes(op="placeholder"), set()
+    if facts and freeze and role == "inference":
+        changing = set(facts.mutated_inp_runtime_indices)
+        frozen = {placeholders[i] for i in facts.static_input_indices if i not in changing}
+    saved = facts.num_forward if facts else len(module.graph.output_node().args[0])
+    partition = Partition(module, frozen, saved, options)
+    _compiled.append((role, partition))
+    settings.log.info("%s", "\n".join(_describe(role, partition)))
+    return make_boxed_func(partition.module.forward)
+
+
+def report() -> str:
+    """What runs where, and why, in the graphs that were compiled last."""
+    return "\n".join(
+        line for role, partition in list(_compiled) for line in _describe(role, partition)
+    )
+
+
+def _describe(role: str, partition: Partition) -> list[str]:
+    lines = [f"{role} graph:"]
+    for region in partition.regions:
+        computing = (node for node in region.members if not nodes.is_view(node))
+        ops = Counter(nodes.op_of(node).__name__ for node in computing)
+        del ops["getitem"]
+        kernels = f", as {len(region.latest.kernels)} kernel(s)" if region.latest else ""
+        lines.append(f"  fuseplan{kernels}: {', '.join(f'{n} {op}' for op, n in ops.items())}")
+    left = Counter((nodes.op_of(node).__name__, why) for node, why in partition.left.items())
+    return lines + [f"  PyTorch: {n} {op} ({why})" for (op, why), n in left.items()]

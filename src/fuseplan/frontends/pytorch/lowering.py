@@ -1,0 +1,277 @@
+"""ATen ops, written with ours.
+
+A function here has its op's own parameters. It raises GraphError for a form that it does not take,
+which PyTorch then runs. Results are brought to PyTorch's type and shape afterwards.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import fuseplan as fp
+from fuseplan.dtypes import as_dtype
+from fuseplan.graph.node import fail
+
+aten = torch.ops.aten
+Lowering = Callable[..., Any]
+
+
+def _scaled(x: Any, factor: Any) -> Any:
+    return x if factor == 1 else x * factor
+
+
+def _index(x: Any, axis: int, entry: Any) -> Any:
+    return x[(*[slice(None)] * (axis % x.ndim), entry)]
+
+
+def _swapped(x: Any, first: int, second: int) -> Any:
+    axes = list(range(x.ndim))
+    if axes:
+        axes[first], axes[second] = axes[second], axes[first]
+    return x.transpose(axes)
+
+
+def _squeezed(x: Any, dim: Any = None) -> Any:
+    named = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
+    axes = {axis % max(x.ndim, 1) for axis in named}
+    return x.reshape([size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
+
+
+def _expanded(x: Any, size: Sequence[int], implicit: bool = False) -> Any:
+    return fp.broadcast_to(
+        x, [x.shape[a - len(size)] if n == -1 else n for a, n in enumerate(size)]
+    )
+
+
+def _sliced(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    return _index(x, dim, slice(start, end if end is None else min(end, x.shape[dim]), step))
+
+
+def _split(x: Any, sizes: Any, dim: int = 0) -> list[Any]:
+    if isinstance(sizes, int):
+        sizes = [sizes] * max(1, -(-x.shape[dim] // max(sizes, 1)))
+    starts = (sum(sizes[:number]) for number in range(len(sizes)))
+    return [_sliced(x, dim, start, start + n) for start, n in zip(starts, sizes, strict=True)]
+
+
+# These cost nothing, so each user repeats them for itself.
+VIEWS: dict[Any, Lowering] = {
+    aten.alias: lambda x: x,
+    aten.detach: lambda x: x,
+    aten.reshape: fp.reshape,
+    aten.t: fp.transpose,
+    aten.transpose: _swapped,
+    aten.permute: fp.transpose,
+    aten.expand: _expanded,
+    aten.squeeze: _squeezed,
+    aten.unsqueeze: lambda x, dim: x[(*[slice(None)] * (dim % (x.ndim + 1)), None)],
+    aten.slice: _sliced,
+    aten.select: _index,
+    aten.split: _split,
+    aten.split_with_sizes: _split,
+    aten.unbind: lambda x, dim=0: [_index(x, dim, i) for i in range(x.shape[dim])],
+}
+
+
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "trunc":
+        raise fail("there is no division that truncates.")
+    return a // b if rounding_mode else fp.divide(a, b)
+
+
+def _to_copy(x: Any, dtype: Any = None, **placement: Any) -> Any:
+    wanted = as_dtype(dtype or x.dtype, "_to_copy")
+    if (
+        wanted.is_integer
+        and x.dtype.category
+        and not (x.dtype.is_integer and wanted.bits > x.dtype.bits)
+    ):
+        raise fail("a cast to an integer saturates here, where PyTorch wraps.")
+    return fp.cast(x, wanted)
+
+
+def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    if (alpha, scale, input_scale) == (1, 1, 1):
+        return fp.elu(x)
+    return fp.where(x > 0, x, alpha * fp.expm1(x * input_scale)) * scale
+
+
+def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
+    return fp.where(
+        _scaled(x, beta) > threshold, x, _scaled(fp.softplus(_scaled(x, beta)), 1 / beta)
+    )
+
+
+_SAME_NAMES = """
+    abs bitwise_and bitwise_or bitwise_xor ceil cos erf exp expm1 floor fmod isnan log log1p
+    logical_and logical_not logical_or logical_xor maximum minimum pow relu remainder rsqrt sigmoid
+    silu silu_backward sin sqrt tan tanh
+"""
+POINTWISE: dict[Any, Lowering] = {
+    **{getattr(aten, name): getattr(fp, name) for name in _SAME_NAMES.split()},
+    **{
+        getattr(aten, name): getattr(operator, name)
+        for name in ("eq", "ne", "lt", "le", "gt", "ge")
+    },
+    aten.add: lambda a, b, alpha=1: a + _scaled(b, alpha),
+    aten.sub: lambda a, b, alpha=1: a - _scaled(b, alpha),
+    aten.rsub: lambda a, b, alpha=1: b - _scaled(a, alpha),
+    aten.mul: fp.multiply,
+    aten.div: _divide,
+    aten.neg: fp.negative,
+    aten.reciprocal: lambda x: 1 / x,
+    aten.bitwise_not: fp.invert,
+    aten.where: fp.where,
+    aten.masked_fill: lambda x, mask, value: fp.where(mask, fp.cast(value, x.dtype), x),
+    aten.clamp: fp.clip,
+    aten.clamp_min: fp.maximum,
+    aten.clamp_max: fp.minimum,
+    aten.clone: lambda x, memory_format=None: x,
+    aten._to_copy: _to_copy,
+    aten.elu: _elu,
+    aten.gelu: fp.gelu,
+    aten.gelu_backward: fp.gelu_backward,
+    aten.softplus: _softplus,
+    aten.leaky_relu: lambda x, negative_slope=0.01: fp.leaky_relu(x, negative_slope),
+    aten.leaky_relu_backward: lambda dy, x, slope, is_result: fp.leaky_relu_backward(dy, x, slope),
+    aten.hardtanh: lambda x, min_val=-1, max_val=1: fp.clip(x, min_val, max_val),
+    aten.hardtanh_backward: lambda dy, x, low, high: fp.where((x <= low) | (x >= high), 0, dy),
+    aten.threshold_backward: lambda dy, x, threshold: fp.where(x <= threshold, 0, dy),
+    aten.sigmoid_backward: lambda dy, y: dy * y * (1 - y),
+    aten.tanh_backward: lambda dy, y: dy * (1 - y * y),
+}
+
+
+def _per_channel(parameter: Any, x: Any) -> Any:
+    return parameter.reshape(-1, *[1] * (x.ndim - 2))
+
+
+def _addmm(bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+    product = _scaled(a @ b, alpha)
+    return product if beta == 0 else product + _scaled(bias, beta)
+
+
+def _convolution(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
+    stride, padding, dilation, transposed, output_padding, groups = geometry
+    if transposed:
+        y = fp.conv_transpose(x, w, stride, padding, dilation, groups, None, output_padding)
+    else:
+        y = fp.conv(x, w, stride, padding, dilation, groups)
+    return y if bias is None else y + _per_channel(bias, y)
+
+
+def _convolution_backward(dy: Any, x: Any, w: Any, bias_sizes: Any, *rest: Any) -> tuple[Any, ...]:
+    stride, padding, dilation, transposed, _, groups, _ = rest
+    geometry, dbias = (stride, padding, dilation, groups), dy.sum([0, *range(2, dy.ndim)])
+    if transposed:
+        return fp.conv(dy, w, *geometry), fp.conv_wgrad(dy, x, w.shape, *geometry), dbias
+    return fp.conv_dgrad(dy, w, x.shape, *geometry), fp.conv_wgrad(x, dy, w.shape, *geometry), dbias
+
+
+CONVOLUTIONS: dict[Any, Lowering] = {
+    aten.convolution: _convolution,
+    aten.convolution_backward: _convolution_backward,
+}
+MATMULS: dict[Any, Lowering] = {
+    aten.mm: fp.matmul,
+    aten.bmm: fp.matmul,
+    aten.mv: fp.matmul,
+    aten.addmm: _addmm,
+    aten.baddbmm: _addmm,
+}
+
+
+def _reduction(op: Lowering) -> Lowering:
+    def lower(x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+        return op(x if dtype is None else fp.cast(x, dtype), dim or None, keepdim)
+
+    return lower
+
+
+def _variance(x: Any, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+    return fp.var(x, dim or None, keepdim, ddof=1 if correction is None else correction)
+
+
+def _batched(x: Any, rank: int) -> Any:
+    if x.ndim != rank + 2:
+        raise fail("it takes a batch, as (N, C, ...).")
+    return x
+
+
+def _pooling(rank: int) -> dict[Any, Lowering]:
+    def largest(x: Any, window: Any, stride: Any = (), *geometry: Any) -> Any:
+        padding, dilation, ceil_mode = geometry + (0, 1, False)[len(geometry) :]
+        return fp.max_pool(
+            _batched(x, rank), window, stride or None, padding, dilation, ceil_mode, True
+        )
+
+    def largest_backward(dy: Any, x: Any, window: Any, stride: Any, *rest: Any) -> Any:
+        *geometry, indices = rest
+        return fp.max_pool_backward(
+            _batched(dy, rank), indices, x.shape, window, stride or None, *geometry
+        )
+
+    def geometry(window: Any, stride: Any = (), *rest: Any) -> tuple[Any, ...]:
+        if rest[3:] not in ((), (None,)):
+            raise fail("it has no divisor_override.")
+        return window, stride or None, *rest[:3]
+
+    def adaptive(x: Any, result: Sequence[int]) -> list[int]:
+        pairs = list(zip(_batched(x, rank).shape[2:], result, strict=True))
+        if any(not count or size % count for size, count in pairs):
+            raise fail("its windows are uneven.")
+        return [size // count for size, count in pairs]
+
+    def factors(small: Sequence[int], large: Sequence[int], *scales: Any) -> list[int]:
+        found = [big // size for size, big in zip(small, large, strict=True)]
+        is_whole = [size * n for size, n in zip(small, found, strict=True)] == list(large)
+        if not is_whole or any(s not in (None, n) for s, n in zip(scales, found, strict=False)):
+            raise fail("it takes whole factors only.")
+        return found
+
+    def upsample_backward(dy: Any, large: Any, small: Any, *scales: Any) -> Any:
+        window = factors(small[2:], large, *scales)
+        return fp.avg_pool(dy, window) * math.prod(window)
+
+    found: dict[str, Lowering] = {
+        "max_pool{}d_with_indices": largest,
+        "max_pool{}d_with_indices_backward": largest_backward,
+        "avg_pool{}d": lambda x, *rest: fp.avg_pool(_batched(x, rank), *geometry(*rest)),
+        "avg_pool{}d_backward": lambda dy, x, *rest: fp.avg_pool_backward(
+            _batched(dy, rank), x.shape, *geometry(*rest)
+        ),
+        "_adaptive_avg_pool{}d": lambda x, size: fp.avg_pool(x, adaptive(x, size)),
+        "_adaptive_avg_pool{}d_backward": lambda dy, x: fp.avg_pool_backward(
+            dy, x.shape, adaptive(x, dy.shape[2:])
+        ),
+        "upsample_nearest{}d": lambda x, size, *scales: fp.upsample(
+            x, factors(x.shape[2:], size, *scales)
+        ),
+        "upsample_nearest{}d_backward": upsample_backward,
+    }
+    return {getattr(aten, name.format(rank)): lower for name, lower in found.items()}
+
+
+def _constant_pad(x: Any, widths: Sequence[int], value: Any = 0) -> Any:
+    pairs = list(zip(widths[::2], widths[1::2], strict=True))[::-1]
+    pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs
+    for axis, (before, after) in enumerate(pairs):  # a negative width crops
+        x = _sliced(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
+    return fp.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], value)
+
+
+OTHERS: dict[Any, Lowering] = {
+    aten.sum: _reduction(fp.sum),
+    aten.mean: _reduction(fp.mean),
+    aten.amax: _reduction(fp.max),
+    aten.amin: _reduction(fp.min),
+    aten.var: _variance,
+    aten.cat: lambda tensors, dim=0: fp.concatenate(tensors, dim),
+    aten.stack: lambda xs, dim=0: fp.concatenate([VIEWS[aten.unsqueeze](x, dim) for x in xs], dim),
+    aten.constant_pad_nd: _constant_pad,
+    **_pooling(2),
+    **_pooling(3),
+}

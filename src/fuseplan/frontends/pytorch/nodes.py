@@ -1,0 +1,104 @@
+"""One node of a captured graph: whether we can run it, and what it is in our ops."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+import fuseplan as fp
+from fuseplan.dtypes import as_dtype
+from fuseplan.frontends.pytorch.lowering import (
+    CONVOLUTIONS,
+    MATMULS,
+    OTHERS,
+    POINTWISE,
+    VIEWS,
+    Lowering,
+)
+from fuseplan.frontends.pytorch.norms import NORMS
+from fuseplan.graph.sizes import Size
+
+LOWERINGS: dict[Any, Lowering] = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NORMS | OTHERS
+
+
+def op_of(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def is_view(node: Node) -> bool:
+    return op_of(node) in VIEWS or (node.target is operator.getitem and is_view(node.args[0]))
+
+
+def examples(node: Node) -> list[Any]:
+    """The tensors that a node gave when it was traced. They have no data."""
+    value = node.meta.get("val")
+    values = value if isinstance(value, list | tuple) else [value]
+    return [item for item in values if isinstance(item, torch.Tensor)]
+
+
+def hint(size: Any) -> Any:
+    """A size as it was when traced. Reading it so adds no guard."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def lower(node: Node, find: Callable[[Node], Any]) -> Any:
+    """A node's results as our tensors, given those of its inputs."""
+    if node.target is operator.getitem:
+        return find(node.args[0])[node.args[1]]
+
+    def operand(other: Node) -> Any:
+        value = find(other)  # a size that is computed with must not end up in the binary
+        return Size(value) if type(value) is int and op_of(node) in POINTWISE else value
+
+    results = LOWERINGS[op_of(node)](*map_arg(node.args, operand), **map_arg(node.kwargs, operand))
+    expected = node.meta["val"]
+    if not isinstance(expected, list | tuple):
+        return _like(results, expected)
+    return [_like(result, example) for result, example in zip(results, expected, strict=False)]
+
+
+def _like(result: Any, example: Any) -> Any:
+    """PyTorch keeps some results in a narrower type, or flat. One that it leaves empty is None."""
+    if example is None or result is None:
+        return None
+    dtype = as_dtype(example.dtype, "a result")
+    if result.dtype is not dtype:
+        result = result.astype(dtype)
+    return result.reshape(-1) if example.ndim == 1 != result.ndim else result
+
+
+def objection(node: Node) -> str | None:
+    """Why PyTorch must run a node, if so. To find out, it is lowered at the traced sizes."""
+    if op_of(node) not in LOWERINGS:
+        return "fuseplan has no such op"
+    if node.target._schema.is_mutable:
+        return "it changes an input"
+    tensors = [each for source in (node, *node.all_input_nodes) for each in examples(source)]
+    if len({each.device for each in tensors}) != 1 or tensors[0].device.type not in ("cpu", "cuda"):
+        return "its tensors are not all on one CPU or CUDA device"
+    if any(each.layout is not torch.strided or None in map(hint, each.shape) for each in tensors):
+        return "a tensor is sparse, or its shape depends on data"
+    graph = fp.Graph()
+
+    def stand_in(source: Node) -> Any:
+        value = source.meta.get("val")
+        if isinstance(value, torch.Tensor):
+            return graph.input(f"x{len(graph.inputs)}", [*map(hint, value.shape)], value.dtype)
+        if not isinstance(hint(value), int):
+            raise fp.GraphError(f"{source.name} is neither a tensor nor a size.")
+        return hint(value)
+
+    try:
+        results = lower(node, stand_in)
+    except (fp.GraphError, TypeError) as error:  # TypeError: an overload with other parameters
+        return str(error).rstrip(".")
+    is_single = not isinstance(results, list)
+    for user in [node] if is_single else node.users:
+        result = results if is_single else results[user.args[1]]
+        shape = tuple(hint(size) for each in examples(user) for size in each.shape)
+        if (math.prod(shape) and examples(user)) if result is None else result.shape != shape:
+            return f"PyTorch's result has shape {shape}, and ours would not"
+    return None

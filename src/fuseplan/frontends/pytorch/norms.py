@@ -1,0 +1,113 @@
+"""ATen's softmax and norms, written with our ops. See `lowering`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import fuseplan as fp
+from fuseplan.frontends.pytorch.lowering import Lowering, aten
+from fuseplan.graph.sizes import Size
+
+
+def _wide(x: Any) -> Any:
+    return x.astype(x.dtype.compute) if x.dtype.is_half else x
+
+
+def _last_axes(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(range(-len(shape), 0))
+
+
+def _log_softmax(x: Any, axis: int, half_to_float: bool) -> Any:
+    shifted = _wide(x) - _wide(x).max(axis, keepdims=True)
+    return shifted - fp.log(fp.exp(shifted).sum(axis, keepdims=True))
+
+
+def _log_softmax_backward(dy: Any, y: Any, axis: int, dtype: Any) -> Any:
+    return _wide(dy) - fp.exp(_wide(y)) * _wide(dy).sum(axis, keepdims=True)
+
+
+def _layer_norm(x: Any, shape: Sequence[int], scale: Any, bias: Any, eps: float) -> Any:
+    return fp.layer_norm(x, scale, bias, eps, _last_axes(shape), return_stats=True)
+
+
+def _layer_norm_backward(
+    dy: Any, x: Any, shape: Any, mean: Any, rstd: Any, scale: Any, *_: Any
+) -> Any:
+    return fp.layer_norm_backward(dy, x, mean, rstd, scale, _last_axes(shape))
+
+
+def _rms_norm(x: Any, shape: Sequence[int], scale: Any, eps: float | None) -> Any:
+    eps = 2.0 ** (-52 if x.dtype.bits == 64 else -23) if eps is None else eps
+    return fp.rms_norm(x, scale, None, eps, _last_axes(shape), return_stats=True)
+
+
+def _rms_norm_backward(dy: Any, x: Any, shape: Any, rstd: Any, scale: Any, mask: Any) -> Any:
+    return fp.rms_norm_backward(dy, x, rstd, scale, _last_axes(shape))[:2]
+
+
+def _group_norm(x: Any, scale: Any, bias: Any, *sizes: Any) -> Any:
+    *_, groups, eps = sizes
+    return fp.group_norm(x, groups, scale, bias, eps, return_stats=True)
+
+
+def _group_norm_backward(dy: Any, x: Any, mean: Any, rstd: Any, scale: Any, *sizes: Any) -> Any:
+    *_, groups, _mask = sizes
+    return fp.group_norm_backward(dy, x, groups, mean, rstd, scale)
+
+
+def _channels(x: Any, *parameters: Any) -> list[Any]:
+    return [p if p is None else _wide(p).reshape(1, -1, *[1] * (x.ndim - 2)) for p in parameters]
+
+
+def _stored_batch_norm(
+    x: Any, scale: Any, bias: Any, mean: Any, var: Any, _: Any, eps: float
+) -> Any:
+    """One multiplication and one addition for each element, once its parameters are folded."""
+    scale, bias, mean, var = _channels(x, scale, bias, mean, var)
+    gain = fp.rsqrt(var + eps) if scale is None else fp.rsqrt(var + eps) * scale
+    shift = -mean * gain if bias is None else bias - mean * gain
+    return x * gain + shift, None, None
+
+
+def _batch_norm(x: Any, scale: Any, bias: Any, *rest: Any) -> Any:
+    """With running statistics, their new values are further results."""
+    *running, training, momentum, eps = rest
+    if not training:
+        return *_stored_batch_norm(x, scale, bias, running[0], running[1], momentum, eps), *running
+    y, mean, var = fp.batch_norm(x, None, None, scale, bias, eps, return_stats=True)
+    count = Size(math.prod(x.shape) // x.shape[1])
+    pairs = zip(running, (mean, var * (count / (count - 1))), strict=False)
+    updated = (momentum * new + (1 - momentum) * _wide(old) for old, new in pairs)
+    return y, mean, fp.rsqrt(var + eps), *updated
+
+
+def _batch_norm_backward(dy: Any, x: Any, scale: Any, *rest: Any) -> Any:
+    running_mean, running_var, mean, rstd, training, eps, _ = rest
+    if not training:
+        return fp.batch_norm_backward(dy, x, running_mean, running_var, scale, eps, training=False)
+    axes, count = [0, *range(2, x.ndim)], Size(math.prod(x.shape) // x.shape[1])
+    scale, mean, rstd = _channels(x, scale, mean, rstd)
+    dy, normed = _wide(dy), (x - mean) * rstd
+    dscale, dbias = (terms.sum(axes, keepdims=True) for terms in (dy * normed, dy))
+    gain = rstd if scale is None else rstd * scale
+    return (dy - dbias * (1 / count) - normed * (dscale * (1 / count))) * gain, dscale, dbias
+
+
+NORMS: dict[Any, Lowering] = {
+    aten._softmax: lambda x, axis, half_to_float: fp.softmax(
+        _wide(x) if half_to_float else x, axis
+    ),
+    aten._softmax_backward_data: lambda dy, y, axis, dtype: fp.softmax_backward(dy, y, axis),
+    aten._log_softmax: _log_softmax,
+    aten._log_softmax_backward_data: _log_softmax_backward,
+    aten.native_layer_norm: _layer_norm,
+    aten.native_layer_norm_backward: _layer_norm_backward,
+    aten._fused_rms_norm: _rms_norm,
+    aten._fused_rms_norm_backward: _rms_norm_backward,
+    aten.native_group_norm: _group_norm,
+    aten.native_group_norm_backward: _group_norm_backward,
+    aten._native_batch_norm_legit: _batch_norm,
+    aten._native_batch_norm_legit_functional: _batch_norm,
+    aten._native_batch_norm_legit_no_training: _stored_batch_norm,
+    aten.native_batch_norm_backward: _batch_norm_backward,
+}

@@ -1,0 +1,96 @@
+"""The derivative of each pointwise op.
+
+A rule takes the result's gradient g, the result y, the operands and the attributes. It gives the
+gradient of each operand, or None where that is zero.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from fuseplan.graph.ops import activations
+from fuseplan.graph.ops.activations import CUBIC, DENSITY_AT_ZERO, LINEAR, sigmoid, sigmoid_backward
+from fuseplan.graph.ops.arithmetic import where
+from fuseplan.graph.ops.elementary import cos, exp, log, sin
+
+Rule = Callable[..., tuple[Any, ...]]
+
+
+def _chosen(g: Any, wins: Any, ties: Any) -> tuple[Any, Any]:
+    first = where(wins, g, where(ties, g / 2, 0))
+    return first, g - first
+
+
+def _power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    return where(b == 0, 0, g * b * a ** (b - 1)), where((a == 0) & (b >= 0), 0, g * y * log(a))
+
+
+def _gelu_curvature(g: Any, x: Any, approximate: str) -> Any:
+    if approximate == "none":
+        return g * DENSITY_AT_ZERO * exp(x * x / -2) * (2 - x * x)
+    inner, slope = x * (LINEAR + CUBIC * x * x), LINEAR + 3 * CUBIC * x * x
+    bend = 6 * CUBIC * x + slope * slope * (1 - 2 * sigmoid(inner))
+    return sigmoid_backward(g, inner) * (2 * slope + x * bend)
+
+
+# g times the second derivative of each activation.
+CURVATURES: dict[str, Callable[..., Any]] = {
+    "relu": lambda g, x: None,
+    "relu6": lambda g, x: None,
+    "elu": lambda g, x: where(x > 0, 0, g * exp(x)),
+    "sigmoid": lambda g, x: sigmoid_backward(g, x) * (1 - 2 * sigmoid(x)),
+    "tanh": lambda g, x: activations.tanh_backward(g, x) * -2 * activations.tanh(x),
+    "silu": lambda g, x: sigmoid_backward(g, x) * (2 + x * (1 - 2 * sigmoid(x))),
+    "softplus": sigmoid_backward,
+    "gelu": _gelu_curvature,
+}
+
+
+def _activation(name: str) -> dict[str, Rule]:
+    backward, curvature = getattr(activations, f"{name}_backward"), CURVATURES[name]
+    return {
+        name: lambda g, y, x, **attrs: (backward(g, x, **attrs),),
+        f"{name}_backward": lambda g, y, dy, x, **attrs: (
+            backward(g, x, **attrs),
+            curvature(g * dy, x, **attrs),
+        ),
+    }
+
+
+RULES: dict[str, Rule] = {
+    "add": lambda g, y, a, b: (g, g),
+    "subtract": lambda g, y, a, b: (g, -g),
+    "multiply": lambda g, y, a, b: (g * b, g * a),
+    "divide": lambda g, y, a, b: (g / b, -g * y / b),
+    "negative": lambda g, y, x: (-g,),
+    "abs": lambda g, y, x: (where(x > 0, g, where(x < 0, -g, 0)),),
+    "remainder": lambda g, y, a, b: (g, -g * (a // b)),
+    "fmod": lambda g, y, a, b: (g, g * (y - a) / b),
+    "pow": _power,
+    "maximum": lambda g, y, a, b: _chosen(g, a > b, a == b),
+    "minimum": lambda g, y, a, b: _chosen(g, a < b, a == b),
+    "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
+    "floor_divide": lambda g, y, a, b: (None, None),
+    "floor": lambda g, y, x: (None,),
+    "ceil": lambda g, y, x: (None,),
+    "round": lambda g, y, x: (None,),
+    "cast": lambda g, y, x, dtype: (g,),
+    "retype": lambda g, y, x, dtype: (g,),
+    "exp": lambda g, y, x: (g * y,),
+    "expm1": lambda g, y, x: (g * exp(x),),
+    "log": lambda g, y, x: (g / x,),
+    "log1p": lambda g, y, x: (g / (1 + x),),
+    "erf": lambda g, y, x: (g * (2 / math.sqrt(math.pi)) * exp(-x * x),),
+    "sqrt": lambda g, y, x: (g / (2 * y),),
+    "rsqrt": lambda g, y, x: (g * -0.5 * y * y * y,),
+    "sin": lambda g, y, x: (g * cos(x),),
+    "cos": lambda g, y, x: (-g * sin(x),),
+    "tan": lambda g, y, x: (g * (1 + y * y),),
+    "leaky_relu": lambda g, y, x, slope: (where(x > 0, g, g * slope), where(x > 0, 0, g * x)),
+    "leaky_relu_backward": lambda g, y, dy, x, slope: (
+        where(x > 0, g, g * slope),
+        None,
+        where(x > 0, 0, g * dy),
+    ),
+    **{op: rule for name in CURVATURES for op, rule in _activation(name).items()},
+}

@@ -1,0 +1,176 @@
+"""Reverse-mode differentiation. It works on primitives, so every composite op comes with it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fuseplan.dtypes import INT64
+from fuseplan.graph import derivatives
+from fuseplan.graph.calls import Tensor
+from fuseplan.graph.node import Call, Kind, Node, Op, ancestors, current_call, fail
+from fuseplan.graph.ops import reductions
+from fuseplan.graph.ops.arithmetic import where
+from fuseplan.graph.ops.contractions import CONV, DGRAD, MATMUL, WGRAD, contract
+from fuseplan.graph.ops.conversion import retype
+from fuseplan.graph.ops.pooling import GATHER, SCATTER, fold, pad, spread
+from fuseplan.graph.ops.sources import full, positions
+from fuseplan.graph.ops.views import (
+    BROADCAST,
+    CONCATENATE,
+    REPEAT,
+    RESHAPE,
+    SLICE,
+    TRANSPOSE,
+    broadcast_to,
+)
+from fuseplan.layout import Shape
+
+
+def gradients(
+    results: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> list[Tensor]:
+    """The gradient of each input, given one for each result."""
+    call = Call("gradient", (tuple(results), tuple(seeds)), {})
+    token = current_call.set(call)
+    try:
+        totals = _propagate(results, seeds, {tensor.node for tensor in inputs})
+        found = (totals[x.node] if x.node in totals else full(x.shape, 0, x.dtype) for x in inputs)
+        return [Tensor(tensor.node, call) for tensor in found]
+    finally:
+        current_call.reset(token)
+
+
+def _propagate(
+    results: Sequence[Tensor], seeds: Sequence[Tensor], active: set[Node]
+) -> dict[Node, Tensor]:
+    nodes = ancestors(result.node for result in results)
+    for node in nodes:
+        if node.dtype.is_float and not active.isdisjoint(node.inputs):
+            active.add(node)
+    totals: dict[Node, Tensor] = {}
+
+    def add(node: Node, gradient: Tensor | None) -> None:
+        if node in active and gradient is not None:
+            gradient = retype(_summed_to(gradient, node.shape), node.dtype)
+            totals[node] = totals[node] + gradient if node in totals else gradient
+
+    for result, seed in zip(results, seeds, strict=True):
+        add(result.node, seed)
+    for node in reversed(nodes):
+        if node in totals and node.inputs and 0 not in node.shape:
+            operands, g = map(Tensor, node.inputs), totals[node]
+            if node.op.kind is Kind.POINTWISE:
+                found = derivatives.RULES[node.op.name](g, Tensor(node), *operands, **node.attrs)
+            else:
+                found = RULES[node.op](g, node, *operands)
+            for operand, gradient in zip(node.inputs, found, strict=False):
+                add(operand, gradient)
+    return totals
+
+
+def _summed_to(g: Any, shape: Shape) -> Any:
+    """The reverse of broadcasting."""
+    padded = (1,) * (g.ndim - len(shape)) + shape
+    axes = [axis for axis, size in enumerate(padded) if size != g.shape[axis]]
+    return (reductions.sum(g, axes, keepdims=True) if axes else g).reshape(shape)
+
+
+def _on_axis(axis: int, entry: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * axis, entry)
+
+
+def _padded(g: Any, axis: int, before: int, after: int) -> Any:
+    return pad(g, [(before, after) if a == axis else (0, 0) for a in range(g.ndim)])
+
+
+def _slice(g: Any, node: Node, x: Tensor) -> tuple[Any]:
+    for axis, taken in enumerate(node.attrs["ranges"]):
+        if taken.step < 0:
+            g, taken = g[_on_axis(axis, slice(None, None, -1))], taken[::-1]
+        if taken.step > 1 and len(taken) > 1:  # zeros go between the elements
+            spaced = _padded(g[_on_axis(axis + 1, None)], axis + 1, 0, taken.step - 1)
+            g = spaced.reshape(*g.shape[:axis], -1, *g.shape[axis + 1 :])
+            g = g[_on_axis(axis, slice(taken[-1] - taken[0] + 1))]
+        g = _padded(g, axis, taken[0], x.shape[axis] - 1 - taken[-1])
+    return (g,)
+
+
+def _concatenate(g: Any, node: Node, *parts: Tensor) -> tuple[Any, ...]:
+    axis, start, found = node.attrs["axis"], 0, []
+    for part in parts:
+        found.append(g[_on_axis(axis, slice(start, start + part.shape[axis]))])
+        start += part.shape[axis]
+    return tuple(found)
+
+
+def _repeat(g: Any, node: Node, x: Tensor) -> tuple[Any]:
+    split = [size for pair in zip(x.shape, node.attrs["scale"], strict=True) for size in pair]
+    return (reductions.sum(g.reshape(split), list(range(1, len(split), 2))),)
+
+
+def _matmul(g: Any, node: Node, a: Any, b: Any) -> tuple[Any, Any]:
+    def turned(x: Any) -> Any:
+        return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
+
+    if b.ndim == 2 and 0 not in a.shape:  # one product over all the rows, in place of a batch
+        return g @ b.T, a.reshape(-1, b.shape[0]).T @ g.reshape(-1, b.shape[1])
+    return g @ turned(b), turned(a) @ g
+
+
+def _convolution(g: Tensor, node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The three convolutions are one another's gradients."""
+    forms = {
+        CONV: ((DGRAD, g, b), (WGRAD, a, g)),
+        DGRAD: ((CONV, g, b), (WGRAD, g, a)),
+        WGRAD: ((DGRAD, b, g), (CONV, a, g)),
+    }
+    first, second = (
+        contract(op, left.node, right.node, x.shape, None, node.attrs | {"shape": x.shape})
+        for (op, left, right), x in zip(forms[node.op], (a, b), strict=True)
+    )
+    return first, second
+
+
+def _reduce(g: Any, node: Node, x: Any) -> tuple[Any]:
+    combiner, axes, y = node.attrs["combiner"], node.attrs["axes"], Tensor(node)
+    if combiner == "sum":
+        return (broadcast_to(g, x.shape),)
+    if combiner == "prod":  # the product of the others, without dividing by zero
+        zeros = reductions.sum(x == 0, axes, keepdims=True)
+        rest = reductions.prod(where(x == 0, 1, x), axes, keepdims=True)
+        return (g * where(x == 0, where(zeros == 1, rest, 0), y / x),)
+    # Ties share, as in PyTorch's amax. A second reading of x may be rounded otherwise, so the
+    # extreme is found anew, from that same reading.
+    x = x.astype(x.dtype)
+    is_extreme = x == getattr(reductions, combiner)(x, axes, keepdims=True)
+    return (where(is_extreme, g / reductions.sum(is_extreme, axes, keepdims=True), 0),)
+
+
+def _gather(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor]:
+    windows = node.attrs["windows"]
+    if node.attrs["combiner"] == "sum" or all(window.taps == 1 for window in windows):
+        return (spread(windows, x.shape, g),)
+    places = broadcast_to(positions(x.shape[-len(windows) :]), x.shape)
+    return (spread(windows, x.shape, g, retype(fold("argmax", windows, x, places), INT64), places),)
+
+
+def _scatter(g: Tensor, node: Node, dy: Tensor, *indexed: Tensor) -> tuple[Tensor]:
+    if indexed:
+        raise fail("max_pool_backward has no gradient. Detach its operands.")
+    return (fold("sum", node.attrs["windows"], g),)
+
+
+RULES: dict[Op, Callable[..., tuple[Any, ...]]] = {
+    RESHAPE: lambda g, node, x: (g.reshape(x.shape),),
+    TRANSPOSE: lambda g, node, x: (g.transpose([*map(node.attrs["axes"].index, range(x.ndim))]),),
+    BROADCAST: lambda g, node, x: (g,),
+    SLICE: _slice,
+    CONCATENATE: _concatenate,
+    REPEAT: _repeat,
+    MATMUL: _matmul,
+    CONV: _convolution,
+    DGRAD: _convolution,
+    WGRAD: _convolution,
+    reductions.REDUCE: _reduce,
+    GATHER: _gather,
+    SCATTER: _scatter,
+}
