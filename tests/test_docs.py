@@ -31,9 +31,11 @@ def test_the_commands_run(command):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text()):
-        text = (page.parent / name if name else page).read_text()
-        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
-        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in headings]
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [title.lower().replace(" ", "-") for title in headings]
 
 
 def test_the_op_reference_is_current():
