@@ -80,7 +80,7 @@ LAYERS = {
     "upsample": lambda: nn.Upsample(scale_factor=(2, 3)),
     "softmax": lambda: nn.Sequential(nn.Softmax(1), nn.LogSoftmax(-1)),
     "activations": lambda: nn.Sequential(
-        *(nn.GELU("tanh"), nn.SiLU(), nn.LeakyReLU(0.2), nn.ELU(0.5), nn.Tanh(), nn.Hardswish()),
+        *(nn.GELU("tanh"), nn.SiLU(), nn.LeakyReLU(0.2), nn.ELU(0.5), nn.Tanh()),
         *(nn.Softplus(2), nn.Mish(), nn.ReLU6(), nn.Sigmoid()),
     ),
     "arithmetic": lambda: Function(
@@ -100,6 +100,12 @@ def test_a_layer_and_its_gradients(device, layer):
     x = torch.randn(IMAGE, dtype=torch.float64, device=device)
     assert_same_training(LAYERS[layer]().to(device, torch.float64), x)
     assert left_to_pytorch() <= {"slice_backward", "select_backward", "scalar_tensor", "zeros"}
+
+
+def test_hardswish(device):
+    """On a GPU, PyTorch's has a float32 sixth in it, even for float64."""
+    x = torch.randn(IMAGE, dtype=torch.float64, device=device) * 3
+    assert_same_training(nn.Hardswish(), x, tolerance=1e-7 if device == "cuda" else 1e-9)
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear"])
@@ -139,6 +145,7 @@ def test_each_convolution_takes_in_its_norm_residual_and_activation(device, layo
             x
         )
         torch.testing.assert_close(y, model(x), rtol=1e-4, atol=1e-5)
+    assert len(plans()) == 1, fuseplan.torch.report()
     (plan,) = plans()
     assert len(plan.kernels) == 9 and not left_to_pytorch()  # 6 convolutions, 2 poolings, 1 linear
     assert ("folded once" in plan.explain()) == freeze

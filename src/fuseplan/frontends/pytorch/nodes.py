@@ -64,6 +64,8 @@ def _like(result: Any, example: Any) -> Any:
     """PyTorch keeps some results in a narrower type, or flat. One that it leaves empty is None."""
     if example is None or result is None:
         return None
+    if tuple(map(hint, example.shape)) == (0,) and 0 not in result.shape:  # statistics, on the CPU
+        return None
     dtype = as_dtype(example.dtype, "a result")
     if result.dtype is not dtype:
         result = result.astype(dtype)

@@ -64,9 +64,10 @@ def _stored_batch_norm(
 ) -> Any:
     """One multiplication and one addition for each element, once its parameters are folded."""
     scale, bias, mean, var = _channels(x, scale, bias, mean, var)
-    gain = fp.rsqrt(var + eps) if scale is None else fp.rsqrt(var + eps) * scale
+    rstd = fp.rsqrt(var + eps)
+    gain = rstd if scale is None else rstd * scale
     shift = -mean * gain if bias is None else bias - mean * gain
-    return x * gain + shift, None, None
+    return x * gain + shift, mean, rstd
 
 
 def _batch_norm(x: Any, scale: Any, bias: Any, *rest: Any) -> Any:

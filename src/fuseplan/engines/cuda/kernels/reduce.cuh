@@ -8,7 +8,8 @@
 constexpr int VECTOR_AXIS = ALONG_ROWS ? RANK - 1 : KEPT - 1;
 constexpr int ROW_THREADS = THREADS / LANES;
 constexpr int LANE_STEP = ALONG_ROWS ? 1 : ROW_THREADS;  // between the lanes of one row
-constexpr int BLOCKED = 32;  // positions summed on their own, which keeps long sums accurate
+// Long sums stay accurate because positions are summed in blocks, and blocks in batches.
+constexpr int BLOCKED = 32, BATCHED = 64;
 
 template <class T> DEV T shuffle_xor(const T& value, int distance) {
   u32 words[(sizeof(T) + 3) / 4];
@@ -104,6 +105,17 @@ struct Row {
     }
   }
 
+  // Folds this lane's next block of positions, and moves past it.
+  template <class State, class Body> DEV States<State, COUNT> block(Index& next, Body body) const {
+    States<State, COUNT> folded;
+    const Index stop = least(next + BLOCKED * LANES, end);
+    ROLLED for (; next + (IN_FLIGHT - 1) * LANES < stop; next += IN_FLIGHT * LANES) {
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) body(spot(next + i * LANES), folded);
+    }
+    ROLLED for (; next < stop; next += LANES) body(spot(next), folded);
+    return folded;
+  }
+
   template <class State, class Body> DEV States<State, COUNT> sweep(Body body) const {
     States<State, COUNT> total;
     if constexpr (CHUNKS > 0) {
@@ -111,15 +123,12 @@ struct Row {
         if (begin + chunk * LANES < end) body(spot(begin + chunk * LANES, chunk), total);
       }
     } else {
-      Index next = begin;
-      ROLLED while (next < end) {
-        States<State, COUNT> block;
-        const Index stop = least(next + BLOCKED * LANES, end);
-        ROLLED for (; next + (IN_FLIGHT - 1) * LANES < stop; next += IN_FLIGHT * LANES) {
-          UNROLL for (int i = 0; i < IN_FLIGHT; ++i) body(spot(next + i * LANES), block);
+      ROLLED for (Index next = begin; next < end;) {
+        States<State, COUNT> batch;
+        ROLLED for (int i = 0; i < BATCHED && next < end; ++i) {
+          batch.merge(block<State>(next, body));
         }
-        ROLLED for (; next < stop; next += LANES) body(spot(next), block);
-        total.merge(block);
+        total.merge(batch);
       }
     }
     if constexpr (State::FOLDS > 0) merge_lanes(total);
