@@ -1,6 +1,9 @@
 """Writes the tables and charts of docs/performance.md from the files that run.py --json wrote.
 
 python benchmarks/report.py gpu.json gpu-sweep.json cpu.json cpu-sweep.json
+
+Several files may fill one table. A later file's row replaces an earlier one's whole, so that each
+ratio comes from one run.
 """
 
 import json
@@ -57,12 +60,22 @@ def chart(rows, path):
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
+def sections(paths):
+    found = {}
+    for path in paths:
+        results = json.loads(Path(path).read_text())
+        section = f"{results['device']}-{'sweep' if results['sweep'] else 'suite'}"
+        first = found.setdefault(section, results)
+        if first["machine"] != results["machine"]:
+            raise SystemExit(f"{path} is from {results['machine']}, not from {first['machine']}.")
+        first["rows"] |= results["rows"]
+    return found
+
+
 def main():
     page = DOCS / "performance.md"
     text = page.read_text()
-    for name in sys.argv[1:]:
-        results = json.loads(Path(name).read_text())
-        section = f"{results['device']}-{'sweep' if results['sweep'] else 'suite'}"
+    for section, results in sections(sys.argv[1:]).items():
         parts = [f"{results['machine']}."]
         if results["sweep"]:
             parts.append(sweep_table(results["rows"]))
