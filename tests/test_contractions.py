@@ -172,6 +172,9 @@ CONVOLUTIONS = {  # input, filter, and the geometry
     "1-D": ((3, 32, 131), (48, 32, 5), {"padding": [(4, 0)], "stride": 2}),
     "3-D": ((2, 16, 5, 7, 9), (24, 16, 3, 2, 3), {"padding": (1, 0, 1), "stride": (1, 2, 1)}),
     "grouped": ((2, 32, 10, 11), (48, 8, 3, 3), {"padding": 1, "groups": 4}),
+    "groups of 2": ((2, 32, 9, 7), (32, 2, 3, 3), {"padding": 1, "groups": 16, "stride": 2}),
+    "groups of 4": ((1, 48, 5, 200), (48, 4, 1, 99), {"padding": (0, 9), "groups": 12}),
+    "groups of 8": ((3, 32, 10, 11), (32, 8, 3, 3), {"padding": 1, "groups": 4}),
     "depthwise": ((2, 40, 14, 15), (40, 1, 3, 3), {"padding": 1, "groups": 40}),
     "depthwise twice": ((2, 6, 14, 15), (12, 1, 5, 5), {"padding": 2, "groups": 6, "stride": 2}),
 }
@@ -307,6 +310,17 @@ def test_winograd(dtype, layout, padding, shape, filters):
         return fp.elu(fp.conv(x, w, padding=padding) + b)
 
     check("cpu", ours, (x, w, bias), expected, slack, kernels=1, **options)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("channels, taps", [(1072, 3), (16, 17)])  # several blocks of each
+def test_narrow_groups_side_by_side(dtype, channels, taps):
+    x = LAYOUTS["nhwc"](normal((1, channels, 10, 9), dtype))
+    w = normal((channels, 2, taps, taps), dtype, seed=1)
+    geometry = {"padding": taps // 2, "groups": channels // 2}
+    expected = convolve(exact(x), exact(w), **geometry)
+    slack = sum_slack(convolve(exact(x).abs(), exact(w).abs(), **geometry), dtype)
+    check("cpu", lambda x, w: fp.conv(x, w, **geometry), (x, w), expected, slack)
 
 
 def test_int8_conv(device):

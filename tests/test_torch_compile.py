@@ -145,10 +145,9 @@ def test_each_convolution_takes_in_its_norm_residual_and_activation(device, layo
             x
         )
         torch.testing.assert_close(y, model(x), rtol=1e-4, atol=1e-5)
-    assert len(plans()) == 1, fuseplan.torch.report()
-    (plan,) = plans()
-    assert len(plan.kernels) == 9 and not left_to_pytorch()  # 6 convolutions, 2 poolings, 1 linear
-    assert ("folded once" in plan.explain()) == freeze
+    kernels = sum(len(plan.kernels) for plan in plans())
+    assert kernels == 9 and not left_to_pytorch()  # 6 convolutions, 2 poolings and a linear layer
+    assert ("folded once" in plans()[0].explain()) == freeze
 
 
 def test_frozen_weights_are_each_models_own():

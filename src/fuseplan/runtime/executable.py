@@ -71,11 +71,14 @@ class Repeat(NamedTuple):
         return Repeat(framework.fingerprint, expected, framework.current_stream, prepared)
 
     def matches(self, given: dict[str, Any]) -> bool:
-        fingerprint = self.fingerprint
+        fingerprint, expected, _, _ = self
         try:
-            return {name: fingerprint(array) for name, array in given.items()} == self.expected
-        except (AttributeError, RuntimeError, TypeError):  # the full checks will say what is wrong
+            for name, array in given.items():
+                if fingerprint(array) != expected[name]:
+                    return False
+        except (AttributeError, KeyError, RuntimeError, TypeError):  # the full checks will say why
             return False
+        return len(given) == len(expected)
 
 
 class Executable:

@@ -29,7 +29,7 @@ _SIZES = {
     "taps": 5 * 8 * MOST_TAPS,  # the fifth is `b`'s offsets
     "columns": 5 * 8 * MOST_COLUMNS,  # cpu.planar's; the fifth is each vector's step
     "pointers": 8 * ROW_LANES * MOST_TAPS,
-    "zeros": DEEPEST_BYTES,
+    "zeros": max(DEEPEST_BYTES, 8 * MOST_COLUMNS),
     "a": ROW_LANES * ROW_PITCH,
 }
 _STARTS = dict(zip(_SIZES, itertools.accumulate(_SIZES.values(), initial=0), strict=False))
