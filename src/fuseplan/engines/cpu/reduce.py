@@ -20,7 +20,7 @@ from fuseplan.runtime.steps import CPU_SCRATCH, Step, Target
 SHORTEST_ROW = 8  # below this, vectors along a row are mostly empty
 ROW_BLOCK = 1024  # elements that are summed in float32 before they join the total
 PANEL_BLOCK = 8  # the same across rows; so many streams are also what a prefetcher can follow
-WIDEST_PANEL = 2048
+WIDEST_PANEL = 4096
 CHAINS = 4  # vectors of a row that are folded side by side, each a stream of its own
 LONGEST_UNROLLED = 8  # instructions; a longer formula hides that latency by itself
 LONGEST_KEPT = 1 << 15  # elements of a row
@@ -284,13 +284,28 @@ class Panel:
         ):
             outer = self._known(shift)
             block = [Variable(part) for part in folds.identity()]
-            with f.loop(start[-1], start[-1] + length) as position:
+
+            def visit(position: Value) -> None:
                 at = [*self._row(shift), *start[:-1], position]
                 for x in _streams(kernel, sweep, self.axis):
                     f.prefetch(x.pointer(x.offset(at) + self._ahead(x)))
                 values = self._compute(sweep.inner, outer, at, shift)
                 kernel.store(sweep.stores, values, at, self.axis, self.width - shift)
                 folds.take(block, values)
+
+            def rolled() -> None:
+                with f.loop(start[-1], start[-1] + length) as position:
+                    visit(position)
+
+            def unrolled() -> None:
+                """Each load then walks along one stream, as a prefetcher expects."""
+                for step in range(PANEL_BLOCK):
+                    visit(start[-1] + step)
+
+            if len(sweep.inner) <= LONGEST_UNROLLED:
+                f.either(length.equals(PANEL_BLOCK), unrolled, rolled)
+            else:
+                rolled()
             new = folds.as_total([part.get() for part in block])
             for cell, part in zip(
                 totals, folds.combine([t.get(shift) for t in totals], new), strict=True
