@@ -236,3 +236,28 @@ print(hashlib.sha256(b"".join(y.tobytes() for y in results)).hexdigest())
 def test_importing_loads_no_framework_compiler_or_driver():
     loaded = python("import sys, fuseplan; print(*sys.modules)").split()
     assert not {"torch", "jax", "cupy", "cuda", "llvmlite", "rich"} & set(loaded)
+
+
+@pytest.mark.parametrize("framework", ["torch", "cupy"])
+def test_a_call_in_a_loop_still_notices_each_change(gpu, framework):
+    """From its third time, such a call is recognized, and skips the usual checks."""
+    wrap = pytest.importorskip("cupy").from_dlpack if framework == "cupy" else lambda x: x
+    x, y, other = (torch.full((4, 4), value, device="cuda") for value in (1.0, 0.0, 5.0))
+    graph = fp.Graph()
+    graph.output("y", graph.input_like("x", x) * 2)
+    plan = graph.build("cuda")
+
+    def repeat_then(**changes):
+        for _ in range(4):
+            plan.execute({"x": wrap(x), "y": wrap(y)})
+        assert (y == 2).all()
+        plan.execute({name: wrap(a) for name, a in ({"x": x, "y": y} | changes).items()})
+
+    for wrong in ({"x": x.T}, {"x": x[:2]}, {"x": x.view(torch.int32)}, {"z": x}):
+        with pytest.raises(fp.BindError):
+            repeat_then(**wrong)
+    repeat_then(x=other)
+    assert (y == 10).all()
+    repeat_then()
+    plan.execute({"y": wrap(x), "x": wrap(y)})
+    assert (x == 4).all()

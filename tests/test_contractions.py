@@ -176,6 +176,7 @@ CONVOLUTIONS = {  # input, filter, and the geometry
     "groups of 4": ((1, 48, 5, 200), (48, 4, 1, 99), {"padding": (0, 9), "groups": 12}),
     "groups of 8": ((3, 32, 10, 11), (32, 8, 3, 3), {"padding": 1, "groups": 4}),
     "depthwise": ((2, 40, 14, 15), (40, 1, 3, 3), {"padding": 1, "groups": 40}),
+    "depthwise, wide": ((1, 20, 17, 19), (20, 1, 9, 11), {"padding": (4, 3), "groups": 20}),
     "depthwise twice": ((2, 6, 14, 15), (12, 1, 5, 5), {"padding": 2, "groups": 6, "stride": 2}),
 }
 LAYOUTS = {"nchw": np.ascontiguousarray, "nhwc": channels_last}

@@ -1,6 +1,6 @@
 """Steps loaded on a device, with the three ways to call them."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from fuseplan.dtypes import UINT8
@@ -56,29 +56,24 @@ class Held(NamedTuple):
 class Repeat(NamedTuple):
     """A call that has passed every check twice in a row, as one in a loop does."""
 
-    fingerprint: Callable[[Any], Hashable]
-    expected: dict[str, Hashable]
+    names: list[str]
+    recognize: Callable[..., bool]
     current_stream: Callable[[Device], int]
     prepared: list[Any]
 
     @staticmethod
     def of(given: Mapping[str, Any], framework: Framework, prepared: list[Any]) -> "Repeat | None":
-        if any(adapters.framework_of(array) is not framework for array in given.values()):
+        arrays = list(given.values())
+        if any(adapters.framework_of(array) is not framework for array in arrays):
             return None
-        expected = {name: framework.fingerprint(array) for name, array in given.items()}
-        if None in expected.values():
-            return None
-        return Repeat(framework.fingerprint, expected, framework.current_stream, prepared)
+        recognize = framework.recognizer(arrays)
+        return recognize and Repeat(list(given), recognize, framework.current_stream, prepared)
 
     def matches(self, given: dict[str, Any]) -> bool:
-        fingerprint, expected, _, _ = self
         try:
-            for name, array in given.items():
-                if fingerprint(array) != expected[name]:
-                    return False
-        except (AttributeError, KeyError, RuntimeError, TypeError):  # the full checks will say why
+            return [*given] == self.names and self.recognize(*given.values())
+        except (AttributeError, RuntimeError, TypeError):  # the full checks will say what is wrong
             return False
-        return len(given) == len(expected)
 
 
 class Executable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,7 +24,12 @@ def _reflected(op: str) -> Callable[[Value, Integer], Value]:
     return lambda a, b: a.function.binary(op, b, a)
 
 
-@dataclass(frozen=True, eq=False)
+@functools.cache
+def _lanes(type: str) -> int:
+    return int(type[1:].split()[0]) if type.startswith("<") else 0
+
+
+@dataclass(slots=True, eq=False)
 class Value:
     """A named value or a constant. The operators are for integers; a scalar spreads over lanes."""
 
@@ -37,7 +43,7 @@ class Value:
     @property
     def lanes(self) -> int:
         """0 for a scalar."""
-        return int(self.type[1:].split()[0]) if self.type.startswith("<") else 0
+        return _lanes(self.type)
 
     @property
     def element(self) -> str:
@@ -133,6 +139,8 @@ class Function:
             return self.constant(a, b.type), b
         if isinstance(b, int):
             return a, self.constant(b, a.type)
+        if a.type == b.type:
+            return a, b
         return self.spread(a, b.lanes), self.spread(b, a.lanes)
 
     def binary(self, op: str, a: Integer, b: Integer) -> Value:

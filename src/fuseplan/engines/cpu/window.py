@@ -18,6 +18,7 @@ from fuseplan.fusion.problems import Reduction, Windowed
 from fuseplan.runtime.steps import Step, Target
 
 LONGEST_UNROLLED = 8  # instructions for each tap; unrolling multiplies the code
+MOST_RUN_TAPS = 16
 
 
 class Slide(NamedTuple):
@@ -60,7 +61,11 @@ class Window(windows.WindowEngine):
         )
         run = _run(problem, target)
         tasks = tiles.plan_tiles(launch, problem.shape, target, cost=math.prod(turns), run=run)
-        triples = zip(problem.axes, problem.windows, windows.unrolled_turns(problem), strict=True)
+        unrolled = list(windows.unrolled_turns(problem))
+        if run > 1:
+            along = problem.axes.index(len(problem.shape) - 2)
+            unrolled[along] = turns[along]
+        triples = zip(problem.axes, problem.windows, unrolled, strict=True)
         slides = tuple(Slide(axis, w.stride, w.dilation, count) for axis, w, count in triples)
         sweeps = programs.window_sweeps(problem)
         knobs = Knobs(len(problem.shape), slides, problem.transposed, sweeps, run)
@@ -79,15 +84,11 @@ def _run(problem: Windowed, target: Target) -> int:
     # An outer value that feeds the taps must be the same at every point.
     fed = {arg for index in (*sweep.inner, *sweep.folds) for arg in steps[index].args}
     is_uniform = all(steps[i].op in ("number", "scalar") for i in fed.intersection(sweep.before))
-    if windows.unrolled_turns(problem)[window] < 2 or not (
-        is_shared and has_one_state and is_uniform
-    ):
+    is_short = 2 <= windows.turns(problem)[window] <= MOST_RUN_TAPS
+    if not (is_short and is_shared and has_one_state and is_uniform):
         return 1
-    return (
-        7
-        if machine.machine_of(target).registers > 16 and problem.windows[window].stride == 1
-        else 4
-    )
+    has_room = machine.machine_of(target).registers > 16
+    return 7 if has_room and problem.windows[window].stride == 1 else 4
 
 
 def _write(spec: Spec) -> Kernel:

@@ -15,6 +15,7 @@ from fuseplan.runtime.steps import Step, Target
 THREADS = 256
 IN_FLIGHT = 4  # vectors that a thread loads at once
 MOST_KEPT = 32  # elements of a row that one thread holds in registers, for each operand
+LONG_SHARE = 2048  # positions of a row for one thread; more are summed in three levels
 MOST_SHARED = 48 << 10
 BUSY_THREADS = 1024  # on each multiprocessor: enough loads in flight to fill the memory bus
 
@@ -66,7 +67,7 @@ class Reduce(Engine):
         problem = as_reduction(given)
         assert problem is not None
         if "lanes" in config.knobs:
-            return [_step(problem, _plain_shape(problem), 1)]
+            return [_step(problem, _plain_shape(problem), 1, is_long=True)]
         pieces = config.knobs["pieces"]
         if pieces == 1:
             return [reduction_step(problem, target)]
@@ -136,10 +137,11 @@ def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
 
 def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
     """With several pieces, the first kept axis numbers them."""
-    return _step(problem, _shape(problem, pieces, target), pieces)
+    shape = _shape(problem, pieces, target)
+    return _step(problem, shape, pieces, _span(shape.length, pieces) > LONG_SHARE * shape.lanes)
 
 
-def _step(problem: Reduction, shape: Shape, pieces: int) -> Step:
+def _step(problem: Reduction, shape: Shape, pieces: int, is_long: bool) -> Step:
     body = problem.body
     axis, space = _vector_axis(problem), problem.kept + problem.reduced
     vectors = [size // shape.width if a == axis else size for a, size in enumerate(space)]
@@ -152,6 +154,7 @@ def _step(problem: Reduction, shape: Shape, pieces: int) -> Step:
         KEPT=len(problem.kept),
         ALONG_ROWS=problem.along_rows,
         SPLIT=pieces > 1,
+        LONG=is_long,
     )
     launch.numbers(rows=shape.rows, length=shape.length, span=_span(shape.length, pieces))
     launch.divisors(kept=vectors[: len(problem.kept)], reduced=vectors[len(problem.kept) :])

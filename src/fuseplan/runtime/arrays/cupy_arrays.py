@@ -1,6 +1,6 @@
 """CuPy arrays."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,6 +10,10 @@ from fuseplan.dtypes import UINT8, DType
 from fuseplan.layout import Shape, Strides, reach
 from fuseplan.runtime.arrays.form import Form, Framework, make_form
 from fuseplan.runtime.devices import Device
+
+
+def _facts(arrays: Sequence[Any]) -> list[Any]:
+    return [(type(x), x.data.ptr, x.shape, x.strides, x.dtype) for x in arrays]
 
 
 class CuPy(Framework):
@@ -22,9 +26,9 @@ class CuPy(Framework):
             self, array.shape, array.strides, array.dtype, device, True, None, True
         )
 
-    @staticmethod
-    def fingerprint(array: Any) -> Hashable:
-        return array.data.ptr, array.shape, array.strides, array.dtype
+    def recognizer(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        expected = _facts(arrays)
+        return lambda *others: _facts(others) == expected
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device

@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,9 +63,8 @@ class Framework(ABC):
     def read(self, array: Any) -> tuple[int, Form]:
         """The address of the first element, and the form."""
 
-    @staticmethod
-    def fingerprint(array: Any) -> Hashable:
-        """Quicker than `read`, and equal only where that would be. None if there is no such."""
+    def recognizer(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
+        """A quick test that `read` would say the same of other arrays, if there is one."""
         return None
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """PyTorch tensors."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -39,10 +39,13 @@ class PyTorch(Framework):
         except RuntimeError as error:
             raise BindError(f"it has no plain memory ({error}). Pass a dense tensor.") from error
 
-    @staticmethod
-    def fingerprint(array: Any) -> Hashable:
-        """An address names its device too."""
-        return array.data_ptr(), array.shape, array.stride(), array.dtype, array.is_neg()
+    def recognizer(self, arrays: Sequence[Any]) -> Callable[..., bool]:
+        """Dynamo's guard compares types, devices, flags, shapes and strides in one native call."""
+        guards = torch._C._dynamo.guards.TensorGuards
+        are_alike = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        address = torch.Tensor.data_ptr
+        addresses = [*map(address, arrays)]
+        return lambda *others: are_alike(*others) and [*map(address, others)] == addresses
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device

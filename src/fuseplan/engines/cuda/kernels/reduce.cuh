@@ -8,7 +8,8 @@
 constexpr int VECTOR_AXIS = ALONG_ROWS ? RANK - 1 : KEPT - 1;
 constexpr int ROW_THREADS = THREADS / LANES;
 constexpr int LANE_STEP = ALONG_ROWS ? 1 : ROW_THREADS;  // between the lanes of one row
-// Long sums stay accurate because positions are summed in blocks, and blocks in batches.
+// Sums stay accurate because positions are summed in blocks. If a lane's share may be LONG, blocks
+// are summed in batches too, which costs registers.
 constexpr int BLOCKED = 32, BATCHED = 64;
 
 template <class T> DEV T shuffle_xor(const T& value, int distance) {
@@ -122,6 +123,8 @@ struct Row {
       UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
         if (begin + chunk * LANES < end) body(spot(begin + chunk * LANES, chunk), total);
       }
+    } else if constexpr (!LONG) {
+      ROLLED for (Index next = begin; next < end;) total.merge(block<State>(next, body));
     } else {
       ROLLED for (Index next = begin; next < end;) {
         States<State, COUNT> batch;
