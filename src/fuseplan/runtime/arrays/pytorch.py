@@ -9,6 +9,7 @@ import torch
 from fuseplan.dtypes import UINT8, DType
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides
+from fuseplan.runtime.arrays import pages
 from fuseplan.runtime.arrays.form import Form, Framework, make_form
 from fuseplan.runtime.devices import CPU, Device
 
@@ -58,6 +59,8 @@ class PyTorch(Framework):
             if min(strides, default=0) >= 0:
                 raise
             raise BindError(f"PyTorch cannot hold a result with strides {strides}.") from error
+        if device.kind == "cpu" and array.nbytes >= pages.WORTHWHILE:
+            pages.prefer_huge(array.data_ptr(), array.nbytes)
         return array, array.data_ptr()
 
     def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:
