@@ -205,6 +205,27 @@ print("done")
     assert python(script, FUSEPLAN_NUM_THREADS="3") == "done"
 
 
+@pytest.mark.parametrize("module", ["filelock", "fuseplan.engines.cpu"])
+def test_fork_while_another_thread_is_importing(module, tmp_path):
+    script = f"""
+import os, signal, sys, threading, numpy as np, fuseplan as fp
+begun, forked = threading.Event(), threading.Event()
+def pause(event, args):
+    if event == "import" and {module!r} in sys.modules and not begun.is_set():
+        begun.set()
+        forked.wait(5)
+sys.addaudithook(pause)
+threading.Thread(target=lambda: fp.exp(np.ones(2))).start()
+assert begun.wait(20)
+if (child := os.fork()) == 0:
+    signal.alarm(60)
+    os._exit(0 if fp.negative(np.ones(2))[0] == -1 else 1)
+forked.set()
+print(os.waitpid(child, 0)[1])
+"""
+    assert python(script, FUSEPLAN_CACHE_DIR=str(tmp_path)) == "0"
+
+
 def test_a_forked_child_is_told_that_it_has_no_gpu(gpu):
     script = """
 import os, fuseplan as fp

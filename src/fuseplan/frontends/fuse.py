@@ -320,6 +320,9 @@ def _fused_op(op: PublicOp) -> tuple[Fused, list[bool]]:
 
 def _run_on_arrays(op: PublicOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An attribute is never a run-time scalar, even if it is a float."""
+    torch = sys.modules.get("torch")
+    if torch and torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_run_on_arrays)(op, args, kwargs)
     fused, is_operand = _fused_op(op)
     if not all(is_operand[: len(args)]):
         args = tuple(a if all(is_operand[i : i + 1]) else Fixed(a) for i, a in enumerate(args))

@@ -1,7 +1,9 @@
 """Locks that a forked child finds free, and the bounded cache built on them."""
 
 import contextlib
+import importlib._bootstrap
 import os
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -29,7 +31,19 @@ def _after_fork() -> None:
     _forking.held.close()
 
 
+def _forget_unfinished_imports() -> None:
+    """Much is imported on first use. A child would wait forever for an import that another thread
+    of its parent had begun, so it begins those again."""
+    locks = getattr(importlib._bootstrap, "_module_locks", {})
+    for name, reference in list(locks.items()):
+        if getattr(reference(), "owner", None) not in (None, threading.get_ident()):
+            del locks[name]
+            for loaded in [each for each in sys.modules if f"{each}.".startswith(f"{name}.")]:
+                del sys.modules[loaded]
+
+
 if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_unfinished_imports)
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
     )
