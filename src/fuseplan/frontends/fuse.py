@@ -15,7 +15,7 @@ from fuseplan.dtypes import FLOAT64
 from fuseplan.errors import BindError, GraphError
 from fuseplan.frontends.graph import Graph
 from fuseplan.graph.calls import PublicOp, Registry, Tensor
-from fuseplan.planning.filters import Filters
+from fuseplan.planning.filters import check_build_options
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.binder import Seen
@@ -101,7 +101,7 @@ class Fused:
     """A function that runs as fused kernels. It is traced for each new shape, type or layout."""
 
     def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
-        Filters.parse({key: value for key, value in options.items() if key != "tune"})
+        check_build_options(options)
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._plans: Recent[Hashable, Traced] = Recent(MOST_PLANS)

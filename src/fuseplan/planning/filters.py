@@ -124,3 +124,8 @@ _CHECKS = {
     "max_workspace": _bytes,
     "heuristic": _heuristic,
 }
+
+
+def check_build_options(options: Mapping[str, Any]) -> None:
+    """For callers that build later, and should refuse a bad option at once."""
+    Filters.parse({key: value for key, value in options.items() if key != "tune"})

@@ -50,11 +50,6 @@ def binaries(sources: Iterable[str], target: Target) -> dict[str, bytes]:
     return {source: found.get(source) or binary(source, target) for source in distinct}
 
 
-def forget() -> None:
-    """Empty the cache in memory."""
-    _memory.clear()
-
-
 def _from_disk_or_compiler(source: str, target: Target) -> tuple[bytes, str]:
     compiler = compiler_for(target)
     key = digest(compiler.identity(target), source)

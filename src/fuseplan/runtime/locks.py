@@ -71,8 +71,3 @@ class Recent(Generic[K, V]):
             )
         del evicted  # outside the lock: dropping loaded code calls into LLVM
         return value
-
-    def clear(self) -> None:
-        with state_lock:
-            evicted, self._entries = self._entries, OrderedDict()
-        del evicted

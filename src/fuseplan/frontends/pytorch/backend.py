@@ -15,7 +15,7 @@ from fuseplan import settings
 from fuseplan.frontends.pytorch import nodes, upsampling
 from fuseplan.frontends.pytorch.lowering import aten
 from fuseplan.frontends.pytorch.partition import Partition
-from fuseplan.planning.filters import Filters
+from fuseplan.planning.filters import check_build_options
 
 # Ops that PyTorch's own decompositions turn into ones that we have.
 DECOMPOSED = """
@@ -38,7 +38,7 @@ def backend(
     if mode is not None:
         options.setdefault("tune", mode.startswith("max-autotune"))
     freeze = options.pop("freeze", False)
-    Filters.parse({key: value for key, value in options.items() if key != "tune"})
+    check_build_options(options)
     compile_as = functools.partial(_compile, options, freeze)
     compiler = aot_autograd(
         inference_compiler=functools.partial(compile_as, "inference"),
