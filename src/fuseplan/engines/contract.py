@@ -38,6 +38,7 @@ class Config(NamedTuple):
     # whose purpose is "packing" fill it, once, from the problem's constants.
     packed: int = 0
     is_steady: bool = True  # its binary stays the same however large the sizes are
+    is_whole: bool = False  # it solves the group's later problems too
 
 
 class Engine(ABC):

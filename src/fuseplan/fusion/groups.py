@@ -65,12 +65,13 @@ class Group:
         """
         rows = math.prod(self.kept)
         length = math.prod(self.shape) // rows
-        if length <= 2**14:
+        if length <= 2**8 or rows * length <= 2**16:
             return True
         loads = [term.value for term in self.terms if term.op == "load"]
         strides = [[load.strides[axis] for axis in self.anchor] for load in loads]
-        contiguous = all(1 in map(abs, steps) for steps in strides if all(steps))
-        return contiguous and (length <= 2**18 or rows >= 128)
+        if all(1 in map(abs, steps) for steps in strides if all(steps)):
+            return length <= 2**18 or rows >= 128
+        return length <= 2**14 and rows >= 2**13  # side by side, many rows share one core
 
 
 def row_major(shape: Shape) -> Access:

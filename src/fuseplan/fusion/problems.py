@@ -12,6 +12,7 @@ from fuseplan.graph.windows import Window
 from fuseplan.layout import Shape, Strides, alignment_of, collapse
 
 POSITION = -1  # in place of a buffer: an element's value is its own offset
+SUMMARIES = -6  # see Statistics
 
 
 class Access(NamedTuple):
@@ -175,6 +176,35 @@ class Windowed:
         return self.shape + self.source_sizes + tuple(w.taps for w in self.windows)
 
 
+class Statistics(NamedTuple):
+    """The group's later problems, in terms of summaries of a contraction's last output.
+
+    An engine may cut the rows into any number of pieces, and write each piece's count, sum and
+    sum of squared deviations, for each column, as float32 in that order.
+    """
+
+    columns: int
+    body: Body  # over (column, piece); it reads the buffer SUMMARIES
+
+    def size(self, pieces: int) -> int:
+        return 12 * self.columns * pieces
+
+    def join(self, pieces: int, buffer: int) -> Reduction:
+        body = self.body.remap(lambda x: x._replace(buffer=buffer) if x.buffer == SUMMARIES else x)
+        return Reduction((self.columns,), (pieces,), body, along_rows=False)
+
+
+class Convolution(NamedTuple):
+    """A convolution as it was written, for libraries. Axes are (N, C, spatial...)."""
+
+    op: str  # "conv", "conv_dgrad" or "conv_wgrad"
+    windows: tuple[Window, ...]
+    shapes: tuple[Shape, Shape, Shape]  # of a, b and the result
+    a: Access
+    b: Access
+    body: Body
+
+
 class Contraction(NamedTuple):
     """Matmul and every convolution: a sum over taps and channels of a times b.
 
@@ -192,6 +222,9 @@ class Contraction(NamedTuple):
     b: Access
     body: Body
     constants: tuple[str, ...] = ()  # of "a" and "b", those that never change
+    # Two ways for an engine to solve the whole group at once, where it has more problems.
+    statistics: Statistics | None = None
+    origin: Convolution | None = None
 
     @property
     def rows(self) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from fuseplan.dtypes import DType
 from fuseplan.fusion.groups import Group, Value
 from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
-from fuseplan.fusion.terms import Term, Terms, sources, tidy, walk
+from fuseplan.fusion.terms import Term, Terms, narrowest_cut, sources, tidy, walk
 from fuseplan.graph.node import Kind
 from fuseplan.layout import Order, Shape, dense_strides
 
@@ -26,6 +26,7 @@ class Schedule:
         self.constants = set(constants)  # and the temporaries that are made from those alone
         self._last_writer: dict[int, int] = defaultdict(lambda: -1)
         self._readers: dict[int, list[Group]] = defaultdict(list)
+        self._last_scalar: list[Group] = []
 
     def allocate(self, shape: Shape, dtype: DType, order: Order | None, *of: Value) -> Access:
         """A buffer for these values."""
@@ -56,6 +57,8 @@ class Schedule:
         """A group for this term: a sibling that sweeps the same space, or else a new one."""
         loads = {found.value.buffer for found in walk([term]) if found.op == "load"} - {POSITION}
         nearby = {group for buffer in loads for group in self._readers[buffer][-SIBLINGS_TRIED:]}
+        if not shape:  # counters and the like, of which a model has one for each layer
+            nearby.update(self._last_scalar)
         for group in sorted(nearby.union(self.groups[-1:]), key=lambda group: -group.index):
             fits = group.index > after and group.shape == shape and _mixes(group, kind, anchor)
             if fits and group.is_constant == is_constant and group.admit(term):
@@ -63,6 +66,8 @@ class Schedule:
         else:
             group = self.begin(shape, kind, anchor, after, is_constant)
             group.admit(term)
+        if not shape:
+            self._last_scalar = [group]
         if kind is not Kind.POINTWISE:
             group.kind, group.anchor = kind, anchor
         for buffer in loads:
@@ -107,13 +112,17 @@ class Schedule:
         """The value in a form that any later group can compute."""
         if value.group is None:
             return value
-        term = value.term
-        if term.op != "retype" or term.args[0].dtype.bits >= term.dtype.bits:
+        cut = narrowest_cut(value.term)
+        if cut is value.term:
             return self.store(value, order)
-        # Widen after the trip through memory, not before it.
-        narrow = self.store(value._replace(term=term.args[0]), order)
-        wide = self.terms.make(term.op, term.dtype, (narrow.term,), term.value, term.operand_types)
-        return narrow._replace(term=wide)
+        hole = self.terms.make("cut", cut.dtype)
+        rest = self.terms.move(self.terms.swap(value.term, cut, hole), value.from_group)
+        if rest is None:
+            return self.store(value, order)
+        # Whatever widens a value is done after its trip through memory, not before it.
+        narrow = self.store(value._replace(term=cut), order)
+        term = self.terms.swap(rest, hole, narrow.term)
+        return Value(term, value.shape, value.calls, max(narrow.after, value.after))
 
     def fold(self, value: Value, order: Order | None) -> Value:
         """A free value, made of constants, as a load of what is computed once."""

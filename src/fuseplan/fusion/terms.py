@@ -40,6 +40,23 @@ def sources(roots: Iterable[Term]) -> set[int]:
     return scalars | {term.value.buffer for term in terms if term.op == "load"} - {POSITION}
 
 
+def narrowest_cut(root: Term) -> Term:
+    """Of the terms through which alone the root depends on its anchor, the last narrowest one."""
+    anchors = ("accumulator", "reduce")
+    bound: dict[Term, None] = {}
+    for term in walk([root]):
+        if term.op in anchors or any(arg in bound for arg in term.args):
+            bound[term] = None
+    best, waiting = root, {root}
+    for term in reversed(bound):
+        if waiting == {term} and term.dtype.bits < best.dtype.bits:
+            best = term
+        if term.op in anchors:
+            break
+        waiting = waiting - {term} | {arg for arg in term.args if arg in bound}
+    return best
+
+
 def tidy(access: Access, shape: Shape) -> Access:
     """With stride 0 on axes of size 1, so that equal accesses compare equal."""
     if 1 not in shape:
@@ -73,6 +90,14 @@ class Terms:
 
     def load(self, access: Access) -> Term:
         return self.make("load", access.dtype, value=access)
+
+    def swap(self, root: Term, old: Term, new: Term) -> Term:
+        made = {old: new}
+        for term in walk([root]):
+            if term is not old:
+                args = tuple([made[arg] for arg in term.args])
+                made[term] = self.make(term.op, term.dtype, args, term.value, term.operand_types)
+        return made[root]
 
     def move(self, root: Term, move: Callable[[Access], Access | None]) -> Term | None:
         """The term with each load moved, or None if one of them cannot be."""

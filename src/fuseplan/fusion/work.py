@@ -1,14 +1,15 @@
 """The result of fusion, as planning sees it."""
 
 from collections import Counter, defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fuseplan.dtypes import DType
 from fuseplan.fusion import describe
-from fuseplan.fusion.contractions import contractions
+from fuseplan.fusion.contractions import as_written, contractions
 from fuseplan.fusion.fuser import Fuser
 from fuseplan.fusion.groups import Group
 from fuseplan.fusion.problems import Access, Contraction, Problem
+from fuseplan.fusion.statistics import MOST_FOLLOWERS, statistics_of
 from fuseplan.fusion.terms import body_of
 from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import Kind
@@ -19,7 +20,7 @@ class Task(NamedTuple):
 
     nodes: tuple[str, ...]
     reason: str  # why it is not part of an earlier one
-    problems: list[Problem]  # one launch each; more than one only for a strided data gradient
+    problems: list[Problem]  # several only for statistics, and for a strided data gradient
     reads: dict[int, list[Access]]  # by buffer
     writes: dict[int, DType]
 
@@ -36,25 +37,54 @@ def split(graph: Graph) -> Work:
     schedule = Fuser(graph).run()
     live = schedule.live_groups()
     groups = [group for group in live if not group.is_constant]
-    numbers = {group.index: number for number, group in enumerate(groups)}
+    # Counters go first, so that none stands between a contraction and its statistics.
+    inputs = len(graph.inputs)
+    groups.sort(key=lambda g: bool(g.shape) or any(x.buffer >= inputs for x in g.reads()))
     names = graph.call_names()
 
-    def task(group: Group) -> Task:
+    def task(group: Group, after: int | None = None) -> Task:
         reads = defaultdict(list)
         for access in group.reads():
             reads[access.buffer].append(access)
         writes = {access.buffer: access.dtype for _, access in group.stores}
         nodes = tuple(names[call] for call in sorted(group.calls, key=lambda call: call.serial))
-        reason = _reason(group, numbers.get(group.after))
         problems = _problems(group, schedule.constants)
-        return Task(nodes or ("copy",), reason, problems, dict(reads), writes)
+        return Task(nodes or ("copy",), _reason(group, after), problems, dict(reads), writes)
 
-    tasks = [task(group) for group in groups]
+    plain: list[Task] = []
+    tasks: list[Task] = []
+    numbers: dict[int, int] = {}
+    for group in groups:
+        plain.append(task(group, numbers.get(group.after)))
+        if joined := tasks and _with_statistics(tasks[-1], plain[-1]):
+            tasks[-1] = joined
+        else:
+            tasks.append(plain[-1])
+        numbers[group.index] = len(tasks) - 1
+
     setup = [task(group) for group in live if group.is_constant]
     sizes = schedule.temporaries
     kept = {buffer: sizes[buffer] for each in setup for buffer in each.writes}
     temporaries = {buffer: size for buffer, size in sizes.items() if buffer not in kept}
-    return Work(tasks, setup, temporaries, kept, _in_place(graph, groups, tasks))
+    return Work(tasks, setup, temporaries, kept, _in_place(graph, groups, plain))
+
+
+def _with_statistics(first: Task, then: Task) -> Task | None:
+    """The two as one, if the second sums what the first one's contraction stores."""
+    head, *followers = first.problems + then.problems
+    if len(followers) > MOST_FOLLOWERS or not isinstance(head, Contraction):
+        return None
+    statistics = statistics_of(head, followers)
+    if statistics is None:
+        return None
+    reads = {buffer: loads for buffer, loads in then.reads.items() if buffer not in first.writes}
+    return Task(
+        tuple(dict.fromkeys(first.nodes + then.nodes)),
+        first.reason,
+        [head._replace(statistics=statistics), *followers],
+        reads | first.reads,
+        first.writes | then.writes,
+    )
 
 
 def _reason(group: Group, after: int | None) -> str:
@@ -72,8 +102,9 @@ def _problems(group: Group, constants: set[int]) -> list[Problem]:
     if group.kind is Kind.CONTRACTION:
         node, a, b = group.anchor
         fixed = tuple(name for name, x in (("a", a), ("b", b)) if x.buffer in constants)
+        known: dict[str, Any] = {"constants": fixed, "origin": as_written(node, a, b, body)}
         return [
-            problem._replace(constants=fixed) if isinstance(problem, Contraction) else problem
+            problem._replace(**known) if isinstance(problem, Contraction) else problem
             for problem in contractions(node, a, b, body)
         ]
     if group.kind is Kind.REDUCTION:

@@ -80,31 +80,31 @@ def _nominal(problem: Problem) -> Problem:
         return problem
     counts = ROW_COUNTS[problem.a.dtype.is_half]
     rows = next((count for count in counts if count >= problem.images), problem.images)
-    return problem._replace(images=rows)
+    return problem._replace(images=rows, origin=None)
 
 
 @functools.lru_cache(1024)
 def _rank(
     problems: tuple[Problem, ...], target: Target, filters: Filters, base: int, top: int
 ) -> Ranking:
-    first, left_out = _parts(problems[0], target, filters, base, top)
+    firsts, left_out = _parts(problems[0], target, filters, base, top)
     others = []
     for problem in problems[1:]:
-        # The other phases follow the first where they can. One with no taps is a mere fill.
-        rules = filters if isinstance(problem, Contraction) else NO_FILTERS
+        # Other phases follow the first where they can. A fill, or statistics, are ours to choose.
+        is_phase = isinstance(problem, Contraction)
+        rules = filters if is_phase else Filters(max_workspace=filters.max_workspace)
         found, why = _parts(problem, target, rules, base, top)
         if not found:
             return Ranking([], why)
         others.append(found)
-    choices = [
-        Choice(
-            (part, *(next((p for p in found if p.name == part.name), found[0]) for found in others))
-        )
-        for part in first
-    ]
-    return Ranking(
-        sorted(choices, key=lambda choice: choice.seconds) if others else choices, left_out
-    )
+
+    def completed(first: Part) -> Choice:
+        later = () if first.config.is_whole else others
+        alike = (next((p for p in found if p.name == first.name), found[0]) for found in later)
+        return Choice((first, *alike))
+
+    choices = [completed(part) for part in firsts]
+    return Ranking(sorted(choices, key=lambda c: c.seconds) if others else choices, left_out)
 
 
 def _parts(
@@ -178,7 +178,7 @@ def steps_of(
     """`places` says where the temporary buffers are, and `scratch` where this choice's may go.
     `keep` gives the slot of a new buffer of so many bytes, for packed constants."""
     steps = []
-    for problem, part in zip(problems, choice.parts, strict=True):
+    for problem, part in zip(problems, choice.parts, strict=False):
         found, start = [], scratch.offset
         own = {PACKED: Address(keep(part.config.packed))} if part.config.packed else {}
         for name, copy, copied, size in list(_copies(problem, part.config)):

@@ -68,5 +68,6 @@ def _anonymous(problem: Problem) -> Problem:
 
     body = problem.body.remap(unnumbered)._replace(scalars=())
     if isinstance(problem, Contraction):
-        return problem._replace(a=unnumbered(problem.a), b=unnumbered(problem.b), body=body)
+        a, b = unnumbered(problem.a), unnumbered(problem.b)
+        return problem._replace(a=a, b=b, body=body, statistics=None, origin=None)
     return replace(problem, body=body)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from fuseplan.engines.contract import Config, Engine
-from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper
+from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper, summary
 from fuseplan.engines.cuda.source import NOTES, Launch
 from fuseplan.fusion.problems import Contraction, Problem
 from fuseplan.layout import ceil_div, next_power_of_two, round_up
@@ -72,17 +72,16 @@ class Halo(Engine):
             for n in {widest, min(widest, 64), min(widest, 32)}
             for squares in SQUARES
         ]
-        found = [
-            Config(tile._asdict(), _seconds(problem, tile, target), copies=copies)
-            for tile in sorted(tiles)
-            if tile.down * tile.across * tile.columns <= 256
-            and tile.memory(problem, target)[0] >= 1
-        ]
+        found = []
+        for tile in sorted(tiles):
+            if math.prod(tile) <= 256 and tile.memory(problem, target)[0] >= 1:
+                config = Config(tile._asdict(), _seconds(problem, tile, target), copies=copies)
+                found += summary.variants(problem, config, tile.counts(problem, target)[-1])
         return found or "its filters and one patch for each consumer do not fit in shared memory"
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
-        tile = Tile(**config.knobs)
+        tile = Tile(*(config.knobs[name] for name in Tile._fields))
         vertical, horizontal = problem.windows
         stages, shared = tile.memory(problem, target)
         launch = Launch(
@@ -116,15 +115,18 @@ class Halo(Engine):
         launch.divisors(column_tiles=columns, tiles_down=down, tiles_across=across)
         epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2), run=horizontal.count)
         epilogue.add_fragments(launch, problem, tile.columns, tile.columns)
+        summarizing = summary.add_summary(launch, problem, config, workspace)
         parts = (
             "hopper.cuh",
             hopper.multiply(problem.a.dtype, tile.columns),
             "Params",
             evaluate.epilogue(problem.body.program),
             "fragment.cuh",
+            *summarizing,
             "halo.cuh",
         )
-        return [launch.step(self.name, parts, team * columns, hopper.THREADS, shared)]
+        step = launch.step(self.name, parts, team * columns, hopper.THREADS, shared)
+        return [step, *summary.joins(problem, config, team, target, workspace)]
 
 
 def _depth_steps(problem: Contraction) -> int:

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from fuseplan.engines.contract import Config, Engine
-from fuseplan.engines.cuda import costs, epilogue, evaluate
+from fuseplan.engines.cuda import costs, epilogue, evaluate, summary
 from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch, address_of
 from fuseplan.fusion.problems import Contraction, Problem
 from fuseplan.layout import ceil_div, next_power_of_two, reach
@@ -32,6 +32,11 @@ class Tile(NamedTuple):
         fitting = target.shared_memory // (self.shared_memory(problem) + 1024)
         return min(fitting, 3 if self.warps == 4 and self.columns < 64 else 2)
 
+    def team(self, problem: Contraction, target: Target) -> int:
+        """The blocks that share a set of filters."""
+        blocks = target.cores * self.resident(problem, target)
+        return max(1, min(_tiles(problem), blocks // ceil_div(problem.columns, self.columns)))
+
 
 class Stem(Engine):
     name, device, notes = "cuda.stem", "cuda", NOTES | epilogue.TENSOR_CORE
@@ -46,17 +51,17 @@ class Stem(Engine):
         if not problem.a.dtype.is_half:
             return f"it takes float16 and bfloat16, not {problem.a.dtype}"
         columns = min(64, max(16, next_power_of_two(problem.columns)))
-        found = [
-            Config(tile._asdict(), _seconds(problem, tile, target))
-            for tile in (Tile(4, columns), Tile(2, columns))
-            if math.prod(_patch(problem)) <= LARGEST_SHARE * 32 * tile.warps
-            and tile.resident(problem, target)
-        ]
+        found = []
+        for tile in (Tile(4, columns), Tile(2, columns)):
+            fits = math.prod(_patch(problem)) <= LARGEST_SHARE * 32 * tile.warps
+            if fits and tile.resident(problem, target):
+                config = Config(tile._asdict(), _seconds(problem, tile, target))
+                found += summary.variants(problem, config, tile.team(problem, target))
         return found or "its filters and one patch do not fit in shared memory and registers"
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
-        tile, windows = Tile(**config.knobs), problem.windows
+        tile, windows = Tile(config.knobs["rows"], config.knobs["columns"]), problem.windows
         launch = Launch(
             ROWS=tile.rows,
             TILE_COLUMNS=tile.columns,
@@ -74,10 +79,9 @@ class Stem(Engine):
             launch.covers(*reach(shape, access.strides))
 
         down, across = (ceil_div(w.count, SIDE) for w in windows)
-        tiles, columns = problem.images * down * across, ceil_div(problem.columns, tile.columns)
-        team = max(1, min(tiles, target.cores * tile.resident(problem, target) // columns))
+        team, columns = tile.team(problem, target), ceil_div(problem.columns, tile.columns)
         launch.numbers(
-            tiles=tiles,
+            tiles=_tiles(problem),
             team=team,
             sizes=[w.size for w in windows],
             counts=[w.count for w in windows],
@@ -86,16 +90,23 @@ class Stem(Engine):
         launch.divisors(column_tiles=columns, tiles_down=down, tiles_across=across)
         epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2), run=windows[1].count)
         epilogue.add_fragments(launch, problem, tile.columns, tile.columns)
+        summarizing = summary.add_summary(launch, problem, config, workspace)
         parts = (
             f"using Stored = {STORED_TYPES[problem.a.dtype]};\n",
             "Params",
             evaluate.epilogue(problem.body.program),
             "fragment.cuh",
+            *summarizing,
             "multiply.cuh",
             "stem.cuh",
         )
         shared = tile.shared_memory(problem)
-        return [launch.step(self.name, parts, team * columns, 32 * tile.warps, shared)]
+        step = launch.step(self.name, parts, team * columns, 32 * tile.warps, shared)
+        return [step, *summary.joins(problem, config, team, target, workspace)]
+
+
+def _tiles(problem: Contraction) -> int:
+    return problem.images * math.prod(ceil_div(w.count, SIDE) for w in problem.windows)
 
 
 def _patch(problem: Contraction) -> list[int]:
@@ -104,8 +115,7 @@ def _patch(problem: Contraction) -> list[int]:
 
 
 def _seconds(problem: Contraction, tile: Tile, target: Target) -> float:
-    tiles = problem.images * math.prod(ceil_div(w.count, SIDE) for w in problem.windows)
-    turns = ceil_div(tiles * ceil_div(problem.columns, tile.columns), target.cores)
+    turns = ceil_div(_tiles(problem) * ceil_div(problem.columns, tile.columns), target.cores)
     main = ceil_div(problem.taps, 4) * tile.columns * (3.2 + 1 / tile.rows)
     ending = 2 * tile.columns * (epilogue.instructions(problem, problem.windows[1].count) + 2)
     busy = (turns * (main + ending + math.prod(_patch(problem)) / 4) + 4000) / costs.CLOCK

@@ -2,12 +2,11 @@
 
 import functools
 import math
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from fuseplan.dtypes import FLOAT32
 from fuseplan.engines.contract import Config, Engine
-from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper
+from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper, summary
 from fuseplan.engines.cuda.source import NOTES, Launch
 from fuseplan.engines.cuda.wgmma_forms import (
     Form,
@@ -82,23 +81,37 @@ class Wgmma(Engine):
             return form
         notes = frozenset({"tf32"} if problem.a.dtype is FLOAT32 else ())
         estimate = Estimate(problem, form, target)
-        return [
-            Config(
-                {**tile._asdict(), "pieces": pieces},
-                estimate.seconds(tile, pieces),
-                notes,
-                epilogue.partial_bytes(problem, pieces),
-                form.copies,
-            )
-            for tile in TILES
-            if tile.suits(problem, form)
-            for pieces in estimate.piece_counts(tile)
-        ]
+        found = []
+        for tile in (tile for tile in TILES if tile.suits(problem, form)):
+            for pieces in estimate.piece_counts(tile):
+                knobs, seconds = (
+                    {**tile._asdict(), "pieces": pieces},
+                    estimate.seconds(tile, pieces),
+                )
+                size = epilogue.partial_bytes(problem, pieces)
+                config = Config(knobs, seconds, notes, size, form.copies)
+                if problem.statistics and pieces == tile.cluster == 1:
+                    found += _with_statistics(problem, form, tile, config, target)
+                else:
+                    found.append(config)
+        return found
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
-        step = functools.partial(_step, problem, config.knobs, target)
-        return epilogue.in_pieces(problem, config.knobs["pieces"], target, workspace, step)
+        step = functools.partial(_step, problem, config, target, workspace)
+        steps = epilogue.in_pieces(problem, config.knobs["pieces"], target, workspace, step)
+        team = steps[0].blocks // ceil_div(problem.columns, config.knobs["columns"])
+        return steps + summary.joins(problem, config, team, target, workspace)
+
+
+def _with_statistics(
+    problem: Contraction, form: Form, tile: Tile, config: Config, target: Target
+) -> list[Config]:
+    """Each block then keeps to one column of tiles, which may leave multiprocessors idle."""
+    down, across = tile.counts(problem, form)
+    team = min(down, target.cores // across)
+    slowdown = ceil_div(down, max(team, 1)) / ceil_div(down * across, target.cores)
+    return summary.variants(problem, config, team, slowdown)
 
 
 class Estimate:
@@ -150,13 +163,15 @@ def _batched(problem: Contraction, name: str) -> list[int]:
     return [int(step != 0) for step in (*reversed(steps), 0, 0)[:2]]
 
 
-def _step(problem: Contraction, knobs: Mapping[str, int], target: Target, body: Body) -> Step:
+def _step(problem: Contraction, config: Config, target: Target, workspace: int, body: Body) -> Step:
+    knobs = config.knobs
     tile, pieces = Tile(*(knobs[name] for name in Tile._fields)), knobs["pieces"]
     form = form_of(problem)
     assert isinstance(form, Form) and not form.copies
     fixed = hopper.OVERHEAD + 8 * epilogue.staging_bytes(tile.columns)
     stage = (tile.rows + tile.columns) * hopper.ROW_BYTES
     stages = min(MOST_STAGES, (target.shared_memory - fixed) // stage)
+    band = 1 if config.is_whole else BAND
     launch = Launch(
         KIND=form.kind.value,
         SPATIAL=len(form.windows),
@@ -165,7 +180,7 @@ def _step(problem: Contraction, knobs: Mapping[str, int], target: Target, body: 
         STEP_DEPTH=step_depth(problem),
         PING_PONG=tile.ping_pong,
         CLUSTER=tile.cluster,
-        BAND=BAND,
+        BAND=band,
         STAGES=stages,
         A_BY_LINE=form.a_by_line,
         B_BY_LINE=form.b_by_line,
@@ -199,7 +214,7 @@ def _step(problem: Contraction, knobs: Mapping[str, int], target: Target, body: 
     )
     launch.divisors(
         matrix_tiles=down * across,
-        band_tiles=BAND * across,
+        band_tiles=band * across,
         batches=math.prod(problem.batch),
         inner_batch=problem.batch[-1] if problem.batch else 1,
         channel_blocks=ceil_div(channels, step_depth(problem)),
@@ -212,6 +227,7 @@ def _step(problem: Contraction, knobs: Mapping[str, int], target: Target, body: 
         launch, problem, body, order, pieces, run=channels if is_gradient else problem.rows
     )
     epilogue.add_fragments(launch, problem, tile.columns, tile.columns)
+    summarizing = summary.add_summary(launch, problem, config, workspace)
     parts = (
         f"#define CLUSTER_DIMS {'__cluster_dims__(CLUSTER)' if tile.cluster > 1 else ''}\n",
         "hopper.cuh",
@@ -219,7 +235,9 @@ def _step(problem: Contraction, knobs: Mapping[str, int], target: Target, body: 
         "Params",
         evaluate.epilogue(body.program),
         "fragment.cuh",
+        *summarizing,
         "wgmma.cuh",
     )
     blocks = min(tiles, target.cores // tile.cluster) * tile.cluster
+    blocks -= blocks % across if config.is_whole else 0
     return launch.step(Wgmma.name, parts, blocks, hopper.THREADS, fixed + stages * stage)

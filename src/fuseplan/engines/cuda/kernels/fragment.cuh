@@ -222,12 +222,18 @@ DEV auto look_ahead(const Params& p, Rows rows, Index column) {
   return fetch_inputs(p, [&](const auto& x) { return first.template fetch<COLUMNS, HAS_ROOM>(x); });
 }
 
-// Runs the epilogue on a warp's 16 rows of COLUMNS sums.
-template <int COLUMNS, class Rows, class Sum, class Fetched>
+struct Nothing {
+  template <class T> DEV void operator()(const T&) const {}
+};
+
+// Runs the epilogue on a warp's 16 rows of COLUMNS sums, and `after` on each finished fragment.
+template <int COLUMNS, class Rows, class Sum, class Fetched, class After = Nothing>
 DEV void finish_rows(const Params& p, Rows rows, Index column, const Sum* sums,
-                     const Fetched& fetched, char* staging) {
+                     const Fetched& fetched, char* staging, After&& after = {}) {
   UNROLL for (int start = 0; start < COLUMNS; start += EPILOGUE_WIDTH) {
-    evaluate(p, Fragment<Rows>{p, rows, column, start, staging}, sums + start / 2, fetched);
+    const Fragment<Rows> fragment{p, rows, column, start, staging};
+    evaluate(p, fragment, sums + start / 2, fetched);
+    after(fragment);
   }
 }
 

@@ -92,6 +92,7 @@ DEV void consume(const Params& p, const Share& share, u32 stages, Ring<STAGES> r
                  Barrier filters_ready, char* staging) {
   constexpr bool HAS_ROOM = SQUARES * TILE_COLUMNS <= 128;
   float sums[SQUARES][TILE_COLUMNS / 2];
+  Summary<TILE_COLUMNS> summary;
   ROLLED for (Index flat = share.first; flat < Index(p.tiles); flat += share.stride) {
     const Tile tile(p, flat);
     const auto rows = [&](int square) { return SquareRows(p, tile, square); };
@@ -108,9 +109,10 @@ DEV void consume(const Params& p, const Share& share, u32 stages, Ring<STAGES> r
     }
     UNROLL for (int square = 0; square < SQUARES; ++square) {
       finish_rows<TILE_COLUMNS>(p, rows(square), share.column, sums[square], fetched[square],
-                                staging);
+                                staging, summary);
     }
   }
+  summary.write<4 * CONSUMERS>(p, Share(p, 0).first, share.column, staging);
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) void kernel(const __grid_constant__ Params p) {

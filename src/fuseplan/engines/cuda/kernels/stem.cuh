@@ -104,6 +104,7 @@ void kernel(const __grid_constant__ Params p) {
   wait_for_earlier_kernels();
   Share pixels = Tile(p, first).fetch(p);
   load_filters(p, column, filters);
+  Summary<TILE_COLUMNS> summary;
   ROLLED for (Index flat = first; flat < Index(p.tiles); flat += Index(p.team)) {
     const Tile tile(p, flat);
     UNROLL for (int turn = 0; turn < SHARE; ++turn) {
@@ -122,7 +123,8 @@ void kernel(const __grid_constant__ Params p) {
     UNROLL for (int row = 0; row < ROWS; ++row) {
       const MatrixRows rows = tile.row(p, threadIdx.x / 32 * ROWS + row);
       const auto fetched = look_ahead<TILE_COLUMNS, true>(p, rows, column);
-      finish_rows<TILE_COLUMNS>(p, rows, column, sums[row], fetched, staging);
+      finish_rows<TILE_COLUMNS>(p, rows, column, sums[row], fetched, staging, summary);
     }
   }
+  summary.write<THREADS / 32>(p, first, column, staging);
 }

@@ -173,6 +173,7 @@ DEV void consume(const Params& p, int consumer, u32 stages, Ring<STAGES> ring, c
   const Index tiles = p.tiles, stride = clusters() * (PING_PONG ? CONSUMERS : 1);
   const Index first = first_tile() + (PING_PONG ? consumer * clusters() : 0);
   float sums[SLABS][TILE_COLUMNS / 2];
+  Summary<TILE_COLUMNS> summary;
 
   if (PING_PONG) ring.skip(consumer * steps);
   ROLLED for (Index flat = first; flat < tiles; flat += stride) {
@@ -195,9 +196,12 @@ DEV void consume(const Params& p, int consumer, u32 stages, Ring<STAGES> ring, c
     if (PING_PONG) ring.skip(steps);
 
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      finish_rows<TILE_COLUMNS>(p, rows(slab), tile.column, sums[slab], fetched[slab], staging);
+      finish_rows<TILE_COLUMNS>(p, rows(slab), tile.column, sums[slab], fetched[slab], staging,
+                                summary);
     }
   }
+  const Tile own(p, first_tile());  // with statistics, all of a block's tiles lie below this one
+  summary.write<4 * CONSUMERS>(p, own.own_row / TILE_ROWS, own.column, staging);
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) CLUSTER_DIMS
