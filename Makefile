@@ -5,7 +5,8 @@ BIN := .venv/bin
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
 CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cu13 || echo cu12))
-# The tests compile the CUDA kernels even with no GPU, wherever NVRTC exists.
+# The tests compile the CUDA kernels even with no GPU, wherever NVRTC exists, and they check
+# our constants against cuDNN's header.
 TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname -s)),cu13))
 
 .PHONY: demo test lint
@@ -31,5 +32,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-for-tests: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$(TEST_CUDA:%=%,)test]'
+	$(BIN)/python -m pip install --quiet --editable '.[$(TEST_CUDA:%=vendors-%,)test]'
 	touch $@

@@ -13,6 +13,7 @@ import time
 import timing
 import torch
 import torch.nn.functional as F
+from run import VENDORS
 from torch import nn
 
 import fuseplan.torch
@@ -94,7 +95,7 @@ CASES = {
 }
 COMPILERS = {
     "fuseplan": lambda m: torch.compile(
-        m, backend=fuseplan.torch.backend, options={"freeze": True}
+        m, backend=fuseplan.torch.backend, options={"freeze": True, "exclude_engines": VENDORS}
     ),
     "inductor": lambda m: torch.compile(m, options={"freezing": True}),
     "eager": lambda m: m,

@@ -25,8 +25,11 @@ import timing
 import torch
 
 import fuseplan as fp
+from fuseplan.planning import tuning
 
 OURS = ("untuned", "tuned", "winograd")
+VENDORS = ("cudnn", "cublaslt", "cub")
+PEERS_NOTES = ("reduced_precision_reduction", "nondeterministic", "drops_nan", "winograd", "fft")
 
 
 def graph_of(case, inputs):
@@ -44,15 +47,30 @@ def expected_of(case, inputs):
 
 def check(plan, inputs, y, expected):
     plan.execute(inputs | {"y": y.fill_(torch.nan)})
-    if not timing.is_right(y, expected, 64 if "tf32" in plan.notes else 1):
+    roundings = peers.PEER_ROUNDINGS if "reduced_precision_reduction" in plan.notes else 1
+    if not timing.is_right(y, expected, 64 if "tf32" in plan.notes else roundings):
         raise SystemExit(f"wrong result from {plan.explain()}")
+
+
+def compile_contenders(graph, filters):
+    """Ahead of tuning, which has to wait for a quiet GPU."""
+    found = graph.candidates("cuda", **filters)
+    names = {choice.name for choice in tuning.contenders(found[0]._planner, 0)}
+    for candidate in (candidate for candidate in found if candidate.name in names):
+        with contextlib.suppress(fp.DeviceError):  # tuning will report it
+            candidate.build()
 
 
 def on_gpu(case, options):
     """Prepares, and returns the function that measures."""
     sets = [case.inputs("cuda")]
     graph = graph_of(case, sets[0])
-    untuned = graph.build("cuda", allow=case.allow)
+    filters = {"allow": case.allow, "exclude_engines": VENDORS}
+    untuned, tunes = graph.build("cuda", **filters), options.vendors or not options.sweep
+    if options.vendors:
+        filters = {"allow": (*case.allow, *PEERS_NOTES)}
+    if tunes:
+        compile_contenders(graph, filters)
     outputs = [untuned(sets[0])]
     size = sum(x.nbytes for x in (*sets[0].values(), *outputs))
     for _ in range(min(timing.CALLS - 1, int(timing.ROTATED_BYTES // size))):
@@ -62,15 +80,16 @@ def on_gpu(case, options):
 
     def measure():
         expected, plans = expected_of(case, sets[0]), {"untuned": untuned}
-        if not options.sweep:
-            plans["tuned"] = graph.build("cuda", tune=True, allow=case.allow)
+        if tunes:
+            plans["tuned"] = graph.build("cuda", tune=True, **filters)
         peak = timing.PEAK_OPERATIONS if case.dtype.itemsize == 2 else torch.inf
         row = {"floor": max(case.operations / peak, size / timing.PEAK_BYTES)}
         for name, plan in plans.items():
             check(plan, sets[0], outputs[0], expected)
             runs = [plan.bind(inputs | {"y": y}) for inputs, y in zip(sets, outputs, strict=True)]
             row[name] = timing.gpu_seconds(runs)
-        return row | {name: peer(expected) for name, peer in prepared.items() if peer}
+        row |= {name: peer(expected) for name, peer in prepared.items() if peer}
+        return row | ({"winner": plans["tuned"].kernels[0].engine} if options.vendors else {})
 
     return measure
 
@@ -139,13 +158,13 @@ def in_jobs(names, options):
 
 def ratio(row):
     """The best peer's time over ours, tuned if it was."""
-    theirs = [seconds for name, seconds in row.items() if name not in (*OURS, "floor")]
+    theirs = [seconds for name, seconds in row.items() if name not in (*OURS, "floor", "winner")]
     return min(theirs, default=torch.nan) / row.get("tuned", row["untuned"])
 
 
 def line(name, row):
-    times = "  ".join(f"{who} {seconds * 1e6:.1f}" for who, seconds in row.items())
-    return f"{name:40} {ratio(row):5.2f}x  {times}"
+    times = "  ".join(f"{who} {row[who] * 1e6:.1f}" for who in row if who != "winner")
+    return f"{name:40} {ratio(row):5.2f}x  {times}  {row.get('winner', '')}"
 
 
 def hardware(options):
@@ -166,6 +185,7 @@ def main():
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--sweep", action="store_true", help="many ordinary layers, untuned")
+    parser.add_argument("--vendors", action="store_true", help="tune with their engines too")
     parser.add_argument("--peers", nargs="*", help="default: eager, and cudnn for the GPU's suite")
     parser.add_argument("--threads", type=int, default=2, help="for every side, on the CPU")
     parser.add_argument(
@@ -177,7 +197,8 @@ def main():
 
     known = peers.GPU if options.device == "cuda" else peers.CPU
     if options.peers is None:
-        options.peers = ["cudnn", "eager"] if "cudnn" in known and not options.sweep else ["eager"]
+        has_cudnn = "cudnn" in known and (options.vendors or not options.sweep)
+        options.peers = ["cudnn", "eager"] if has_cudnn else ["eager"]
     suite = suite_of(options)
     names = [name for name in suite if any(fnmatch.fnmatch(name, p) for p in options.cases)]
     if not names or not set(options.peers) <= set(known):
@@ -193,6 +214,7 @@ def main():
         results = {
             "device": options.device,
             "sweep": options.sweep,
+            "vendors": options.vendors,
             "machine": machine,
             "rows": rows,
         }

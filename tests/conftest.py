@@ -12,7 +12,14 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="test only this device")
+    parser.addoption("--vendors", action="store_true", help="check their engines, and not ours")
     parser.addoption("--graphs", type=int, default=120, help="random graphs to draw")
+
+
+def pytest_configure(config):
+    import support
+
+    support.CHECKS_VENDORS = config.getoption("--vendors")
 
 
 def pytest_generate_tests(metafunc):

@@ -1,6 +1,7 @@
 """Runs plans on poisoned memory, and compares results element by element."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,8 @@ EPSILON = {"float16": 2.0**-10, "bfloat16": 2.0**-7, "float32": 2.0**-23, "float
 SMALLEST = {"float16": 2.0**-24, "bfloat16": 2.0**-133, "float32": 2.0**-149, "float64": 5e-324}
 MARGIN = 256  # bytes of poison on both sides of every array
 POISON = 0xFF  # NaN in every float type
+VENDORS = ("cudnn", "cublaslt", "cub")
+CHECKS_VENDORS = False  # set by --vendors
 
 
 def python(program, **environment):
@@ -127,6 +130,21 @@ def trace(function, *arrays, **output_options):
     return graph, values
 
 
+def is_vendors(candidate):
+    return any(part.split(".")[0] in VENDORS for part in candidate.name.split(" + "))
+
+
+def candidates_of(graph, device, **filters):
+    """All of ours; or with --vendors, one for each of their engines and each way to use it."""
+    if not CHECKS_VENDORS:
+        barred = [*VENDORS, *filters.pop("exclude_engines", ())]
+        return graph.candidates(device, exclude_engines=barred, **filters)
+    found = {}
+    for candidate in filter(is_vendors, graph.candidates(device, **filters)):
+        found.setdefault(re.sub(r"_(?!rest)[a-z0-9]+=-?\d+", "", candidate.name), candidate)
+    return list(found.values())
+
+
 def first_of_each_engine(candidates):
     found = {}
     for candidate in candidates:
@@ -138,8 +156,8 @@ def first_of_each_engine(candidates):
 def each_result(device, function, *arrays, kernels=None, every=False, filters=None, **options):
     """Yields (candidate's name, outputs) for each engine, or for `every` candidate."""
     graph, values = trace(function, *arrays, **options)
-    found = graph.candidates(device, **filters or {})
-    for candidate in found if every else first_of_each_engine(found):
+    found = candidates_of(graph, device, **filters or {})
+    for candidate in found if every or CHECKS_VENDORS else first_of_each_engine(found):
         plan = candidate.build()
         assert kernels in (None, len(plan.kernels)), plan.explain()
         yield candidate.name, list(run(plan, graph, values, device).values())

@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_within, channels_last, exact, first_of_each_engine, normal, rounding, run
+from support import (
+    assert_within,
+    candidates_of,
+    channels_last,
+    exact,
+    first_of_each_engine,
+    normal,
+    rounding,
+    run,
+)
 
 import fuseplan as fp
 
@@ -38,7 +47,7 @@ def test_work_on_constants_leaves_the_kernel(device, dtype):
     graph = with_constants(ours, x, w, gain, variance)
     factor = (exact(variance).exp() + 1).rsqrt()[:, None, None]
     expected = F.conv2d(exact(x), exact(w) / 2, padding=1) * factor
-    for candidate in first_of_each_engine(graph.candidates(device)):
+    for candidate in first_of_each_engine(candidates_of(graph, device)):
         plan = candidate.build()
         (kernel,) = plan.kernels
         assert kernel.nodes == ("conv", "multiply_2") and "folded once: exp" in plan.explain()
@@ -70,7 +79,7 @@ def test_packed_filters_of_a_strided_gradient(device, groups):
     dy, w = normal((2, 16, 5, 5), "float16"), normal((16, 16 // groups, 3, 3), "float16")
     graph = with_constants(lambda dy, w: fp.conv_transpose(dy, w, 2, groups=groups), dy, w)
     expected = F.conv_transpose2d(exact(dy), exact(w), stride=2, groups=groups)
-    for candidate in first_of_each_engine(graph.candidates(device)):
+    for candidate in first_of_each_engine(candidates_of(graph, device)):
         y = run(candidate.build(), graph, {"x": dy}, device)["y0"]
         assert_within(y, expected, rounding(expected, "float16") + 1e-4, candidate.name)
 

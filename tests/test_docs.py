@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 
 import pytest
+from support import python
 
 from fuseplan.frontends.cli.main import main
 
@@ -20,7 +21,7 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {})
+    python("\n".join(blocks(page, "python")))
 
 
 @pytest.mark.parametrize("command", "".join(blocks(ROOT / "docs" / "cli.md", "sh")).splitlines())

@@ -6,7 +6,17 @@ import mmap
 import numpy as np
 import pytest
 import torch
-from support import Placed, channels_last, check, check_exactly, each_result, iota, run, trace
+from support import (
+    Placed,
+    candidates_of,
+    channels_last,
+    check,
+    check_exactly,
+    each_result,
+    iota,
+    run,
+    trace,
+)
 
 import fuseplan as fp
 
@@ -310,7 +320,7 @@ def test_offsets_past_31_bits(device, layout):
     ).fill_(1)
     x[:, -1] = 3
     w = torch.ones((1, 513, 1, 1), dtype=torch.float16, device=device)
-    found = trace(fp.conv, x, w)[0].candidates(device)
+    found = candidates_of(trace(fp.conv, x, w)[0], device)
     for candidate in {c.name.split("_")[0]: c for c in reversed(found)}.values():
         assert (candidate.build()(x0=x, x1=w) == 515).all(), candidate.name
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 from random_graphs import Drawing, bound
-from support import assert_within, run
+from support import assert_within, candidates_of, run
 
 import fuseplan as fp
 from fuseplan.layout import is_dense
@@ -27,7 +27,7 @@ def test_every_candidate_matches(device, graph_seed):
             reference[name].astype(np.float64), value.data.numpy(), bound(value), "reference"
         )
 
-    for candidate in graph.candidates(device):
+    for candidate in candidates_of(graph, device):
         results = run(candidate.build(), graph, drawing.inputs, device)
         for name, value in drawing.expected.items():
             assert_within(

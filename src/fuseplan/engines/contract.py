@@ -2,11 +2,13 @@
 
 import functools
 import importlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from fuseplan.errors import UnsupportedError
 from fuseplan.fusion.problems import Problem
 from fuseplan.layout import Strides
 from fuseplan.runtime.steps import Step, Target
@@ -39,6 +41,8 @@ class Config(NamedTuple):
     packed: int = 0
     is_steady: bool = True  # its binary stays the same however large the sizes are
     is_whole: bool = False  # it solves the group's later problems too
+    variant: str = ""  # of a library's engines; it follows the name, as in "cudnn.eng41"
+    detail: Any = None  # whatever else `steps` needs
 
 
 class Engine(ABC):
@@ -64,7 +68,55 @@ class Engine(ABC):
         """
 
 
+class Vendor(Engine):
+    """An engine whose `configs` asks a library, about the very sizes. It lists them the best
+    first, and raises DeviceError if the library is missing."""
+
+    device = "cuda"
+    package: str  # that installs its library; tuning starts afresh when that changes
+
+    @abstractmethod
+    def version(self) -> str: ...
+
+    @abstractmethod
+    def is_favoured(self, problem: Problem, target: Target, /) -> bool:
+        """Whether it is expected to beat our engines. That is known without loading it."""
+
+
+_registered: list[Engine] = []
+
+
+def register(engine: Engine) -> None:
+    """Let an engine of your own compete in every plan that is built from now on."""
+    if not isinstance(engine, Engine) or getattr(engine, "device", None) not in ("cpu", "cuda"):
+        raise UnsupportedError(f"register takes an Engine for 'cpu' or 'cuda', got {engine!r}.")
+    name = getattr(engine, "name", None)
+    if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9]+(\.[a-z0-9]+)?", name):
+        raise UnsupportedError(f"an engine's name is like 'family.engine', got {name!r}.")
+    if name in engine_names():
+        raise UnsupportedError(f"there is an engine named {name!r} already. Choose another name.")
+    _registered.append(engine)
+    engines_for.cache_clear()
+    vendors_for.cache_clear()
+
+
+def _family(name: str, device: str) -> list[Engine]:
+    """A family is imported when it is first needed."""
+    listed = (*importlib.import_module(f"fuseplan.engines.{name}").ENGINES, *_registered)
+    return [engine for engine in listed if engine.device == device]
+
+
 @functools.cache
-def engines_for(device: str) -> list[Engine]:
-    """The engines of a kind of device. A family is imported when it is first needed."""
-    return list(importlib.import_module(f"fuseplan.engines.{device}").ENGINES)
+def engines_for(device: str) -> tuple[Engine, ...]:
+    """The engines of a kind of device, but for the vendors."""
+    return tuple(engine for engine in _family(device, device) if not isinstance(engine, Vendor))
+
+
+@functools.cache
+def vendors_for(device: str) -> tuple[Vendor, ...]:
+    listed = _family("vendor" if device == "cuda" else device, device)
+    return tuple(engine for engine in listed if isinstance(engine, Vendor))
+
+
+def engine_names() -> list[str]:
+    return [e.name for kind in ("cpu", "cuda") for e in (*engines_for(kind), *vendors_for(kind))]

@@ -18,6 +18,7 @@ from fuseplan.planning.coverage import Coverage
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.plan import Plan
 from fuseplan.planning.planner import Planner, check_outputs
+from fuseplan.planning.vendors import Asking
 from fuseplan.runtime import binder, devices
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.form import Form
@@ -64,25 +65,27 @@ class Graph(core.Graph):
     def check_support(self, device: Any = "auto", **filters: Any) -> None:
         """Raise UnsupportedError, with each engine's reason, if the filters leave no way to run."""
         if filters:
-            return self._planner(device, filters).check()
+            return self._planner(device, filters, Asking.NONE).check()
         devices.resolve(device)
         return check_outputs(self)  # the general engines take every valid graph
 
     def candidates(self, device: Any = "auto", **filters: Any) -> list[Candidate]:
         """The ways to run the graph, the most promising first. Nothing is compiled."""
-        return candidates(self._planner(device, filters))
+        return candidates(self._planner(device, filters, Asking.ALL))
 
     def explain(self, device: Any = "auto", **filters: Any) -> str:
         """Every candidate, and for each engine that is left out, why."""
-        return explain(self._planner(device, filters))
+        return explain(self._planner(device, filters, Asking.ALL))
 
     def build(self, device: Any = "auto", *, tune: bool = False, **filters: Any) -> Plan:
         """Compile the first candidate; or with `tune`, each kernel's fastest config."""
-        planner = self._planner(device, filters)
+        planner = self._planner(device, filters, Asking.NONE if tune else Asking.FAVOURED)
         return Plan(Coverage(planner, tuning.tune(planner) if tune else planner.best()))
 
-    def _planner(self, device: Any, filters: Mapping[str, Any]) -> Planner:
-        return Planner(self, *devices.resolve(device), Filters.parse(filters))
+    def _planner(
+        self, device: Any, filters: Mapping[str, Any], asking: Asking = Asking.FAVOURED
+    ) -> Planner:
+        return Planner(self, *devices.resolve(device), Filters.parse(filters), asking)
 
 
 def _read(kind: str, name: str, array: Any) -> tuple[int, Form]:

@@ -9,7 +9,6 @@ from fuseplan.fusion.problems import (
     Access,
     Body,
     Contraction,
-    Convolution,
     Instruction,
     Problem,
     regroup,
@@ -50,13 +49,6 @@ def contractions(node: Node, a: Access, b: Access, body: Body) -> list[Problem]:
     sizes = (left[0], node.shape[1] // groups, left[1] // groups)
     problem = Contraction((groups,), *sizes, windows, a, b, body)
     return [_simplified(problem)] if node.op is CONV else _phases(problem)
-
-
-def as_written(node: Node, a: Access, b: Access, body: Body) -> Convolution | None:
-    if node.op is MATMUL:
-        return None
-    left, right = (operand.shape for operand in node.inputs)
-    return Convolution(node.op.name, node.attrs["windows"], (left, right, node.shape), a, b, body)
 
 
 def _matmul(node: Node, a: Access, b: Access, body: Body) -> Contraction:

@@ -151,6 +151,17 @@ class Reduction:
         return math.prod(self.reduced)
 
 
+class Origin(NamedTuple):
+    """A convolution or a pool as it was written, for libraries. Axes are (N, C, spatial...)."""
+
+    op: str
+    windows: tuple[Window, ...]
+    shapes: tuple[Shape, ...]  # of the operands, and then of the result
+    operands: tuple[Access, ...]
+    body: Body
+    counts_padding: bool = False  # in an average's divisor
+
+
 @dataclass(frozen=True)
 class Windowed:
     """The body at each point of `shape`; the program's "reduce" steps fold a window's taps.
@@ -166,6 +177,7 @@ class Windowed:
     windows: tuple[Window, ...]
     transposed: bool
     body: Body
+    origin: Origin | None = None
 
     @property
     def source_sizes(self) -> Shape:
@@ -194,17 +206,6 @@ class Statistics(NamedTuple):
         return Reduction((self.columns,), (pieces,), body, along_rows=False)
 
 
-class Convolution(NamedTuple):
-    """A convolution as it was written, for libraries. Axes are (N, C, spatial...)."""
-
-    op: str  # "conv", "conv_dgrad" or "conv_wgrad"
-    windows: tuple[Window, ...]
-    shapes: tuple[Shape, Shape, Shape]  # of a, b and the result
-    a: Access
-    b: Access
-    body: Body
-
-
 class Contraction(NamedTuple):
     """Matmul and every convolution: a sum over taps and channels of a times b.
 
@@ -224,7 +225,7 @@ class Contraction(NamedTuple):
     constants: tuple[str, ...] = ()  # of "a" and "b", those that never change
     # Two ways for an engine to solve the whole group at once, where it has more problems.
     statistics: Statistics | None = None
-    origin: Convolution | None = None
+    origin: Origin | None = None
 
     @property
     def rows(self) -> int:

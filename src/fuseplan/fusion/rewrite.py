@@ -27,6 +27,12 @@ def _with_accumulator(body: Body, terms: Terms, total: Term) -> Body:
     return body_of(stores_of(body, terms, lambda t: total if t.op == "accumulator" else t))
 
 
+def after_load(body: Body, sums: Access) -> Body:
+    """An epilogue that reads its sums from memory."""
+    terms = Terms()
+    return _with_accumulator(body, terms, terms.load(sums))
+
+
 def split_contraction(
     problem: Contraction, pieces: int, workspace: int, order: Sequence[int] | None = None
 ) -> Stages:

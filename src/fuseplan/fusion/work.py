@@ -1,11 +1,12 @@
 """The result of fusion, as planning sees it."""
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from fuseplan.dtypes import DType
-from fuseplan.fusion import describe
-from fuseplan.fusion.contractions import as_written, contractions
+from fuseplan.fusion import describe, origins
+from fuseplan.fusion.contractions import contractions
 from fuseplan.fusion.fuser import Fuser
 from fuseplan.fusion.groups import Group
 from fuseplan.fusion.problems import Access, Contraction, Problem
@@ -102,7 +103,7 @@ def _problems(group: Group, constants: set[int]) -> list[Problem]:
     if group.kind is Kind.CONTRACTION:
         node, a, b = group.anchor
         fixed = tuple(name for name, x in (("a", a), ("b", b)) if x.buffer in constants)
-        known: dict[str, Any] = {"constants": fixed, "origin": as_written(node, a, b, body)}
+        known: dict[str, Any] = {"constants": fixed, "origin": origins.of_contraction(group, body)}
         return [
             problem._replace(**known) if isinstance(problem, Contraction) else problem
             for problem in contractions(node, a, b, body)
@@ -111,7 +112,8 @@ def _problems(group: Group, constants: set[int]) -> list[Problem]:
         return [describe.reduction(group.shape, group.anchor, body)]
     if group.kind is Kind.WINDOW:
         sliding, transposed = group.anchor
-        return [describe.windowed(group.shape, sliding, transposed, body)]
+        window = describe.windowed(group.shape, sliding, transposed, body)
+        return [replace(window, origin=origins.of_window(group, body))]
     return [describe.pointwise(group.shape, body)]
 
 

@@ -14,11 +14,11 @@ from fuseplan.planning import choices, trials
 from fuseplan.planning.choices import Choice
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.planner import Planner
-from fuseplan.runtime import binder, executable
+from fuseplan.runtime import binder, launchers
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.binaries import binaries
 from fuseplan.runtime.devices import Device
-from fuseplan.runtime.steps import PACKING, Address
+from fuseplan.runtime.steps import PACKING, Address, sources_of
 
 GENERAL = Filters(heuristic="fallback")
 POISON = 0xFF  # NaN in every float type
@@ -79,10 +79,10 @@ class Bench:
 
         scratch = Address(allocate(choice.scratch, POISON))
         steps = choices.steps_of(self._task.problems, choice, target, {}, scratch, allocate)
-        code = binaries((step.source for step in steps), target)
-        packer = executable.load([s for s in steps if s.purpose == PACKING], code, device)
+        code = binaries(sources_of(steps), target)
+        packer = launchers.load([s for s in steps if s.purpose == PACKING], code, device)
         packer.launch(packer.prepare(slots), 0)
-        launcher = executable.load([s for s in steps if s.purpose != PACKING], code, device)
+        launcher = launchers.load([s for s in steps if s.purpose != PACKING], code, device)
         prepared = launcher.prepare(slots)
 
         def run(stream: int = 0) -> None:

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from fuseplan.engines.contract import NUMERIC_NOTES, PACKED, Config, Engine, engines_for
+from fuseplan.engines.contract import NUMERIC_NOTES, PACKED, Config, Engine, Vendor, engines_for
+from fuseplan.errors import DeviceError
 from fuseplan.fusion import describe
 from fuseplan.fusion.problems import Access, Contraction, Pointwise, Problem
 from fuseplan.layout import Strides, reach, round_up
@@ -27,8 +28,12 @@ class Part(NamedTuple):
     scratch: int  # likewise
 
     @property
+    def engine_name(self) -> str:
+        return f"{self.engine.name}.{self.config.variant}".rstrip(".")
+
+    @property
     def name(self) -> str:
-        return "_".join([self.engine.name, *(f"{k}={v}" for k, v in self.config.knobs.items())])
+        return "_".join([self.engine_name, *(f"{k}={v}" for k, v in self.config.knobs.items())])
 
     @property
     def notes(self) -> frozenset[str]:
@@ -66,11 +71,18 @@ class Ranking(NamedTuple):
 
 
 def rank(
-    problems: Sequence[Problem], target: Target, filters: Filters, base: int, top: int
+    problems: Sequence[Problem],
+    target: Target,
+    filters: Filters,
+    base: int,
+    top: int,
+    vendors: Sequence[Vendor] = (),
 ) -> Ranking:
-    """Scratch space would start at `base`; the plan's other buffers end at `top`."""
-    limited = filters.max_workspace is not None
-    return _rank(tuple(map(_nominal, problems)), target, filters, base * limited, top * limited)
+    """By our engines, or else by these vendors. Scratch space would start at `base`; the plan's
+    other buffers end at `top`."""
+    room = (0, 0) if filters.max_workspace is None else (base, top)
+    ranked = tuple(problems if vendors else map(_nominal, problems))
+    return _rank(ranked, tuple(vendors) or engines_for(target.kind), target, filters, *room)
 
 
 def _nominal(problem: Problem) -> Problem:
@@ -85,17 +97,22 @@ def _nominal(problem: Problem) -> Problem:
 
 @functools.lru_cache(1024)
 def _rank(
-    problems: tuple[Problem, ...], target: Target, filters: Filters, base: int, top: int
+    problems: tuple[Problem, ...],
+    engines: tuple[Engine, ...],
+    target: Target,
+    filters: Filters,
+    base: int,
+    top: int,
 ) -> Ranking:
-    firsts, left_out = _parts(problems[0], target, filters, base, top)
+    firsts, left_out = _parts(problems[0], engines, target, filters, base, top)
     others = []
     for problem in problems[1:]:
         # Other phases follow the first where they can. A fill, or statistics, are ours to choose.
         is_phase = isinstance(problem, Contraction)
         rules = filters if is_phase else Filters(max_workspace=filters.max_workspace)
-        found, why = _parts(problem, target, rules, base, top)
+        found, why = _parts(problem, engines_for(target.kind), target, rules, base, top)
         if not found:
-            return Ranking([], why)
+            firsts, left_out = [part for part in firsts if part.config.is_whole], why | left_out
         others.append(found)
 
     def completed(first: Part) -> Choice:
@@ -107,13 +124,25 @@ def _rank(
     return Ranking(sorted(choices, key=lambda c: c.seconds) if others else choices, left_out)
 
 
+def _offers(engine: Engine, problem: Problem, target: Target) -> list[Config] | str:
+    try:
+        return engine.configs(problem, target)
+    except DeviceError as error:  # a library is missing, is too old, or has failed
+        return str(error)
+
+
 def _parts(
-    problem: Problem, target: Target, filters: Filters, base: int, top: int
+    problem: Problem,
+    engines: Sequence[Engine],
+    target: Target,
+    filters: Filters,
+    base: int,
+    top: int,
 ) -> tuple[list[Part], dict[str, str]]:
     parts, left_out = [], {}
     contracts = isinstance(problem, Contraction)
-    for engine in engines_for(target.kind):
-        offered = filters.bars_engine(engine) or engine.configs(problem, target)
+    for engine in engines:
+        offered = filters.bars_engine(engine) or _offers(engine, problem, target)
         if isinstance(offered, str):
             left_out[engine.name] = offered
             continue

@@ -20,7 +20,7 @@ from fuseplan.graph.resize import Sizes
 from fuseplan.planning.coverage import Coverage
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.planner import Planner
-from fuseplan.runtime import devices, executable
+from fuseplan.runtime import devices, launchers
 from fuseplan.runtime.binaries import binary
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.steps import Target
@@ -43,7 +43,7 @@ def pack(coverage: Coverage, binaries: Mapping[str, bytes]) -> bytes:
         return [len(blobs) - len(blob), len(blobs)]
 
     code = {source: binaries[source] for source in coverage.sources}
-    for source in executable.helper_sources(planner.target):
+    for source in launchers.helper_sources(planner.target):
         code[source] = binaries.get(source) or binary(source, planner.target, counted=False)
     index = {
         "graph": encode.encode(planner.graph, with_data=False),
@@ -92,7 +92,7 @@ class Stored:
     def binaries_for(self, coverage: Coverage) -> dict[str, bytes]:
         """By source, those that are still wanted and that the device can run."""
         target = coverage.planner.target
-        sources = [*coverage.sources, *executable.helper_sources(target)] * self._fits(target)
+        sources = [*coverage.sources, *launchers.helper_sources(target)] * self._fits(target)
         return {s: bytes(self.binaries[_hash(s)]) for s in sources if _hash(s) in self.binaries}
 
     def _fits(self, target: Target) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fuseplan.engines.contract import NOTES, NUMERIC_NOTES, Engine, engines_for
+from fuseplan.engines.contract import NOTES, NUMERIC_NOTES, Engine, engine_names
 from fuseplan.errors import UnsupportedError, suggest
 
 HEURISTICS = ("default", "fallback")
@@ -47,6 +47,8 @@ class Filters:
             _selects(word, engine.name) or _selects(engine.name, word) for word in self.engines
         ):
             return f"engines={list(self.engines)} leaves it out"
+        if any(_selects(word, engine.name) for word in self.exclude_engines):
+            return f"exclude_engines={list(self.exclude_engines)} names it"
         return None
 
     def bars(self, name: str, notes: frozenset[str], workspace: int, contracts: bool) -> str | None:
@@ -76,7 +78,6 @@ CONTRACTION_NOTES = (
     "winograd",
     "fft",
 )  # requiring one leaves other work free
-VENDORS = ("cudnn", "cublaslt", "cub")  # families that may be named whether or not they are here
 
 
 def _selects(word: str, name: str) -> bool:
@@ -99,9 +100,9 @@ def _notes(key: str, value: Any) -> tuple[str, ...]:
 
 
 def _engines(key: str, value: Any) -> tuple[str, ...]:
-    known = [engine.name for device in ("cpu", "cuda") for engine in engines_for(device)]
+    known = engine_names()
     for word in _words(key, value):
-        if not any(_selects(word, name) or _selects(name, word) for name in (*known, *VENDORS)):
+        if not any(_selects(word, name) or _selects(name, word) for name in known):
             raise UnsupportedError(f"{key}: unknown engine {word!r}. {suggest(word, known)}")
     return _words(key, value)
 

@@ -10,7 +10,7 @@ from fuseplan.errors import BindError, DeviceError, PlanFileError
 from fuseplan.graph import resize
 from fuseplan.planning.coverage import Coverage
 from fuseplan.planning.planner import Draft, Kernel
-from fuseplan.runtime import devices, executable
+from fuseplan.runtime import devices, launchers
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.binaries import binaries
 from fuseplan.runtime.binder import check_names
@@ -159,7 +159,7 @@ class Plan:
 
     def _load(self, draft: Draft, device: Device) -> Executable:
         steps, signature = draft.steps, draft.signature
-        launcher = executable.load(steps, self._binaries, device)
+        launcher = launchers.load(steps, self._binaries, device)
         held = self._constants.prepare(
             signature, draft.setup, draft.kept, steps, self._binaries, device
         )

@@ -4,16 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fuseplan.engines.contract import vendors_for
 from fuseplan.errors import GraphError, UnsupportedError
 from fuseplan.fusion.fuser import slot_names
 from fuseplan.fusion.work import Task, split
 from fuseplan.graph.graph import Graph, Port
-from fuseplan.planning import choices, workspace
+from fuseplan.planning import choices, vendors, workspace
 from fuseplan.planning.choices import Choice, Ranking
 from fuseplan.planning.filters import Filters
+from fuseplan.planning.vendors import Asking
 from fuseplan.runtime.binder import Parameter, Signature
 from fuseplan.runtime.devices import Device
-from fuseplan.runtime.steps import PACKING, Address, Step, Target
+from fuseplan.runtime.steps import PACKING, Address, Step, Target, sources_of
 
 SETUP_FILTERS = Filters(max_workspace=0)  # the user's speak of what each call runs
 
@@ -31,7 +33,7 @@ class Kernel:
 
     @property
     def source(self) -> str:
-        """CUDA C++ or LLVM IR."""
+        """CUDA C++, LLVM IR, or what a library is told."""
         return next(step.source for step in self.steps if step.purpose != "layout copy")
 
 
@@ -50,7 +52,7 @@ class Draft(NamedTuple):
 
     @property
     def sources(self) -> Iterator[str]:
-        return (step.source for step in self.setup + self.steps)
+        return sources_of(self.setup + self.steps)
 
 
 def check_outputs(graph: Graph) -> None:
@@ -62,23 +64,39 @@ class Planner:
     """A graph, fused and ranked for one target. With Dims, it is at their maximum."""
 
     def __init__(
-        self, graph: Graph, target: Target, device: Device | None, filters: Filters
+        self,
+        graph: Graph,
+        target: Target,
+        device: Device | None,
+        filters: Filters,
+        asking: Asking = Asking.FAVOURED,
     ) -> None:
         check_outputs(graph)
         self.graph = graph = graph.snapshot()
         self.target, self.device, self.filters = target, device, filters
         self.work = split(graph)
         self.layout = workspace.lay_out(self.work)
-        self.rankings = [self.rank(number, filters) for number in range(len(self.work.tasks))]
+        self.rankings = [
+            self.rank(number, filters, asking) for number in range(len(self.work.tasks))
+        ]
         self._workspace_slot = slot = len(slot_names(graph))
         self._places = {
             buffer: Address(slot, start) for buffer, start in self.layout.offsets.items()
         }
         self._places |= {buffer: Address(i) for i, buffer in enumerate(self.work.kept, slot + 1)}
 
-    def rank(self, task: int, filters: Filters) -> Ranking:
-        base, top = self.layout.scratch_start(task), self.layout.tops[task]
-        return choices.rank(self.work.tasks[task].problems, self.target, filters, base, top)
+    def rank(self, task: int, filters: Filters, asking: Asking = Asking.NONE) -> Ranking:
+        problems, target = self.work.tasks[task].problems, self.target
+        room = self.layout.scratch_start(task), self.layout.tops[task]
+        ours = choices.rank(problems, target, filters, *room)
+        asked = vendors.asked(vendors_for(target.kind), asking, ours, problems[0], target)
+        if not asked:
+            return ours
+        if self.device is None or self.graph.dims:
+            why = "it plans for one size, not a Dim" if self.device else "it needs a GPU to ask"
+            return ours._replace(left_out=ours.left_out | {vendor.name: why for vendor in asked})
+        theirs = choices.rank(problems, target, filters, *room, asked)
+        return vendors.merged(ours, theirs, problems[0], target)
 
     def check(self) -> None:
         for number, (task, ranking) in enumerate(zip(self.work.tasks, self.rankings, strict=True)):
@@ -97,17 +115,26 @@ class Planner:
         """These choices, one a group. The best stands in for one that is not on offer."""
         if len(names) != len(self.rankings):
             return self.best()
-        triples = zip(names, self.rankings, self.best(), strict=True)
-        return [ranking.find(name) or best for name, ranking, best in triples]
+        pairs = enumerate(zip(names, self.best(), strict=True))
+        return [self.find(task, name) or best for task, (name, best) in pairs]
+
+    def find(self, task: int, name: object) -> Choice | None:
+        """A vendor is asked only if the name is one of its."""
+        if any(str(name).startswith(f"{each.name}.") for each in vendors_for(self.target.kind)):
+            return self.rank(task, self.filters, Asking.ALL).find(name)
+        return self.rankings[task].find(name)
 
     def workspace_size(self, chosen: Sequence[Choice]) -> int:
         needs = (self.layout.needs(task, choice.scratch) for task, choice in enumerate(chosen))
         return max(needs, default=0)
 
-    def sources(self, task: int, choice: Choice) -> set[str]:
+    def steps(self, task: int, choice: Choice) -> list[Step]:
+        """With no regard to where their buffers are."""
         problems = self.work.tasks[task].problems
-        steps = choices.steps_of(problems, choice, self.target, {}, Address(0), lambda size: 0)
-        return {step.source for step in steps}
+        return choices.steps_of(problems, choice, self.target, {}, Address(0), lambda size: 0)
+
+    def sources(self, task: int, choice: Choice) -> set[str]:
+        return set(sources_of(self.steps(task, choice)))
 
     def draft(self, chosen: Sequence[Choice]) -> Draft:
         kept = list(self.work.kept.values())
@@ -144,7 +171,7 @@ class Planner:
 def _kernel(task: Task, choice: Choice, steps: Sequence[Step]) -> Kernel:
     part = choice.parts[0]
     knobs = dict(part.config.knobs)
-    return Kernel(part.engine.name, knobs, task.nodes, choice.notes, tuple(steps), task.reason)
+    return Kernel(part.engine_name, knobs, task.nodes, choice.notes, tuple(steps), task.reason)
 
 
 def _parameter(port: Port, is_output: bool) -> Parameter:

@@ -1,12 +1,16 @@
 """The tuning cache: one readable JSON file for each group that was timed."""
 
+import functools
+import importlib.util
 import json
 import math
+import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 
-from fuseplan.fusion.problems import Access, Contraction, Problem
+from fuseplan.engines.contract import vendors_for
+from fuseplan.fusion.problems import Access, Contraction, Problem, Windowed
 from fuseplan.planning.choices import Choice
 from fuseplan.planning.planner import Planner
 from fuseplan.runtime import devices
@@ -25,16 +29,17 @@ class Key:
 
     def __init__(self, planner: Planner, task: int, device: Device) -> None:
         target, problems = planner.target, planner.work.tasks[task].problems
-        self._ranking = planner.rankings[task]
+        self._planner, self._task = planner, task
         self._nodes = planner.work.tasks[task].nodes
         self._fields = {
             "fuseplan": VERSION,
             "device": devices.name_of(device),
             "cores": target.cores,
             "compiler": compiler_for(target).identity(target),
+            "libraries": {each.name: _installed(each.package) for each in vendors_for(target.kind)},
             "filters": asdict(planner.filters),
             "problems": [repr(_anonymous(problem)) for problem in problems],
-            "offered": [choice.name for choice in self._ranking.choices],
+            "offered": [choice.name for choice in planner.rankings[task].choices],
         }
         self.digest = digest(json.dumps(self._fields))
 
@@ -47,7 +52,8 @@ class Key:
             name = json.loads(folder.read(self.digest) or b"")["winner"]
         except (KeyError, RecursionError, TypeError, ValueError):
             name = None
-        return self._ranking.find(name) or self._ranking.find(_memory.get(self.digest))
+        find = functools.partial(self._planner.find, self._task)
+        return find(name) or find(_memory.get(self.digest))
 
     def record(self, times: Mapping[str, float]) -> None:
         """The winner comes first."""
@@ -60,6 +66,16 @@ class Key:
             _memory.put(self.digest, winner)
 
 
+@functools.cache
+def _installed(package: str) -> float | None:
+    """When a package was installed. To ask its library for a version would take far longer."""
+    try:
+        spec = importlib.util.find_spec(package)
+        return max(map(os.path.getmtime, (spec and spec.submodule_search_locations) or ()))
+    except (ImportError, OSError, ValueError):
+        return None
+
+
 def _anonymous(problem: Problem) -> Problem:
     """Without the numbers of its buffers, so that equal layers share a record."""
 
@@ -70,4 +86,6 @@ def _anonymous(problem: Problem) -> Problem:
     if isinstance(problem, Contraction):
         a, b = unnumbered(problem.a), unnumbered(problem.b)
         return problem._replace(a=a, b=b, body=body, statistics=None, origin=None)
+    if isinstance(problem, Windowed):
+        return replace(problem, body=body, origin=None)
     return replace(problem, body=body)

@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,15 +11,19 @@ import numpy as np
 from fuseplan.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
 from fuseplan.graph.graph import Graph
 from fuseplan.layout import Shape, Strides
+from fuseplan.runtime import launchers
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.host import NUMPY
-from fuseplan.runtime.devices import CPU, Device
+from fuseplan.runtime.binaries import binary
+from fuseplan.runtime.devices import CPU, Device, target_of
+from fuseplan.runtime.steps import Address, Step
 
 Array = np.ndarray[Any, Any]
 
 # The error that a right result may show, relative to its own size plus the typical size.
 TOLERANCES = {FLOAT16: 2.0**-9, BFLOAT16: 2.0**-6, FLOAT32: 2.0**-15, FLOAT64: 2.0**-42}
 CPU_L2_BYTES = 2 << 20
+SWEEPS = 5  # they also keep the GPU busy while the host queues all that is timed
 RANDOM_PERIOD = 262_139  # a prime, so that repeats line up with no row
 
 
@@ -100,29 +105,35 @@ def on_device(values: Mapping[str, Any], device: Device) -> dict[str, Any]:
 
 
 class Stopwatch:
-    """Times one run. It first overwrites the L2 cache, as a network's other layers do."""
+    """Times one run. It first sweeps the L2 cache, as a network's other layers do."""
 
     def __init__(self, device: Device) -> None:
-        self._device, size = device, CPU_L2_BYTES
-        if device != CPU:
-            from fuseplan.runtime.cuda import driver
+        self._device = device
+        if device == CPU:
+            self._zeros = adapters.filled(2 * CPU_L2_BYTES, 0, device)
+            return
+        from fuseplan.runtime.cuda import driver
 
-            size = driver.attribute(device.ordinal, "L2_CACHE_SIZE")
-        self._sweep = adapters.filled(2 * size, 0, device)
+        # By reading: lines that were written would have to be stored while the run is timed.
+        blocks = 2 * driver.attribute(device.ordinal, "L2_CACHE_SIZE") // (16 * 1024)
+        self._zeros = adapters.filled(16 * 1024 * blocks, 0, device)
+        source = (Path(driver.__file__).parent / "sweep.cuh").read_text()
+        code = {source: binary(source, target_of(device), counted=False)}
+        step = Step("sweep", source, (Address(0),), blocks, 1024)
+        self._sweeps = launchers.load([step] * SWEEPS, code, device)
+        self._prepared = self._sweeps.prepare([self._zeros.address])
 
     def seconds(self, run: Any) -> float:
         if self._device == CPU:
-            self._sweep += 1
+            self._zeros += 1
             start = time.perf_counter()
             run()
             return time.perf_counter() - start
+
         from fuseplan.runtime.cuda import driver
 
-        # The sweeps also keep the GPU busy while the host queues all that is timed.
-        ordinal = self._device.ordinal
-        before, after = driver.Event(ordinal, timed=True), driver.Event(ordinal, timed=True)
-        for _ in range(3):
-            driver.fill(ordinal, self._sweep.address, self._sweep.shape[0], 0)
+        before, after = (driver.Event(self._device.ordinal, timed=True) for _ in range(2))
+        self._sweeps.launch(self._prepared, 0)
         before.record(0)
         run(0)
         after.record(0)

@@ -4,11 +4,14 @@ import contextlib
 import functools
 import math
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fuseplan import settings
+from fuseplan.engines.contract import Vendor, vendors_for
 from fuseplan.errors import DeviceError, UnsupportedError
+from fuseplan.fusion.problems import Pointwise
 from fuseplan.planning import records, trials
 from fuseplan.planning.bench import Bench, general_choice
 from fuseplan.planning.candidates import Candidate
@@ -16,11 +19,14 @@ from fuseplan.planning.choices import Choice
 from fuseplan.planning.plan import Plan
 from fuseplan.planning.planner import Planner
 from fuseplan.planning.samplers import AverageSampler, MedianSampler, Sampler, sample
+from fuseplan.planning.vendors import Asking
 from fuseplan.runtime import stats
 from fuseplan.runtime.binaries import binary
 from fuseplan.runtime.devices import Device
 
 MOST_TRIED = 12  # of a group's configs, besides the first of each engine
+MOST_OF_A_VENDOR = {True: 24, False: 3}  # by whether they come compiled
+HEAD_START = 0.99  # for the first choice, so that noise does not unseat it
 HOPELESS = 3  # times the best estimate or time
 FAILURES = (DeviceError, MemoryError)  # to compile, allocate or launch
 
@@ -35,16 +41,17 @@ class Timed(NamedTuple):
 def tune(planner: Planner) -> list[Choice]:
     """The fastest right choice of each group. Results are cached, and equal groups share one."""
     device, chosen = _device(planner), planner.best()
-    tried = [_worth_trying(ranking.choices) for ranking in planner.rankings]
     keys = {
-        task: records.Key(planner, task, device) for task in range(len(tried)) if tried[task][1:]
+        task: records.Key(planner, task, device)
+        for task in range(len(chosen))
+        if _has_rivals(planner, task)
     }
     unknown = {key.digest: task for task, key in keys.items() if not key.winner()}
     if unknown:
-        tasks = list(unknown.values())
-        _compile((planner, t, c) for t in tasks for c in (general_choice(planner, t), *tried[t]))
+        tried = {task: contenders(planner, task) for task in unknown.values()}
+        _compile((planner, t, c) for t in tried for c in (general_choice(planner, t), *tried[t]))
         watch = trials.Stopwatch(device)
-        for task in _with_progress(tasks, "tuning"):
+        for task in _with_progress(list(tried), "tuning"):
             with keys[task].locked():  # processes that tune at once come to one choice
                 if not keys[task].winner():
                     keys[task].record(_contest(planner, task, tried[task], device, watch))
@@ -53,16 +60,37 @@ def tune(planner: Planner) -> list[Choice]:
     return chosen
 
 
-def _worth_trying(ranked: Sequence[Choice]) -> list[Choice]:
-    hopeful = [choice for choice in ranked if choice.seconds <= HOPELESS * ranked[0].seconds]
+def _has_rivals(planner: Planner, task: int) -> bool:
+    """No library moves memory faster than our pointwise kernel does."""
+    is_pointwise = isinstance(planner.work.tasks[task].problems[0], Pointwise)
+    has_vendors = bool(vendors_for(planner.target.kind)) and not is_pointwise
+    return has_vendors or len(planner.rankings[task].choices) > 1
+
+
+def contenders(planner: Planner, task: int) -> list[Choice]:
+    """The choices that are worth timing."""
+    ranked = planner.rank(task, planner.filters, Asking.ALL).choices
+    theirs = [choice for choice in ranked if isinstance(choice.parts[0].engine, Vendor)]
+    ours = [choice for choice in ranked if not isinstance(choice.parts[0].engine, Vendor)]
+    hopeful = [choice for choice in ours if choice.seconds <= HOPELESS * ours[0].seconds]
     firsts = {choice.parts[0].engine: choice for choice in reversed(hopeful)}
-    return [c for i, c in enumerate(hopeful) if i < MOST_TRIED or firsts[c.parts[0].engine] is c]
+    tried = [c for i, c in enumerate(hopeful) if i < MOST_TRIED or firsts[c.parts[0].engine] is c]
+
+    counts: Counter[tuple[str, bool]] = Counter()
+    for choice in theirs:
+        engine, config = choice.parts[0][:2]
+        counts[engine.name, config.is_steady] += 1
+        if counts[engine.name, config.is_steady] <= MOST_OF_A_VENDOR[config.is_steady]:
+            tried.append(choice)
+    return tried
 
 
 def _contest(
     planner: Planner, task: int, tried: Sequence[Choice], device: Device, watch: trials.Stopwatch
 ) -> dict[str, float]:
     """Times by name, the winner first. Empty if there is no room to try any."""
+    if len(tried) == 1:
+        return {tried[0].name: math.inf}
     times: dict[str, float] = {}
     with _skipping("tuning of " + ", ".join(planner.work.tasks[task].nodes)):
         bench = Bench(planner, task, device)
@@ -70,7 +98,8 @@ def _contest(
             with _skipping(choice.name):
                 sampler = MedianSampler(9, 0, HOPELESS * min(times.values(), default=1))
                 times[choice.name] = _time(bench.load(choice), sampler, watch)
-        timed = sorted((c for c in tried if c.name in times), key=lambda choice: times[choice.name])
+        timed = [choice for choice in tried if choice.name in times]
+        timed.sort(key=lambda c: times[c.name] * (HEAD_START if c is tried[0] else 1))
         for place, choice in enumerate(timed):
             if _is_right(bench, choice):
                 return {each.name: times[each.name] for each in timed[place:]}

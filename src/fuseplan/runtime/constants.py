@@ -7,7 +7,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from fuseplan.runtime import executable
+from fuseplan.runtime import launchers
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.binder import Signature
 from fuseplan.runtime.devices import CPU, Device
@@ -56,7 +56,7 @@ class Constants:
             slots = [
                 addresses.get(slot, 0) for slot in range(signature.workspace_slot + 1 + len(kept))
             ]
-            _run_once(executable.load(setup, binaries, device), slots, device)
+            _run_once(launchers.load(setup, binaries, device), slots, device)
             memory = self._prepared[key] = _Memory([arrays[slot] for slot in used], addresses)
         inputs = {name: memory.addresses[slot] for slot, name in names.items()}
         return Held(inputs, tuple(memory.addresses[slot] for slot in sizes), memory)
@@ -75,7 +75,7 @@ def _slots(steps: Sequence[Step]) -> Iterator[int]:
                 yield (argument.address if isinstance(argument, TensorMap) else argument).slot
 
 
-def _run_once(launcher: executable.Launcher, slots: Sequence[int], device: Device) -> None:
+def _run_once(launcher: launchers.Launcher, slots: Sequence[int], device: Device) -> None:
     launcher.launch(launcher.prepare(slots), 0)
     if device != CPU:  # calls may come on any stream
         from fuseplan.runtime.cuda import driver

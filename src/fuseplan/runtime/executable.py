@@ -1,7 +1,7 @@
 """Steps loaded on a device, with the three ways to call them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from fuseplan.dtypes import UINT8
 from fuseplan.errors import BindError
@@ -11,38 +11,12 @@ from fuseplan.runtime.arrays.foreign import FOREIGN
 from fuseplan.runtime.arrays.form import Form, Framework, make_form
 from fuseplan.runtime.binder import Parameter, Seen, Signature
 from fuseplan.runtime.devices import CPU, Device
-from fuseplan.runtime.steps import Step, Target
+from fuseplan.runtime.launchers import Launcher
 
 REMEMBERED = 8  # sets of addresses; a framework's allocator hands out the same ones again and again
 HIDDEN = make_form(
     FOREIGN, (0,), (1,), UINT8, CPU
 )  # a constant's: no caller's array can overlap it
-
-
-class Launcher(Protocol):
-    def prepare(self, slots: Sequence[int]) -> list[Any]:
-        """The steps with these addresses and numbers filled in. Launching does not change them."""
-
-    def launch(self, prepared: list[Any], stream: int, /) -> None: ...
-
-
-def load(steps: Sequence[Step], binaries: Mapping[str, bytes], device: Device) -> Launcher:
-    if device.kind == "cpu":
-        from fuseplan.runtime.cpu.launcher import CpuLauncher
-
-        return CpuLauncher(steps, binaries)
-    from fuseplan.runtime.cuda.launcher import CudaLauncher
-
-    return CudaLauncher(steps, binaries, device.ordinal)
-
-
-def helper_sources(target: Target) -> list[str]:
-    """Of the code that launching needs, besides the kernels."""
-    if target.kind != "cpu":
-        return []
-    from fuseplan.runtime.cpu import pool
-
-    return [pool.source(target.triple)]
 
 
 class Held(NamedTuple):

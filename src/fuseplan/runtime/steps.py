@@ -1,7 +1,8 @@
 """What a plan is made of: kernels, and launches whose arguments come from a closed set."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 
 @dataclass(frozen=True)
@@ -56,15 +57,29 @@ CPU_SCRATCH = 2 << 20  # bytes that each CPU thread's task may use
 PACKING = "packing"  # the purpose of a step that reads constants alone, and so runs just once
 
 
+class Routine(Protocol):
+    """A library's work, ready on one device."""
+
+    def bind(self, words: Sequence[int], /) -> Callable[[int], None]:
+        """From a step's arguments, as 64-bit words, to what queues the work on a stream."""
+
+
 class Step(NamedTuple):
-    """One launch."""
+    """One launch: of a kernel, or of what `library(source, device)` makes."""
 
     purpose: str  # such as "cuda.wgmma", or "layout copy"
-    source: str  # CUDA C++ or LLVM IR, with a function named `kernel`
+    source: str  # CUDA C++ or LLVM IR, with a function named `kernel`; or a library's JSON
     arguments: tuple[Argument, ...]
-    blocks: int  # GPU blocks, or CPU tasks
+    blocks: int = 1  # GPU blocks, or CPU tasks
     threads: int = 1
     shared_memory: int = 0
+    library: Callable[[str, Any], Routine] | None = None
 
     def __repr__(self) -> str:
-        return f"Step({self.purpose!r}, blocks={self.blocks}, threads={self.threads})"
+        geometry = "" if self.library else f", blocks={self.blocks}, threads={self.threads}"
+        return f"Step({self.purpose!r}{geometry})"
+
+
+def sources_of(steps: Iterable[Step]) -> Iterator[str]:
+    """What must be compiled for these steps."""
+    return (step.source for step in steps if not step.library)

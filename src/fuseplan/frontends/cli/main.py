@@ -167,6 +167,8 @@ def _candidate(graph: fp.Graph, options: Namespace) -> Candidate:
 
 
 def _plan(graph: fp.Graph, options: Namespace) -> fp.Plan:
+    if options.engine_index is None and not options.tune:
+        return graph.build(_known(options.device), **_filters(options))
     if not options.tune:
         return _candidate(graph, options).build()
     if options.engine_index is not None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import fuseplan as fp
 from fuseplan import settings
+from fuseplan.engines.contract import vendors_for
 from fuseplan.planning import records
 from fuseplan.runtime import binaries, devices
 from fuseplan.runtime.devices import CPU, Device
@@ -33,7 +34,7 @@ def cache(action: str) -> None:
 
 def doctor() -> None:
     _print(iter([("fuseplan", f"{fp.__version__} on Python {platform.python_version()}")]))
-    for section in (_devices, _compilers, _libraries, _cache):
+    for section in (_devices, _compilers, _vendors, _libraries, _cache):
         _print(section())
 
 
@@ -73,6 +74,14 @@ def _compilers() -> Iterator[tuple[str, str]]:
         yield "NVRTC", ".".join(map(str, compiler.version()))
     except fp.DeviceError as error:
         yield "NVRTC", f"missing: {error}"
+
+
+def _vendors() -> Iterator[tuple[str, str]]:
+    for vendor in vendors_for("cuda"):
+        try:
+            yield vendor.name, vendor.version()
+        except fp.DeviceError as error:
+            yield vendor.name, f"missing, and needed only for its engines: {error}"
 
 
 def _libraries() -> Iterator[tuple[str, str]]:

@@ -1,15 +1,18 @@
 """CUDA C++ to machine code. It needs NVRTC, and no GPU."""
 
 import functools
+import re
+from pathlib import Path
 from typing import Any
 
 from fuseplan import settings
-from fuseplan.errors import DeviceError
+from fuseplan.errors import VENDORS_REMEDY, DeviceError
 from fuseplan.runtime.steps import Target
 
 REMEDY = (
     "Install fuseplan's CUDA extra. In its checkout, run: pip install '.[cu13]' (or '.[cu12]')."
 )
+OLDEST_CUB = 200800
 
 
 @functools.cache
@@ -26,6 +29,22 @@ def _nvrtc() -> Any:
 def version() -> tuple[int, int]:
     _, major, minor = _nvrtc().nvrtcVersion()
     return major, minor
+
+
+@functools.cache
+def cccl() -> tuple[tuple[str, ...], str]:
+    """The folders of the headers that CUB needs, and CUB's version."""
+    try:
+        from cuda.pathfinder import find_nvidia_header_directory
+
+        folders = tuple(map(find_nvidia_header_directory, ("cccl", "cudart")))
+        text = Path(folders[0], "cub", "version.cuh").read_text()
+        (number,) = re.findall(r"#define CUB_VERSION (\d+)", text)
+    except Exception as error:  # the finder's exceptions vary with its version
+        raise DeviceError(f"CCCL's headers were not found. {VENDORS_REMEDY}") from error
+    if None in folders or int(number) < OLDEST_CUB:
+        raise DeviceError(f"CUB needs CCCL 2.8 and the CUDA runtime's headers. {VENDORS_REMEDY}")
+    return folders, number
 
 
 def _options(target: Target) -> list[str]:
@@ -48,7 +67,10 @@ def compile_source(source: str, target: Target) -> bytes:
 def compile_with_report(source: str, target: Target) -> tuple[bytes, str]:
     """The binary, and the compiler's report on registers and spills."""
     nvrtc = _nvrtc()
-    options = [option.encode() for option in _options(target)]
+    words = _options(target)
+    if "#include <cub/" in source:  # it needs the runtime's types, which --minimal leaves out
+        words = [word for word in words if word != "--minimal"] + [f"-I{f}" for f in cccl()[0]]
+    options = [word.encode() for word in words]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
