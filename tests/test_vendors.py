@@ -136,13 +136,19 @@ def test_every_config_is_as_good_as_its_notes_say(gpu, name, dtype):
 
     found = list(filter(is_vendors, graph.candidates("cuda", allow=NUMERIC_NOTES)))
     assert found
+    faults = {}  # the first of each engine
     for candidate in found:
-        plan, notes = candidate.build(), candidate.notes
+        notes, engine = candidate.notes, candidate.name.split("_")[0]
         is_rough = notes & {"tf32", "reduced_precision_reduction", "winograd", "fft"}
         bound = rounding(expected, dtype) + (2e-2 if is_rough else 2e-5)
-        assert_within(run(plan, graph, values, "cuda")["y0"], expected, bound, candidate.name)
-        if not notes & {"drops_nan", "winograd", "fft"}:
-            assert_within(run(plan, graph, tainted, "cuda")["y0"], with_nan, bound, candidate.name)
+        try:
+            plan = candidate.build()
+            assert_within(run(plan, graph, values, "cuda")["y0"], expected, bound)
+            if not notes & {"drops_nan", "winograd", "fft"}:
+                assert_within(run(plan, graph, tainted, "cuda")["y0"], with_nan, bound, "NaN")
+        except (AssertionError, fp.DeviceError) as error:
+            faults.setdefault(engine, f"{candidate.name}: {error}")
+    assert not faults, "\n".join(faults.values())
 
 
 @pytest.mark.parametrize("data_type, data_format", [(0, 0), (0, 1), (1, 0), (1, 1)])

@@ -26,7 +26,7 @@ from fuseplan.runtime.devices import Device
 
 MOST_TRIED = 12  # of a group's configs, besides the first of each engine
 MOST_OF_A_VENDOR = {True: 24, False: 3}  # by whether they come compiled
-HEAD_START = 0.99  # for the first choice, so that noise does not unseat it
+HEAD_START = 0.985  # for the first choice, so that noise does not unseat it
 HOPELESS = 3  # times the best estimate or time
 FAILURES = (DeviceError, MemoryError)  # to compile, allocate or launch
 

@@ -126,7 +126,7 @@ class Halo(Engine):
             "halo.cuh",
         )
         step = launch.step(self.name, parts, team * columns, hopper.THREADS, shared)
-        return [step, *summary.joins(problem, config, team, target, workspace)]
+        return [step, *summary.joins(problem, config, team, workspace)]
 
 
 def _depth_steps(problem: Contraction) -> int:

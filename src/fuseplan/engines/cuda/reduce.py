@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     lanes: int
     threads: int
     chunks: int
+    in_flight: int = 0  # if not the usual number
 
 
 class Reduce(Engine):
@@ -121,6 +122,10 @@ def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
         lanes = min(
             most, next_power_of_two(wanted // rows), next_power_of_two(length // pieces // 8)
         )
+        is_light = len(problem.body.inputs) == 1 and width * _state_bytes(problem) <= 32
+        if is_light and pieces == 1 and 4 <= lanes <= 16 and length >= 256:
+            # Several waves of short blocks end more evenly than one wave of long ones.
+            return plain._replace(lanes=32, threads=2 * THREADS, in_flight=2 * IN_FLIGHT)
         return plain if plain.lanes == 1 else plain._replace(lanes=lanes)
 
     span = ceil_div(length, pieces)
@@ -141,6 +146,13 @@ def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
     return _step(problem, shape, pieces, _span(shape.length, pieces) > LONG_SHARE * shape.lanes)
 
 
+def short_step(problem: Reduction) -> Step:
+    """For a few hundred positions across few rows, where latency is all: each lane loads its
+    share at once."""
+    chunks = next_power_of_two(ceil_div(problem.length, 32))
+    return _step(problem, Shape(1, problem.rows, problem.length, 32, THREADS, chunks), 1, False)
+
+
 def _step(problem: Reduction, shape: Shape, pieces: int, is_long: bool) -> Step:
     body = problem.body
     axis, space = _vector_axis(problem), problem.kept + problem.reduced
@@ -150,7 +162,7 @@ def _step(problem: Reduction, shape: Shape, pieces: int, is_long: bool) -> Step:
         LANES=shape.lanes,
         WIDTH=shape.width,
         CHUNKS=shape.chunks,
-        IN_FLIGHT=IN_FLIGHT * (1 if shape.width > 1 else 2),
+        IN_FLIGHT=shape.in_flight or IN_FLIGHT * (1 if shape.width > 1 else 2),
         KEPT=len(problem.kept),
         ALONG_ROWS=problem.along_rows,
         SPLIT=pieces > 1,

@@ -102,7 +102,7 @@ class Stem(Engine):
         )
         shared = tile.shared_memory(problem)
         step = launch.step(self.name, parts, team * columns, 32 * tile.warps, shared)
-        return [step, *summary.joins(problem, config, team, target, workspace)]
+        return [step, *summary.joins(problem, config, team, workspace)]
 
 
 def _tiles(problem: Contraction) -> int:

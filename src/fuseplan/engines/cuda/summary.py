@@ -2,10 +2,10 @@
 
 from fuseplan.engines.contract import Config
 from fuseplan.engines.cuda import costs
-from fuseplan.engines.cuda.reduce import reduction_step
+from fuseplan.engines.cuda.reduce import short_step
 from fuseplan.engines.cuda.source import STORED_TYPES, Launch
 from fuseplan.fusion.problems import Contraction
-from fuseplan.runtime.steps import Address, Step, Target
+from fuseplan.runtime.steps import Address, Step
 
 LONGEST_SHARE = 2**17  # rows of one block; a warp adds up its own one after another
 
@@ -19,7 +19,7 @@ def variants(
         return [config]
     whole = config._replace(
         knobs={**config.knobs, "statistics": 1},
-        seconds=1.05 * slowdown * config.seconds + 1.5 * costs.LAUNCH,
+        seconds=1.05 * slowdown * config.seconds + 2 * costs.LAUNCH,
         workspace=problem.statistics.size(pieces),
         is_whole=True,
     )
@@ -34,9 +34,7 @@ def add_summary(launch: Launch, problem: Contraction, config: Config, workspace:
     return [f"using Summarized = {stored};\n", "summary.cuh"]
 
 
-def joins(
-    problem: Contraction, config: Config, pieces: int, target: Target, workspace: int
-) -> list[Step]:
+def joins(problem: Contraction, config: Config, pieces: int, workspace: int) -> list[Step]:
     if not (config.is_whole and problem.statistics):
         return []
-    return [reduction_step(problem.statistics.join(pieces, workspace), target)]
+    return [short_step(problem.statistics.join(pieces, workspace))]

@@ -101,7 +101,7 @@ class Wgmma(Engine):
         step = functools.partial(_step, problem, config, target, workspace)
         steps = epilogue.in_pieces(problem, config.knobs["pieces"], target, workspace, step)
         team = steps[0].blocks // ceil_div(problem.columns, config.knobs["columns"])
-        return steps + summary.joins(problem, config, team, target, workspace)
+        return steps + summary.joins(problem, config, team, workspace)
 
 
 def _with_statistics(
