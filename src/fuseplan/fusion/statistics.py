@@ -81,7 +81,7 @@ class _Rewrite:
         return self._apply("add", self._squares, between)
 
     def _is_x(self, term: Term) -> bool:
-        while term.op == "retype" and term.dtype is FLOAT32:
+        while term.op in ("retype", "cast") and term.dtype is FLOAT32:
             (term,) = term.args
         return term is self._x
 

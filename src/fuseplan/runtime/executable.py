@@ -65,7 +65,7 @@ class Executable:
         self.device = device
         self._launcher, self._held = launcher, held
         self._on_gpu = device.kind == "cuda"
-        self._workspace_size = workspace_size
+        self.workspace_size = workspace_size
         self._constants = {name: (address, HIDDEN) for name, address in held.inputs.items()}
         self._arrays = signature.inputs + signature.outputs
         given = [slot for slot, p in enumerate(self._arrays) if p.name not in held.inputs]
@@ -92,7 +92,7 @@ class Executable:
             return self._launcher.launch(repeat.prepared, binder.stream_handle(stream))
         seen, words = self._read(given, self._execute_names, self._arrays)
         prepared = self.run_into(seen, words, workspace, stream)
-        if self._on_gpu and not words and not self._workspace_size and prepared is self._last:
+        if self._on_gpu and not words and not self.workspace_size and prepared is self._last:
             self._repeat = Repeat.of(given, self._framework(seen), prepared)
         self._last = prepared
 
@@ -125,8 +125,7 @@ class Executable:
             addresses.append(address)
         stream = self._stream(None, framework, seen)
         _keeps_alive, address = self._workspace(None, framework, stream, seen)
-        slots = (*addresses, *words, address)
-        self._launcher.launch(self._prepared.get(slots) or self._prepare(slots, ()), stream)
+        self.run_at((*addresses, *words, address), stream)
         return framework.finish(results, device, arrays)
 
     def run_into(self, seen: list[Seen], words: list[int], workspace: Any, stream: Any) -> Any:
@@ -138,6 +137,10 @@ class Executable:
         prepared = self._prepared.get(slots) or self._prepare(slots, seen)
         self._launcher.launch(prepared, stream)
         return prepared
+
+    def run_at(self, slots: tuple[int, ...], stream: int) -> None:
+        """Run on bare addresses, which the caller has checked."""
+        self._launcher.launch(self._prepared.get(slots) or self._prepare(slots, ()), stream)
 
     def _prepare(self, slots: tuple[int, ...], seen: Sequence[Seen]) -> list[Any]:
         """Shapes and strides are the plan's, so any overlap depends on the slots alone."""
@@ -194,7 +197,7 @@ class Executable:
     def _workspace(
         self, given: Any, framework: Framework, stream: int | None, seen: Sequence[Seen]
     ) -> tuple[Any, int]:
-        size = self._workspace_size
+        size = self.workspace_size
         if given is not None:
             return given, binder.check_workspace(given, size, self.device, self.signature, seen)
         return framework.workspace(size, self.device, stream) if size else (None, 0)

@@ -164,6 +164,31 @@ def upload(ordinal: int, device: int, host: int, size: int) -> None:
     finish(ordinal)  # the copy may still be in flight
 
 
+def copy(ordinal: int, target: int, source: int, size: int, stream: int) -> None:
+    with using(ordinal):
+        check(cu.cuMemcpyDtoDAsync(target, source, size, stream))
+
+
+@contextlib.contextmanager
+def capturing(ordinal: int, graph: int, replaces: bool) -> Iterator[int]:
+    """A stream whose work is added to a CUDA graph, or takes the place of all that it had."""
+    with using(ordinal):
+        count = cu.cuGraphGetNodes(graph, 0)[2] if replaces else 0
+        for node in check(cu.cuGraphGetNodes(graph, count)) if count else ():
+            check(cu.cuGraphDestroyNode(node))
+
+        stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        try:
+            mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+            check(cu.cuStreamBeginCaptureToGraph(stream, graph, None, None, 0, mode))
+            try:
+                yield int(stream)
+            finally:
+                check(cu.cuStreamEndCapture(stream))
+        finally:
+            cu.cuStreamDestroy(stream)
+
+
 def fill(ordinal: int, address: int, size: int, byte: int) -> None:
     """On the default stream."""
     with using(ordinal):

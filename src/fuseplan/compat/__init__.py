@@ -1,0 +1,1 @@
+"""Front ends with another library's interface."""

@@ -1,0 +1,159 @@
+"""The half of pygraph that describes a graph: its tensors and operations."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from fuseplan.compat.cudnn import buffers, contractions, enums
+from fuseplan.compat.cudnn import norms as norms
+from fuseplan.compat.cudnn import pointwise as pointwise
+from fuseplan.compat.cudnn import resampling as resampling
+from fuseplan.compat.cudnn import views as views
+from fuseplan.compat.cudnn.datatypes import THEIRS, _library_type
+from fuseplan.compat.cudnn.description import Description
+from fuseplan.compat.cudnn.errors import cudnnGraphNotSupportedError, translated
+from fuseplan.compat.cudnn.operations import DECLARED, Operation
+from fuseplan.compat.cudnn.tensors import Tensor, integers
+from fuseplan.layout import dense_strides
+from fuseplan.runtime import devices
+from fuseplan.runtime.arrays import adapters
+from fuseplan.runtime.devices import CPU, Device
+
+UNCOVERED = {
+    "attention": "sdpa sdpa_backward sdpa_fp8 sdpa_fp8_backward sdpa_mxfp8 sdpa_mxfp8_backward"
+    " scaled_dot_product_flash_attention scaled_dot_product_flash_attention_backward rope"
+    " rope_backward",
+    "mixture-of-experts": "moe_grouped_matmul moe_grouped_matmul_bwd",
+    "block scaling": "block_scale_quantize block_scale_dequantize",
+}
+
+
+class Builder:
+    def __init__(self, description: Description) -> None:
+        self._description = description
+        self._device: Device | None = None  # of the arrays that tensors were made like
+        self._templates: dict[int, tuple[Any, Tensor]] = {}  # arrays given as operands, by id
+
+    def tensor(
+        self,
+        dim: Any,
+        stride: Any = None,
+        data_type: Any = None,
+        is_virtual: bool = False,
+        is_pass_by_value: bool = False,
+        ragged_offset: Tensor | None = None,
+        reordering_type: Any = None,
+        name: str = "",
+        uid: int | None = -1,
+    ) -> Tensor:
+        """Strides count elements, and are row-major by default."""
+        dim = integers(dim)
+        stride = integers(dense_strides(tuple(dim)) if stride is None else stride)
+        found = Tensor(name, dim, stride, _library_type(data_type), is_virtual=bool(is_virtual))
+        found.set_is_pass_by_value(is_pass_by_value).set_ragged_offset(ragged_offset)
+        self._description.add(found.set_reordering_type(reordering_type))
+        return found if uid in (None, -1) else found.set_uid(uid)
+
+    def tensor_like(self, input: Any, name: str = "") -> Tensor:
+        """Beside a GPU, one element in host memory is pass-by-value."""
+        if isinstance(input, Tensor):
+            return self._description.add(dataclasses.replace(input, name=name, uid_assigned=False))
+
+        with translated("tensor_like"):
+            form = buffers.read("the array", input).form
+        if form is None:
+            raise TypeError("tensor_like takes an array or a tensor, not an address.")
+        is_number = form.device == CPU and math.prod(form.shape) == 1
+        self._device = self._device if is_number else form.device
+        dtype = getattr(input, "dtype", None)
+        word = _library_type(dtype) if dtype is not None else THEIRS[form.dtype]
+        by_value = is_number and not devices.why_no_gpu()
+        return self.tensor(form.shape or [1], form.strides or [1], word, False, by_value, name=name)
+
+    def tensor_scalar(self, value: float, scalar_type: Any, name: str = "") -> Tensor:
+        """A number that is stored in the graph, and needs no buffer."""
+        if not isinstance(value, int | float):
+            raise TypeError(f"tensor_scalar takes a number, got {value!r}.")
+        dtype = (
+            "float32" if isinstance(value, float) else "int32" if abs(value) < 2**31 else "int64"
+        )
+        found = self.tensor([1], [1], dtype, is_pass_by_value=True, name=name)
+        found.value = value
+        found.scalar_type = enums.checked(scalar_type, enums.scalar_type, "scalar_type")
+        return found
+
+    def _operand(self, given: Any, name: str) -> Any:
+        """An array stands for a tensor like it."""
+        if isinstance(given, list | tuple):
+            return [self._operand(item, f"{name}.{place}") for place, item in enumerate(given)]
+        if isinstance(given, Tensor) and given.on_claim != self._description._claim:
+            raise ValueError(f"{name}: {given.label} is another graph's. Use tensor_like on it.")
+        if given is None or isinstance(given, Tensor):
+            return given
+        if adapters.framework_of(given) is None:
+            raise TypeError(f"{name} takes a tensor, got {given!r:.60}.")
+        if id(given) not in self._templates:
+            self._templates[id(given)] = given, self.tensor_like(given, name)
+        return self._templates[id(given)][1]
+
+    def _record(self, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operation:
+        declared, operations = DECLARED[kind], self._description.operations
+        if kind in contractions.CONVOLUTIONS:
+            args, kwargs = contractions.with_two_paddings(args, kwargs)
+        try:
+            bound = declared.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{kind}: {error}") from None
+        bound.apply_defaults()
+
+        arguments = {
+            k: list(v) if isinstance(v, list | tuple) else v for k, v in bound.arguments.items()
+        }
+        name = str(arguments.pop("name") or f"{kind}.{len(operations)}")
+        compute = _library_type(arguments.pop("compute_data_type"))
+        for place, key in enumerate(declared.signature.parameters):
+            if key in declared.operands:
+                if (
+                    arguments[key] is None
+                    and declared.signature.parameters[key].default is not None
+                ):
+                    raise TypeError(f"{kind}: {key} takes a tensor, got None.")
+                port = place if place < len(args) else key
+                arguments[key] = self._operand(arguments[key], f"{name}::{port}")
+
+        count = declared.count(arguments) if declared.count else len(declared.ports)
+        names = (name + ("" if port[0] == "_" else "::") + port for port in declared.ports)
+        results = [
+            self._description.add(Tensor(each, is_virtual=True)) if place < count else None
+            for place, each in enumerate(names)
+        ]
+        operations.append(Operation(kind, name, compute, arguments, results))
+        return operations[-1]
+
+    def __repr__(self) -> str:
+        return json.dumps(self._description.to_json(), indent=1)
+
+
+def _method(kind: str) -> Callable[..., Any]:
+    def method(self: Builder, *args: Any, **kwargs: Any) -> Any:
+        results = self._record(kind, args, kwargs).results
+        return results[0] if len(results) == 1 else list(results)
+
+    method.__name__, method.__doc__ = kind, f"{kind}{DECLARED[kind].signature}"
+    return method
+
+
+def _refusal(feature: str) -> Callable[..., NoReturn]:
+    def method(*args: Any, **kwargs: Any) -> NoReturn:
+        raise cudnnGraphNotSupportedError.about(feature)
+
+    return method
+
+
+for _kind in DECLARED:
+    setattr(Builder, _kind, _method(_kind))
+for _feature, _kinds in UNCOVERED.items():
+    for _kind in _kinds.split():
+        setattr(Builder, _kind, _refusal(f"{_feature} ({_kind})"))

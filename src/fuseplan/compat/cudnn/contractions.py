@@ -1,0 +1,161 @@
+"""Matmul, the three convolutions, and reductions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import fuseplan as fp
+from fuseplan.compat.cudnn import enums
+from fuseplan.compat.cudnn.enums import data_type, reduction_mode
+from fuseplan.compat.cudnn.operations import (
+    Computed,
+    Context,
+    Stored,
+    channels_innermost,
+    operation,
+    row_major,
+)
+from fuseplan.dtypes import BOOL
+from fuseplan.layout import Shape
+
+CROSS_CORRELATION = enums.convolution_mode.CROSS_CORRELATION
+CONVOLUTIONS = ("conv_fprop", "conv_dgrad", "conv_wgrad")
+Sizes = Sequence[int]
+
+
+def _contract(op: Context, function: Callable[..., Any], *operands: Any) -> Any:
+    """Operands that the compute type holds exactly stay narrow, for the tensor cores."""
+    wide = op.compute.compute
+
+    def held(x: Any) -> Any:
+        is_exact = x.dtype.category == op.compute.category and x.dtype.bits < op.compute.bits
+        is_exact |= x.dtype.is_integer and x.dtype.bits == 8
+        return x if is_exact or op.compute is BOOL else fp.cast(x, op.compute)
+
+    return function(*(x if x.dtype is op.compute else held(x) for x in operands), dtype=wide)
+
+
+@operation("C", layout=row_major)
+def matmul(
+    op: Context,
+    A: Stored,
+    B: Stored,
+    compute_data_type: Any = data_type.NOT_SET,
+    padding: float = 0.0,
+) -> Any:
+    return _contract(op, fp.matmul, A, B)
+
+
+def with_two_paddings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    """A convolution's call with one `padding`, as the overload with two."""
+    lists = sum(isinstance(arg, list | tuple) for arg in args[2:6])
+    if "padding" in kwargs:
+        padding = kwargs.pop("padding")
+        return args, kwargs | {"pre_padding": padding, "post_padding": padding}
+    is_short = lists + len(kwargs.keys() & {"post_padding", "stride", "dilation"}) < 4
+    return (args[:3] + args[2:] if lists and is_short else args), kwargs
+
+
+def _geometry(op: Context, rank: int) -> dict[str, Any]:
+    given = op.operation.arguments
+    enums.checked(given["convolution_mode"], enums.convolution_mode, "convolution_mode")
+    for name in ("pre_padding", "post_padding", "stride", "dilation"):
+        if len(given[name]) != rank - 2:
+            raise ValueError(
+                f"{op.operation.name}: {name} is {list(given[name])}, but needs an entry for each"
+                f" of the {rank - 2} spatial axes."
+            )
+    padding = list(zip(given["pre_padding"], given["post_padding"], strict=True))
+    return {"stride": given["stride"], "padding": padding, "dilation": given["dilation"]}
+
+
+def _oriented(op: Context, w: Any) -> Any:
+    if op.operation.arguments["convolution_mode"] is CROSS_CORRELATION:
+        return w
+    return w[(..., *[slice(None, None, -1)] * (w.ndim - 2))]
+
+
+def _groups(image: Shape, weight: Shape) -> int:
+    return max(1, image[1] // max(weight[1], 1)) if min(len(image), len(weight)) > 1 else 1
+
+
+@operation("Y", layout=channels_innermost)
+def conv_fprop(
+    op: Context,
+    image: Stored,
+    weight: Stored,
+    pre_padding: Sizes = (),
+    post_padding: Sizes = (),
+    stride: Sizes = (),
+    dilation: Sizes = (),
+    convolution_mode: Any = CROSS_CORRELATION,
+) -> Any:
+    geometry = _geometry(op, image.ndim) | {"groups": _groups(image.shape, weight.shape)}
+    return _contract(op, functools.partial(fp.conv, **geometry), image, _oriented(op, weight))
+
+
+@operation("DX", layout=channels_innermost)
+def conv_dgrad(
+    op: Context,
+    loss: Stored,
+    filter: Stored,
+    pre_padding: Sizes = (),
+    post_padding: Sizes = (),
+    stride: Sizes = (),
+    dilation: Sizes = (),
+    convolution_mode: Any = CROSS_CORRELATION,
+) -> Any:
+    geometry, w = _geometry(op, loss.ndim), _oriented(op, filter)
+    if not op.dims():  # the smallest input that gives this loss
+        return _contract(op, functools.partial(fp.conv_transpose, **geometry), loss, w)
+    geometry |= {"input_shape": op.dims(), "groups": _groups(op.dims(), filter.shape)}
+    return _contract(op, functools.partial(fp.conv_dgrad, **geometry), loss, w)
+
+
+@operation("DW", layout=channels_innermost)
+def conv_wgrad(
+    op: Context,
+    image: Stored,
+    loss: Stored,
+    pre_padding: Sizes = (),
+    post_padding: Sizes = (),
+    stride: Sizes = (),
+    dilation: Sizes = (),
+    convolution_mode: Any = CROSS_CORRELATION,
+) -> Any:
+    geometry, shape = _geometry(op, image.ndim), op.required_dims()
+    geometry |= {"filter_shape": shape, "groups": _groups(image.shape, shape)}
+    return _oriented(op, _contract(op, functools.partial(fp.conv_wgrad, **geometry), image, loss))
+
+
+REDUCTIONS: dict[Any, Callable[..., Any]] = {
+    reduction_mode.ADD: fp.sum,
+    reduction_mode.MUL: fp.prod,
+    reduction_mode.MIN: fp.min,
+    reduction_mode.MAX: fp.max,
+    reduction_mode.AVG: fp.mean,
+    reduction_mode.AMAX: lambda x, *rest: fp.max(abs(x), *rest),
+    reduction_mode.NORM1: lambda x, *rest: fp.sum(abs(x), *rest),
+    reduction_mode.NORM2: lambda x, *rest: fp.sqrt(fp.sum(x * x, *rest)),
+    reduction_mode.MUL_NO_ZEROS: lambda x, *rest: fp.prod(fp.where(x == 0, 1, x), *rest),
+}
+
+
+def axes_of_ones(dims: Shape, x: Any) -> list[int]:
+    """Where a result of these dims, lined up from the right, has one element."""
+    return [axis for axis, size in enumerate((1,) * (x.ndim - len(dims)) + dims) if size == 1]
+
+
+@operation("Y", layout=channels_innermost)
+def reduction(op: Context, input: Computed, mode: Any) -> Any:
+    if enums.checked(mode, reduction_mode, "mode") not in REDUCTIONS:
+        raise ValueError(f"{op.operation.name}: its mode is not set.")
+    return REDUCTIONS[mode](input, axes_of_ones(op.dims() or input.shape, input), True)
+
+
+@operation("_sum_output", "_sq_sum_output", layout=channels_innermost)
+def genstats(op: Context, input: Computed) -> Any:
+    axes = [axis for axis in range(input.ndim) if axis != 1]
+    return input.sum(axes, True), (input * input).sum(axes, True)

@@ -1,0 +1,111 @@
+"""What a program has told its graph: plain data, with a JSON form."""
+
+import dataclasses
+import hashlib
+import itertools
+import json
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from fuseplan.compat.cudnn import enums
+from fuseplan.compat.cudnn.operations import DECLARED, Operation
+from fuseplan.compat.cudnn.tensors import Tensor
+
+VERSION = 1
+NOT_SET = enums.data_type.NOT_SET
+
+
+@dataclass
+class Description:
+    name: str = ""
+    io_data_type: Any = NOT_SET
+    intermediate_data_type: Any = NOT_SET
+    compute_data_type: Any = NOT_SET
+    tensors: list[Tensor] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._by_uid = {tensor.uid: tensor for tensor in self.tensors}
+        self._numbers = itertools.count(1)
+        for tensor in self.tensors:
+            tensor.on_claim = self._claim
+
+    def add(self, tensor: Tensor) -> Tensor:
+        self.tensors.append(tensor)
+        tensor.on_claim = self._claim
+        return self._numbered(tensor)
+
+    def _numbered(self, tensor: Tensor) -> Tensor:
+        tensor.uid = next(uid for uid in self._numbers if uid not in self._by_uid)
+        self._by_uid[tensor.uid] = tensor
+        return tensor
+
+    def _claim(self, tensor: Tensor) -> None:
+        holder, self._by_uid[tensor.uid] = self._by_uid.get(tensor.uid), tensor
+        if holder and holder.uid == tensor.uid and not holder.uid_assigned:
+            self._numbered(holder)
+
+    def to_json(self) -> dict[str, Any]:
+        places = {tensor: place for place, tensor in enumerate(self.tensors)}
+        facts = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        facts["tensors"] = [tensor.facts() for tensor in self.tensors]
+        facts["operations"] = [vars(operation) for operation in self.operations]
+        return {"version": VERSION, **_encoded(facts, places)}
+
+    @staticmethod
+    def from_json(data: Any) -> "Description":
+        facts = dict(data)
+        if (version := facts.pop("version")) != VERSION:
+            raise ValueError(f"it has format version {version}; this release reads {VERSION}")
+        tensors = [Tensor() for _ in facts["tensors"]]
+        facts = _decoded(facts, tensors)
+        for tensor, its in zip(tensors, facts["tensors"], strict=True):
+            vars(tensor).update(vars(Tensor(**its)))
+        operations = [Operation(**each) for each in facts["operations"]]
+        if unknown := {operation.kind for operation in operations} - DECLARED.keys():
+            raise ValueError(f"it has the unknown operations {sorted(unknown)}")
+        return Description(**facts | {"tensors": tensors, "operations": operations})
+
+    def copy(self) -> "Description":
+        return Description.from_json(self.to_json())
+
+    def key(self, with_sizes: bool) -> int:
+        data = self.to_json()
+        del data["name"]
+        for tensor in data["tensors"] if not with_sizes else ():
+            tensor["dim"], tensor["stride"] = len(tensor["dim"]), None
+        return int.from_bytes(hashlib.sha256(json.dumps(data).encode()).digest()[:8])
+
+
+def _encoded(value: Any, places: dict[Tensor, int]) -> Any:
+    if isinstance(value, dict):
+        return {key: _encoded(item, places) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_encoded(item, places) for item in value]
+    if isinstance(value, Tensor):
+        return {"$tensor": places[value]}
+    if isinstance(value, enums.Word):
+        return {"$word": [type(value).__name__, value.name]}
+    if isinstance(value, slice):
+        return {"$slice": _encoded([value.start, value.stop, value.step], places)}
+    if isinstance(value, Fraction):
+        return {"$fraction": [value.numerator, value.denominator]}
+    return value.item() if hasattr(value, "item") else value  # NumPy's numbers
+
+
+def _decoded(value: Any, tensors: list[Tensor]) -> Any:
+    match value:
+        case list():
+            return [_decoded(item, tensors) for item in value]
+        case {"$tensor": place}:
+            return tensors[place]
+        case {"$word": [kind, name]}:
+            return enums.KINDS[kind][name]
+        case {"$slice": bounds}:
+            return slice(*bounds)
+        case {"$fraction": parts}:
+            return Fraction(*parts)
+        case dict():
+            return {key: _decoded(item, tensors) for key, item in value.items()}
+    return value

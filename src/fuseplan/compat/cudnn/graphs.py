@@ -1,0 +1,296 @@
+"""pygraph: a description, and the life of its plans."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from fuseplan.compat.cudnn import enums, handles, plans
+from fuseplan.compat.cudnn.builder import Builder
+from fuseplan.compat.cudnn.datatypes import _library_type
+from fuseplan.compat.cudnn.description import Description
+from fuseplan.compat.cudnn.enums import behavior_note, build_plan_policy, heur_mode, numerical_note
+from fuseplan.compat.cudnn.errors import cudnnGraphNotSupportedError, translated
+from fuseplan.compat.cudnn.lowering import Lowered, Override, Variant
+from fuseplan.compat.cudnn.plans import Plan
+from fuseplan.compat.cudnn.tensors import Tensor, integers
+from fuseplan.runtime import devices
+from fuseplan.runtime.devices import CPU, Device
+
+T = TypeVar("T")
+MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError, ZeroDivisionError)
+
+
+class pygraph(Builder):
+    """Each step of planning also takes the earlier ones that the program has left out."""
+
+    def __init__(
+        self,
+        name: str = "test_graph",
+        io_data_type: Any = None,
+        intermediate_data_type: Any = None,
+        compute_data_type: Any = None,
+        handle: int | None = None,
+        sm_count: int | None = None,
+        sm_version: int | None = None,
+        kernel_cache: handles.KernelCache | None = None,
+        device_property: handles.DeviceProperties | None = None,
+        is_dynamic_shape_enabled: bool = False,
+        is_override_shape_enabled: bool = False,
+    ) -> None:
+        types = map(_library_type, (io_data_type, intermediate_data_type, compute_data_type))
+        super().__init__(Description(name, *types))
+        self._handle, self._kernel_cache = handle, kernel_cache
+        self._is_dynamic = is_dynamic_shape_enabled or kernel_cache is not None
+        self._selection = plans.Selection()
+        self._lowered: Lowered | None = None
+        self._current: Plan | None = None
+        self.plans: list[Plan] = []
+
+    # From a description to a list of plans
+
+    def validate(self) -> None:
+        Lowered(self._description)
+
+    def build_operation_graph(self) -> None:
+        self._lowered, self._current, self.plans = Lowered(self._description), None, []
+
+    def _planning(self) -> tuple[Lowered, Device]:
+        if self._lowered is None:
+            self._lowered = Lowered(self._description)
+        with translated("planning"):
+            self._device = self._device or devices.resolve("auto")[1]
+        return self._lowered, self._device or CPU
+
+    def create_execution_plans(self, heuristics: Iterable[Any] | None = None) -> None:
+        cached = self._kernel_cache.plans.get(str(self.key()), []) if self._kernel_cache else []
+        for mode in heuristics or [heur_mode.A]:
+            enums.checked(mode, heur_mode, "create_execution_plans")
+            with translated("create_execution_plans"):
+                found = plans.listed(*self._planning(), mode, cached)
+            self.plans += [Plan(candidate, *self._planning()) for candidate in found]
+
+    def get_engine_count(self) -> int:
+        return len(plans.by_engine(*self._planning()))
+
+    def get_knobs_for_engine(self, engine: int) -> list[plans.knob]:
+        return plans.knobs_of(_at(plans.by_engine(*self._planning()), engine, "engine"))
+
+    def create_execution_plan(self, engine: int, knobs: Mapping[Any, int]) -> None:
+        if others := set(knobs) - {enums.knob_type.KERNEL_CFG}:
+            raise RuntimeError(f"engine {engine} has only the knob KERNEL_CFG, not {others}.")
+        found = _at(plans.by_engine(*self._planning()), engine, "engine")
+        self.plans.append(_at(found, knobs.get(enums.knob_type.KERNEL_CFG, 0), "KERNEL_CFG"))
+
+    def get_engine_and_knobs_at_index(self, index: int) -> tuple[int, dict[Any, int]]:
+        name = _at(self.plans, index, "plan").name
+        for engine, found in enumerate(plans.by_engine(*self._planning())):
+            for place in (place for place, plan in enumerate(found) if plan.name == name):
+                return engine, {enums.knob_type.KERNEL_CFG: place}
+        raise RuntimeError(f"plan {index} ({name}) cannot be chosen by hand.")
+
+    # Filters
+
+    def select_numeric_notes(self, notes: Iterable[Any]) -> "pygraph":
+        self._selection.required |= _notes(notes, numerical_note)
+        return self
+
+    def select_behavior_notes(self, notes: Iterable[Any]) -> "pygraph":
+        self._selection.required |= _notes(notes, behavior_note)
+        return self
+
+    def deselect_numeric_notes(self, notes: Iterable[Any]) -> "pygraph":
+        self._selection.barred |= _notes(notes, numerical_note)
+        return self
+
+    def deselect_behavior_notes(self, notes: Iterable[Any]) -> "pygraph":
+        self._selection.barred |= _notes(notes, behavior_note)
+        return self
+
+    def deselect_workspace_greater_than(self, workspace: int) -> "pygraph":
+        self._selection.workspace = workspace
+        return self
+
+    def deselect_engines(self, names: Iterable[str]) -> "pygraph":
+        self._selection.names += names
+        return self
+
+    def _allowed(self, listed: list[Plan]) -> list[Plan]:
+        device = self._planning()[1]
+        objections = {plan: self._selection.objection(plan, device) for plan in listed}
+        if None not in objections.values():
+            reasons = "; ".join(f"{plan.name}: {why}" for plan, why in objections.items())
+            raise cudnnGraphNotSupportedError(f"every plan is barred. Relax a filter. {reasons}.")
+        return [plan for plan, why in objections.items() if why is None]
+
+    # Building
+
+    def check_support(self) -> None:
+        if not self.plans:
+            self.create_execution_plans()
+        self._allowed(self.plans)
+
+    def build_plans(self, policy: Any = build_plan_policy.HEURISTICS_CHOICE) -> None:
+        self.check_support()
+        first, *others = self._allowed(self.plans)
+        builds_all = enums.checked(policy, build_plan_policy, "policy") is build_plan_policy.ALL
+        chosen = self._current if self._current in (first, *others) else first
+        for plan in [*([first, *others] if builds_all else []), chosen]:
+            self._build(plan)
+
+    def build_plan_at_index(self, index: int) -> None:
+        self._build(*self._allowed([_at(self.plans, index, "plan")]))
+
+    def select_plan(self, index: int) -> "pygraph":
+        self._current = _at(self.plans, index, "plan")
+        return self
+
+    def _build(self, plan: Plan) -> None:
+        with translated(plan.name):
+            plan.build()
+        self._current = plan
+        if self._kernel_cache:
+            self._kernel_cache.note(self.key(), plan.name)
+
+    def build(self, heuristics: Iterable[Any] | None = None) -> None:
+        self.build_operation_graph()
+        self.create_execution_plans(heuristics)
+        self.build_plans()
+
+    # Queries
+
+    def get_execution_plan_count(self) -> int:
+        return len(self.plans)
+
+    def get_plan_name_at_index(self, index: int) -> str:
+        return _at(self.plans, index, "plan").name
+
+    def get_behavior_notes(self) -> list[Any]:
+        return self.get_behavior_notes_for_plan_at_index(self.plans.index(self._built(None)))
+
+    def get_behavior_notes_for_plan_at_index(self, index: int) -> list[Any]:
+        return [note for note in behavior_note if note in _at(self.plans, index, "plan").notes]
+
+    def get_workspace_size(self, handle: int | None = None, *args: Any, **kwargs: Any) -> int:
+        return self.get_workspace_size_plan_at_index(None, handle, *args, **kwargs)
+
+    def get_workspace_size_plan_at_index(
+        self, index: int | None, handle: int | None = None, *args: Any, **kwargs: Any
+    ) -> int:
+        plan, overrides = self._built(index), _overrides(*args, **kwargs)
+        with translated(plan.name):
+            return plan.variant(Variant(overrides), self._planning()[1])[1].workspace_size
+
+    def key(self) -> int:
+        return self._description.key(with_sizes=not self._is_dynamic)
+
+    def query_tensor_attributes_of_uid(self, uid: int) -> Tensor:
+        for tensor in (tensor for tensor in self._description.tensors if tensor.uid == uid):
+            return dataclasses.replace(tensor, on_claim=None)
+        raise RuntimeError(f"the graph has no tensor with uid {uid}.")
+
+    def _built(self, index: int | None) -> Plan:
+        plan = self._current if index is None else _at(self.plans, index, "plan")
+        if plan is None or not plan.is_built:
+            raise RuntimeError("that plan is not built. Call build_plans or build_plan_at_index.")
+        return plan
+
+    # Running
+
+    def execute(
+        self,
+        tensor_dict: Any,
+        workspace: Any = None,
+        handle: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Queues the work on the handle's stream. The further arguments override shapes."""
+        self.execute_plan_at_index(tensor_dict, workspace, None, handle, *args, **kwargs)
+
+    def execute_plan_at_index(
+        self,
+        tensor_dict: Any,
+        workspace: Any = None,
+        index: int | None = 0,
+        handle: int | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        plan, handle = self._built(index), handle or self._handle
+        stream = handles.get_stream(handle) if handle else 0
+        with translated("execute"):
+            plan.run(tensor_dict, workspace, stream, _overrides(*args, **kwargs))
+
+    def populate_cuda_graph(self, handle: int, pack: Any, workspace: Any, cuda_graph: int) -> None:
+        self._capture(pack, workspace, int(cuda_graph), replaces=False)
+
+    def update_cuda_graph(self, handle: int, pack: Any, workspace: Any, cuda_graph: int) -> None:
+        self._capture(pack, workspace, int(cuda_graph), replaces=True)
+
+    def _capture(self, pack: Any, workspace: Any, cuda_graph: int, replaces: bool) -> None:
+        plan, device = self._built(None), self._planning()[1]
+        if device == CPU:
+            raise cudnnGraphNotSupportedError("a CUDA graph needs a plan for a GPU. Use execute.")
+        from fuseplan.runtime.cuda import driver
+
+        with (
+            translated("cuda_graph"),
+            driver.capturing(device.ordinal, cuda_graph, replaces) as stream,
+        ):
+            plan.run(pack, workspace, stream, ())
+
+    # Storing
+
+    def serialize(self, *, as_bytes: bool = False) -> bytes | list[int]:
+        """The description and the chosen plan's name. There is no machine code in it."""
+        plan = self._built(None)
+        rounds = numerical_note.DOWN_CONVERT_INPUTS in plan.notes
+        stored = {"graph": self._description.to_json(), "plan": plan.name, "tf32": rounds}
+        data = json.dumps(stored).encode()
+        return data if as_bytes else list(data)
+
+    def deserialize(self, *args: Any, enforce_precompiled: bool = False) -> None:
+        """Takes (data) or (handle, data). A string is a description alone, as repr gives it."""
+        if not 1 <= len(args) <= 2:
+            raise TypeError("deserialize takes (data) or (handle, data).")
+        *handle, data = args
+        try:
+            stored = (
+                {"graph": json.loads(data)} if isinstance(data, str) else json.loads(bytes(data))
+            )
+            description = Description.from_json(stored["graph"])
+            lowered = Lowered(description) if "plan" in stored else None
+        except MALFORMED as error:
+            raise RuntimeError(f"this is no graph that fuseplan serialized: {error!r}.") from None
+
+        self._description, self._lowered, self._current, self.plans = description, lowered, None, []
+        self._handle = handle[0] if handle else self._handle
+        if lowered:
+            with translated("deserialize"):
+                found = plans.ranked(*self._planning(), allow=["tf32"] * bool(stored.get("tf32")))
+            candidate = next((each for each in found if each.name == stored["plan"]), found[0])
+            self.plans = [Plan(candidate, *self._planning())]
+            self._build(self.plans[0])
+
+
+def _at(items: list[T], index: int, what: str) -> T:
+    if not 0 <= index < len(items):
+        raise RuntimeError(f"there is no {what} {index}; the graph has {len(items)}.")
+    return items[index]
+
+
+def _notes(notes: Iterable[Any], kind: Any) -> set[Any]:
+    return {enums.checked(note, kind, "a filter") for note in notes}
+
+
+def _overrides(
+    override_uids: Any = None, override_shapes: Any = None, override_strides: Any = None
+) -> tuple[Override, ...]:
+    lists = [each or () for each in (override_uids, override_shapes, override_strides)]
+    if len({len(each) for each in lists}) > 1:
+        raise ValueError("override_uids, override_shapes and override_strides differ in length.")
+    return tuple(
+        (int(uid), tuple(integers(shape)), tuple(integers(strides)))
+        for uid, shape, strides in zip(*lists, strict=True)
+    )

@@ -1,0 +1,201 @@
+"""Writes a description as our graph, and fills in the dims, strides and types that it lacks."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import fuseplan as fp
+from fuseplan.compat.cudnn import views
+from fuseplan.compat.cudnn.datatypes import THEIRS, dtype_of, first_set
+from fuseplan.compat.cudnn.description import NOT_SET, Description
+from fuseplan.compat.cudnn.enums import data_type, tensor_reordering
+from fuseplan.compat.cudnn.errors import DuplicateUid, cudnnGraphNotSupportedError, translated
+from fuseplan.compat.cudnn.operations import DECLARED, Context, Operation, in_order_of
+from fuseplan.compat.cudnn.tensors import Tensor
+from fuseplan.dtypes import BOOL, FLOAT64, DType
+from fuseplan.layout import Shape, Strides, ceil_div, is_dense
+
+Override = tuple[int, Shape, Strides]  # for a uid
+
+
+class Variant(NamedTuple):
+    """How one call differs from what the graph declares. Tensors are named by uid."""
+
+    overrides: tuple[Override, ...] = ()
+    alignments: tuple[tuple[int, int], ...] = ()
+    packed: tuple[int, ...] = ()  # the booleans that have one bit each
+
+
+class Lowered:
+    """`tensors` has the one that stands behind each of the graph's inputs, outputs and scalars."""
+
+    def __init__(self, description: Description, variant: Variant | None = None) -> None:
+        self.description, self.graph = description, fp.Graph()
+        self.tensors: dict[str, Tensor] = {}
+        self._values: dict[Tensor, Any] = {}
+        self._produced = {y for op in description.operations for y in op.results if y}
+
+        overrides, alignments, self._packed = variant or Variant()
+        self._alignments = dict(alignments)
+        self._overridden = {uid: (shape, strides) for uid, shape, strides in overrides}
+        _check_uids(description, self._overridden)
+        for tensor in description.tensors:
+            if tensor.uid in self._overridden:
+                tensor.dim, tensor.stride = map(list, self._overridden[tensor.uid])
+
+        for operation in description.operations:
+            with translated(operation.name):
+                self._lower(operation)
+        if not self.graph.outputs:
+            raise ValueError("the graph has no output. Call set_output(True) on a result.")
+
+    def _lower(self, operation: Operation) -> None:
+        declared, arguments = DECLARED[operation.kind], dict(operation.arguments)
+        values = [self._value(tensor) for tensor in operation.operands()]
+        compute = self._compute_type(operation, values)
+
+        def operand(tensor: Any, is_computed: bool) -> Any:
+            if isinstance(tensor, list):
+                return [operand(item, is_computed) for item in tensor]
+            converts = is_computed and compute is not BOOL
+            return tensor and _cast(self._values[tensor], compute if converts else None)
+
+        arguments |= {key: operand(arguments[key], flag) for key, flag in declared.operands.items()}
+        returned = declared.lower(Context(operation, compute, self._reinterpret), **arguments)
+        results = returned if isinstance(returned, tuple) else (returned,)
+        for tensor, value in zip(operation.results, results, strict=False):
+            if tensor:
+                self._define(operation, tensor, value)
+
+    def _compute_type(self, operation: Operation, values: list[Any]) -> DType:
+        widest = data_type.DOUBLE if FLOAT64 in [x.dtype for x in values] else data_type.FLOAT
+        word = first_set(operation.compute_data_type, self.description.compute_data_type, widest)
+        return dtype_of(word, operation.name)
+
+    def _dtype(self, tensor: Tensor, natural: Any = NOT_SET) -> DType:
+        given = self.description
+        default = given.intermediate_data_type if tensor.is_virtual else NOT_SET
+        tensor.data_type = first_set(tensor.data_type, default, given.io_data_type, natural)
+        if tensor.is_virtual and tensor.is_pass_by_value:
+            raise ValueError(f"{tensor.label} cannot be both virtual and pass-by-value.")
+        if tensor.ragged_offset or tensor.vector_count > 1:
+            raise cudnnGraphNotSupportedError.about(f"the ragged or vectorized {tensor.label}")
+        if tensor.reordering_type is not tensor_reordering.NONE:
+            raise cudnnGraphNotSupportedError.about(f"the reordered {tensor.label}")
+        return dtype_of(tensor.data_type, tensor.label)
+
+    def _name(self, tensor: Tensor) -> str:
+        name = f"{tensor.name}#{tensor.uid}"
+        name += f"/{len(self.tensors)}" if name in self.tensors else ""
+        self.tensors[name] = tensor
+        return name
+
+    def _alignment(self, tensor: Tensor, dtype: DType) -> int:
+        return max(dtype.size, self._alignments.get(tensor.uid, math.gcd(16, tensor.alignment)))
+
+    # Inputs
+
+    def _value(self, tensor: Tensor) -> Any:
+        if tensor not in self._values:
+            self._values[tensor] = self._input(tensor)
+        return self._values[tensor]
+
+    def _input(self, tensor: Tensor) -> Any:
+        shape, strides = tuple(tensor.dim), tuple(tensor.stride)
+        dtype = self._dtype(tensor)
+        if tensor.is_virtual:
+            raise ValueError(f"{tensor.label} is virtual, but no operation of this graph makes it.")
+        if not shape or len(shape) != len(strides):
+            raise ValueError(f"{tensor.label} has dims {shape} and strides {strides}. Set both.")
+        if tensor.value is not None:
+            return fp.full(shape, tensor.value, FLOAT64 if dtype.is_float else dtype)
+        if tensor.is_pass_by_value:
+            if math.prod(shape) != 1:
+                raise ValueError(f"{tensor.label} is pass-by-value, but has dims {shape}.")
+            return fp.full(shape, self.graph.scalar(self._name(tensor), dtype), dtype)
+        if tensor.uid not in self._packed:
+            return self._reinterpret(tensor, shape, strides)
+
+        count = _bits(tensor)
+        bytes_ = self.graph.input(self._name(tensor), (ceil_div(count, 8), 1), "uint8", alignment=1)
+        flags = (bytes_ & _bit_values()) != 0
+        return views.from_flat_memory(flags.reshape(-1)[:count], shape, strides)
+
+    def _reinterpret(self, tensor: Tensor, shape: Shape, strides: Strides) -> Any:
+        if tensor in self._produced or tensor.is_pass_by_value or tensor.uid in self._packed:
+            return None
+        dtype = self._dtype(tensor)
+        aligned = self._alignment(tensor, dtype)
+        return self.graph.input(
+            self._name(tensor), shape, dtype, strides=strides, alignment=aligned
+        )
+
+    # Results
+
+    def _define(self, operation: Operation, tensor: Tensor, value: Any) -> None:
+        declared = DECLARED[operation.kind]
+        is_index = declared.ports[operation.results.index(tensor)] == "Index"
+        if is_index or (declared.is_view and tensor.is_virtual):
+            tensor.data_type = first_set(tensor.data_type, THEIRS[value.dtype])
+        dtype = self._dtype(tensor, THEIRS[value.dtype] if tensor.is_virtual else NOT_SET)
+
+        follows_an_override = self._overridden and tensor.uid not in self._overridden
+        if (
+            follows_an_override
+            and len(tensor.dim) == value.ndim
+            and tuple(tensor.dim) != value.shape
+        ):
+            tensor.dim, tensor.stride = [], list(in_order_of(tensor.stride, value.shape))
+        tensor.dim = tensor.dim or list(value.shape)
+        tensor.stride = tensor.stride or list(declared.layout(operation, tuple(tensor.dim)))
+
+        # Their results are rounded to their types, even those that are never stored.
+        value = _fitted(value, tensor, operation)
+        value = fp.cast(value, dtype) if dtype.is_half else _cast(value, dtype)
+        self._values[tensor] = value
+        if not tensor.is_virtual:
+            self._output(tensor, value)
+
+    def _output(self, tensor: Tensor, value: Any) -> None:
+        name, aligned = self._name(tensor), self._alignment(tensor, value.dtype)
+        if tensor.uid not in self._packed:
+            return self.graph.output(name, value, strides=tensor.stride, alignment=aligned)
+        flags = fp.pad(views.flat_in_memory(value, tensor.stride), (0, -_bits(tensor) % 8))
+        bytes_ = fp.where(flags.reshape(-1, 8), _bit_values(), 0).sum(1)
+        return self.graph.output(name, fp.cast(bytes_, "uint8"), alignment=1)
+
+
+def _cast(value: Any, dtype: DType | None) -> Any:
+    return value if dtype in (None, value.dtype) else fp.cast(value, dtype)
+
+
+def _fitted(value: Any, tensor: Tensor, operation: Operation) -> Any:
+    """The program's dims may add or drop axes of size 1, or broadcast a pointwise result."""
+    shape = tuple(tensor.dim)
+    if [n for n in shape if n != 1] == [n for n in value.shape if n != 1]:
+        return value if shape == value.shape else value.reshape(shape)
+    if DECLARED[operation.kind].ports == ("OUT_0",):
+        return fp.broadcast_to(value, shape)
+    raise ValueError(
+        f"{operation.name}: {tensor.label} has dims {shape}, but it gives {value.shape}."
+    )
+
+
+def _bits(tensor: Tensor) -> int:
+    if not is_dense(tuple(tensor.dim), tuple(tensor.stride)):
+        raise ValueError(f"{tensor.label} has gaps, so its buffer needs one byte a value.")
+    return math.prod(tensor.dim)
+
+
+def _bit_values() -> Any:
+    return 2 ** fp.arange(8, dtype="int32")
+
+
+def _check_uids(description: Description, overridden: Mapping[int, Any]) -> None:
+    counts = Counter(tensor.uid for tensor in description.tensors)
+    for uid in (uid for uid, count in counts.items() if count > 1):
+        names = [tensor.name for tensor in description.tensors if tensor.uid == uid]
+        raise DuplicateUid(f"the tensors {names} all have uid {uid}. Give each its own.")
+    if unknown := overridden.keys() - counts.keys():
+        raise ValueError(f"override_uids has {sorted(unknown)}, which no tensor of the graph has.")

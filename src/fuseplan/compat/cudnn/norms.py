@@ -1,0 +1,250 @@
+"""The norms and their gradients. `inv_variance` is 1 / sqrt(variance + epsilon)."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import fuseplan as fp
+from fuseplan.compat.cudnn import enums
+from fuseplan.compat.cudnn.contractions import axes_of_ones
+from fuseplan.compat.cudnn.errors import cudnnGraphNotSupportedError
+from fuseplan.compat.cudnn.operations import (
+    Computed,
+    Context,
+    Operation,
+    channels_innermost,
+    in_order_of,
+    operation,
+    row_major,
+)
+from fuseplan.graph.sizes import Size
+from fuseplan.layout import Shape, Strides
+
+DEFAULT_EPSILON = 1e-5  # for a gradient that is given no statistics
+
+
+def _like_the_input(call: Operation, shape: Shape) -> Strides:
+    x = call.arguments["input"]
+    return tuple(x.stride) if tuple(x.dim) == shape else in_order_of(x.stride, shape)
+
+
+def _by_phase(arguments: dict[str, Any]) -> int:
+    """In inference, only the first result exists."""
+    phase = enums.checked(arguments["norm_forward_phase"], enums.norm_forward_phase, "the phase")
+    return 3 if phase is enums.norm_forward_phase.TRAINING else 1
+
+
+forward = functools.partial(operation, layout=_like_the_input, count=_by_phase)
+
+
+backward = functools.partial(operation, "DX", "DSCALE", "DBIAS", layout=channels_innermost)
+
+
+def _number(op: Context, value: Any, name: str) -> Any:
+    if value is None:
+        raise ValueError(f"{op.operation.name}: it needs {name}, a tensor of one element.")
+    return value.reshape(())
+
+
+def _affine(y: Any, scale: Any, bias: Any) -> Any:
+    y = y if scale is None else y * scale
+    return y if bias is None else y + bias
+
+
+def _scaled_axes(x: Any, scale: Any, first: int = 0) -> list[int]:
+    """Those from `first` on along which the scale varies; with no scale, all but axis 0."""
+    if scale is None:
+        return list(range(1, x.ndim))
+    return [axis for axis in range(first, x.ndim) if axis not in axes_of_ones(scale.shape, x)]
+
+
+def _normalized(op: Context, x: Any, scale: Any, bias: Any, epsilon: Any, axes: Any) -> Any:
+    eps = _number(op, epsilon, "epsilon")
+    y, mean, rstd = fp.layer_norm(x, eps=eps, axis=axes, return_stats=True)
+    return _affine(y, scale, bias), mean, rstd
+
+
+@forward("Y", "MEAN", "INV_VARIANCE")
+def layernorm(
+    op: Context,
+    norm_forward_phase: Any,
+    input: Computed,
+    scale: Computed = None,
+    bias: Computed = None,
+    epsilon: Computed = None,
+) -> Any:
+    return _normalized(op, input, scale, bias, epsilon, _scaled_axes(input, scale))
+
+
+@forward("Y", "MEAN", "INV_VARIANCE")
+def adalayernorm(
+    op: Context,
+    norm_forward_phase: Any,
+    input: Computed,
+    scale: Computed,
+    bias: Computed = None,
+    epsilon: Computed = None,
+) -> Any:
+    return _normalized(op, input, scale, bias, epsilon, _scaled_axes(input, scale, first=1))
+
+
+@forward("Y", "MEAN", "INV_VARIANCE")
+def instancenorm(
+    op: Context,
+    norm_forward_phase: Any,
+    input: Computed,
+    scale: Computed,
+    bias: Computed,
+    epsilon: Computed,
+) -> Any:
+    return _normalized(op, input, scale, bias, epsilon, list(range(2, input.ndim)))
+
+
+@forward("Y", "INV_VARIANCE")
+def rmsnorm(
+    op: Context,
+    norm_forward_phase: Any,
+    input: Computed,
+    scale: Computed = None,
+    bias: Computed = None,
+    epsilon: Computed = None,
+) -> Any:
+    eps, axes = _number(op, epsilon, "epsilon"), _scaled_axes(input, scale)
+    y, rstd = fp.rms_norm(input, eps=eps, axis=axes, return_stats=True)
+    return _affine(y, scale, bias), rstd
+
+
+def _batch_axes(x: Any, peer_stats: Sequence[Any]) -> list[int]:
+    if peer_stats:
+        raise cudnnGraphNotSupportedError.about("batch norm across GPUs (peer_stats)")
+    return [axis for axis in range(x.ndim) if axis != 1]
+
+
+@operation(
+    *("Y", "MEAN", "INV_VARIANCE", "NEXT_RUNNING_MEAN", "NEXT_RUNNING_VAR"),
+    layout=_like_the_input,
+    count=lambda arguments: 3 if arguments["in_running_mean"] is None else 5,
+)
+def batchnorm(
+    op: Context,
+    input: Computed,
+    scale: Computed,
+    bias: Computed,
+    in_running_mean: Computed = None,
+    in_running_var: Computed = None,
+    epsilon: Computed = None,
+    momentum: Computed = None,
+    peer_stats: Sequence[Computed] = (),
+) -> Any:
+    axes, eps = _batch_axes(input, peer_stats), _number(op, epsilon, "epsilon")
+    y, *statistics = fp.batch_norm(input, eps=eps, return_stats=True)
+    mean, var = (each.reshape(1, -1, *[1] * (input.ndim - 2)) for each in statistics)
+    results = _affine(y, scale, bias), mean, fp.rsqrt(var + eps)
+    if in_running_mean is None:
+        return results
+
+    count, share = Size(math.prod(input.shape[a] for a in axes)), _number(op, momentum, "momentum")
+    pairs = (in_running_mean, mean), (in_running_var, var * (count / (count - 1)))
+    return *results, *((1 - share) * old + share * new for old, new in pairs)
+
+
+@operation("Y", layout=_like_the_input)
+def batchnorm_inference(
+    op: Context,
+    input: Computed,
+    mean: Computed,
+    inv_variance: Computed,
+    scale: Computed,
+    bias: Computed,
+) -> Any:
+    return _affine((input - mean) * inv_variance, scale, bias)
+
+
+def _gradients(op: Context, dy: Any, x: Any, scale: Any, mean: Any, rstd: Any) -> Any:
+    """The statistics' dims say along which axes they were taken. RMS norm has no mean."""
+    axes = axes_of_ones(rstd.shape, x)
+    normed, g = (x if mean is None else x - mean) * rstd, _affine(dy, scale, None)
+    dx = g - normed * (g * normed).mean(axes, True)
+    dx = dx if mean is None else dx - g.mean(axes, True)
+
+    def summed(terms: Any, port: int) -> Any:
+        dims = op.dims(port) or (scale.shape if scale is not None else (1, *x.shape[1:]))
+        return terms.sum(axes_of_ones(dims, x), True)
+
+    return dx * rstd, summed(dy * normed, 1), summed(dy, 2)
+
+
+@backward()
+def layernorm_backward(
+    op: Context,
+    grad: Computed,
+    input: Computed,
+    scale: Computed = None,
+    mean: Computed = None,
+    inv_variance: Computed = None,
+) -> Any:
+    if mean is None or inv_variance is None:
+        raise TypeError(f"{op.operation.name}: it needs the forward pass's mean and inv_variance.")
+    return _gradients(op, grad, input, scale, mean, inv_variance)
+
+
+@backward(layout=row_major)
+def adalayernorm_backward(
+    op: Context,
+    grad: Computed,
+    input: Computed,
+    scale: Computed,
+    mean: Computed,
+    inv_variance: Computed,
+) -> Any:
+    return _gradients(op, grad, input, scale, mean, inv_variance)
+
+
+@backward()
+def instancenorm_backward(
+    op: Context,
+    grad: Computed,
+    input: Computed,
+    scale: Computed,
+    mean: Computed = None,
+    inv_variance: Computed = None,
+) -> Any:
+    if mean is None or inv_variance is None:
+        spatial = list(range(2, input.ndim))
+        _, mean, inv_variance = fp.layer_norm(input, None, None, DEFAULT_EPSILON, spatial, True)
+    return _gradients(op, grad, input, scale, mean, inv_variance)
+
+
+@backward()
+def batchnorm_backward(
+    op: Context,
+    grad: Computed,
+    input: Computed,
+    scale: Computed,
+    mean: Computed,
+    inv_variance: Computed,
+    peer_stats: Sequence[Computed] = (),
+) -> Any:
+    _batch_axes(input, peer_stats)
+    return _gradients(op, grad, input, scale, mean, inv_variance)
+
+
+@operation(
+    *("DX", "Dscale", "Dbias"),
+    layout=channels_innermost,
+    count=lambda arguments: 3 if arguments["has_dbias"] else 2,
+)
+def rmsnorm_backward(
+    op: Context,
+    grad: Computed,
+    input: Computed,
+    scale: Computed = None,
+    inv_variance: Computed = None,
+    has_dbias: bool = True,
+) -> Any:
+    if inv_variance is None:
+        raise TypeError(f"{op.operation.name}: it needs the forward pass's inv_variance.")
+    return _gradients(op, grad, input, scale, None, inv_variance)

@@ -1,0 +1,117 @@
+"""`@operation` declares one of pygraph's methods: its parameters, results and meaning at once."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from fuseplan.compat.cudnn.enums import data_type
+from fuseplan.compat.cudnn.tensors import Tensor
+from fuseplan.dtypes import DType
+from fuseplan.layout import Shape, Strides, channels_last, dense_strides
+
+# A parameter with one of these annotations takes a Tensor, and the function gets our tensor for it.
+Computed: TypeAlias = Any  # converted to the compute type
+Stored: TypeAlias = Any  # in its own type
+
+
+@dataclass(eq=False)
+class Operation:
+    """One call of a method."""
+
+    kind: str
+    name: str
+    compute_data_type: Any
+    arguments: dict[str, Any]
+    results: list[Tensor | None]
+
+    def operands(self) -> Iterator[Tensor]:
+        for value in self.arguments.values():
+            items = value if isinstance(value, list) else [value]
+            yield from (item for item in items if isinstance(item, Tensor))
+
+
+@dataclass
+class Context:
+    """What a declaration knows of the call that it lowers."""
+
+    operation: Operation
+    compute: DType
+    reinterpret: Callable[[Tensor, Shape, Strides], Any]  # an input's memory, read anew; or None
+
+    def dims(self, port: int = 0) -> Shape:
+        """Those that the program gave a result; () if it gave none."""
+        result = self.operation.results[port]
+        return tuple(result.dim) if result else ()
+
+    def required_dims(self) -> Shape:
+        if not self.dims():
+            raise ValueError(f"{self.operation.name}: its result needs dims. Call set_dim on it.")
+        return self.dims()
+
+
+# The strides of a result that has none, from its shape.
+Layout = Callable[[Operation, Shape], Strides]
+
+
+def row_major(operation: Operation, shape: Shape) -> Strides:
+    return dense_strides(shape)
+
+
+def channels_innermost(operation: Operation, shape: Shape) -> Strides:
+    return dense_strides(shape, channels_last(len(shape)))
+
+
+def like_an_operand(operation: Operation, shape: Shape) -> Strides:
+    """The first with these dims, gaps included."""
+    alike = (x for x in operation.operands() if tuple(x.dim) == shape and all(x.stride))
+    return next((tuple(x.stride) for x in alike), dense_strides(shape))
+
+
+def in_order_of(strides: Sequence[int], shape: Shape) -> Strides:
+    return dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+
+
+@dataclass(frozen=True)
+class Declaration:
+    lower: Callable[..., Any]
+    signature: inspect.Signature  # of the method
+    operands: dict[str, bool]  # whether each is converted to the compute type
+    ports: tuple[str, ...]  # the ends of its results' names
+    layout: Layout
+    count: Callable[[dict[str, Any]], int] | None  # of the first results that exist, if not all
+    is_view: bool
+
+
+DECLARED: dict[str, Declaration] = {}
+_COMMON = {"compute_data_type": data_type.NOT_SET, "name": ""}
+
+
+def operation(
+    *ports: str,
+    layout: Layout = like_an_operand,
+    count: Callable[[dict[str, Any]], int] | None = None,
+    is_view: bool = False,
+    kind: str = "",
+) -> Callable[[Callable[..., Any]], None]:
+    """The function takes a Context, and then the method's parameters. The method ends with
+    compute_data_type and name, unless the function gives them other places."""
+
+    def register(lower: Callable[..., Any]) -> None:
+        _, *parameters = inspect.signature(lower).parameters.values()
+        taken = [parameter.name for parameter in parameters]
+        parameters += [
+            inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+            for name, default in _COMMON.items()
+            if name not in taken
+        ]
+        notes = {parameter.name: str(parameter.annotation) for parameter in parameters}
+        operands = {name: "Computed" in note for name, note in notes.items() if _is_tensor(note)}
+        signature, name = inspect.Signature(parameters), kind or lower.__name__.strip("_")
+        DECLARED[name] = Declaration(lower, signature, operands, ports, layout, count, is_view)
+
+    return register
+
+
+def _is_tensor(annotation: str) -> bool:
+    return "Computed" in annotation or "Stored" in annotation

@@ -1,0 +1,133 @@
+"""A graph's list of execution plans, which are our candidates."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fuseplan.compat.cudnn import buffers
+from fuseplan.compat.cudnn.enums import behavior_note, heur_mode, knob_type, numerical_note
+from fuseplan.compat.cudnn.lowering import Lowered, Override, Variant
+from fuseplan.planning.candidates import Candidate
+from fuseplan.runtime.devices import CPU, Device
+from fuseplan.runtime.executable import Executable
+from fuseplan.runtime.locks import Recent
+
+MOST_LISTED = 6  # of the ranked candidates; programs build all that are listed
+MOST_VARIANTS = 64
+OURS_ALONE = {"exclude_engines": ["cudnn", "cublaslt", "cub"]}
+NOTES = {
+    "tensor_core": numerical_note.TENSOR_CORE,
+    "tf32": numerical_note.DOWN_CONVERT_INPUTS,
+    "runtime_compilation": behavior_note.RUNTIME_COMPILATION,
+    "graph_capture": behavior_note.SUPPORTS_CUDA_GRAPH_NATIVE_API,
+}
+
+
+class knob(NamedTuple):
+    type: Any
+    min_value: int
+    max_value: int
+    stride: int
+
+
+class Plan:
+    """One entry. Once built, it runs whatever variants of the graph its calls turn out to need."""
+
+    def __init__(self, candidate: Candidate, lowered: Lowered, device: Device) -> None:
+        self.name, self.workspace_size = candidate.name, candidate.workspace_size
+        self.notes = {NOTES[note] for note in candidate.notes if note in NOTES}
+        self.notes.add(numerical_note.STRICT_NAN_PROP)
+        self.is_built = False
+        self._candidate, self._lowered, self._device = candidate, lowered, device
+        self._ready: Recent[Any, tuple[Lowered, Executable]] = Recent(MOST_VARIANTS)
+
+    @property
+    def engine(self) -> str:
+        return self.name.split(" + ")[0].split("_")[0]
+
+    def build(self) -> None:
+        self.variant(Variant(), self._device)
+        self.is_built = True
+
+    def variant(self, variant: Variant, device: Device) -> tuple[Lowered, Executable]:
+        key = (variant, device)
+        return self._ready.get(key) or self._ready.put(key, self._planned(variant, device))
+
+    def _planned(self, variant: Variant, device: Device) -> tuple[Lowered, Executable]:
+        lowered, candidate = self._lowered, self._candidate
+        if (variant, device) != (Variant(), self._device):
+            lowered = Lowered(lowered.description.copy(), variant)
+            found = ranked(lowered, device, allow=sorted(candidate.notes & {"tf32"}))
+            # Like this one if it can be, and above all with no notes that this one lacks.
+            alike = (each for each in found if each.name == self.name)
+            plain = (each for each in found if each.notes <= candidate.notes)
+            candidate = next(alike, None) or next(plain, found[0])
+        return lowered, candidate.build()._executable({})
+
+    def run(self, given: Any, workspace: Any, stream: int, overrides: tuple[Override, ...]) -> None:
+        pack = buffers.Pack(given, self._lowered)
+        device = pack.device(self._device)
+        lowered, executable = self.variant(pack.variant(overrides), device)
+        promised = self.workspace_size if not overrides and device == self._device else 0
+        address = buffers.workspace_address(workspace, promised, executable.workspace_size, device)
+        pack.run(lowered, executable, address, 0 if device == CPU else stream)
+
+
+def ranked(lowered: Lowered, device: Device, **filters: Any) -> list[Candidate]:
+    return lowered.graph.candidates(str(device), **OURS_ALONE, **filters)
+
+
+def listed(lowered: Lowered, device: Device, mode: Any, known: Sequence[str]) -> list[Candidate]:
+    """The best few, and one of each kind that a program may select. Those that a kernel cache
+    knows come first."""
+    general = ranked(lowered, device, heuristic="fallback")
+    lean = [next((each for each in general if not each.workspace_size), general[0])]
+    if mode is heur_mode.FALLBACK:
+        return _distinct([general[0], *lean])
+
+    found = ranked(lowered, device)
+    rounding: list[Candidate] = []
+    if device != CPU and not any("tensor_core" in each.notes for each in found):
+        rounding = [c for c in ranked(lowered, device, allow=["tf32"])[:1] if "tf32" in c.notes]
+    cached = [each for each in found if each.name in known]
+    no_workspace = [each for each in found if not each.workspace_size][:1]
+    return _distinct([*cached[:1], *found[:MOST_LISTED], *rounding, *no_workspace, *lean])
+
+
+def _distinct(candidates: Iterable[Candidate]) -> list[Candidate]:
+    return list({candidate.name: candidate for candidate in candidates}.values())
+
+
+def by_engine(lowered: Lowered, device: Device) -> list[list[Plan]]:
+    """For programs that choose by hand. An engine's one knob numbers its plans."""
+    engines: dict[str, list[Plan]] = {}
+    for plan in (Plan(each, lowered, device) for each in ranked(lowered, device)):
+        engines.setdefault(plan.engine, []).append(plan)
+    return list(engines.values())
+
+
+def knobs_of(plans: Sequence[Plan]) -> list[knob]:
+    return [knob(knob_type.KERNEL_CFG, 0, len(plans) - 1, 1)]
+
+
+@dataclass
+class Selection:
+    """What the program has barred."""
+
+    required: set[Any] = field(default_factory=set)
+    barred: set[Any] = field(default_factory=set)
+    names: list[str] = field(default_factory=list)
+    workspace: float = float("inf")
+
+    def objection(self, plan: Plan, device: Device) -> str | None:
+        # A CPU has no tensor cores and no graphs, and the same program should run there.
+        excused = {NOTES["tensor_core"], NOTES["graph_capture"]} if device == CPU else set()
+        if lacking := self.required - plan.notes - excused:
+            return f"it lacks the notes {sorted(map(str, lacking))}"
+        if found := self.barred & plan.notes:
+            return f"it has the notes {sorted(map(str, found))}"
+        if any(text in plan.name for text in self.names):
+            return f"its name has one of {self.names}"
+        if plan.workspace_size > self.workspace:
+            return f"it needs {plan.workspace_size} bytes of workspace"
+        return None

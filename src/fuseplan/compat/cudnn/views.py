@@ -1,0 +1,90 @@
+"""Slices, transposes, reshapes and concatenation."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Sequence
+from typing import Any
+
+import fuseplan as fp
+from fuseplan.compat.cudnn import enums
+from fuseplan.compat.cudnn.operations import (
+    Context,
+    Operation,
+    Stored,
+    channels_innermost,
+    in_order_of,
+    operation,
+)
+from fuseplan.layout import Shape, Strides
+
+
+def _sliced_strides(call: Operation, shape: Shape) -> Strides:
+    steps = [each.step or 1 for each in call.arguments["slices"]] + [1] * len(shape)
+    return tuple(a * b for a, b in zip(call.arguments["input"].stride, steps, strict=False))
+
+
+@operation("Y", layout=_sliced_strides, is_view=True)
+def _slice(op: Context, input: Stored, slices: Sequence[builtins.slice] = ()) -> Any:
+    if not all(isinstance(each, builtins.slice) for each in slices):
+        raise TypeError(f"{op.operation.name}: it takes one slice for each axis, got {slices}.")
+    if any(each.step is not None and each.step < 1 for each in slices):
+        raise ValueError(f"{op.operation.name}: the steps of {slices} must be positive.")
+    return input[tuple(slices)]
+
+
+def _permuted_strides(call: Operation, shape: Shape) -> Strides:
+    return tuple(call.arguments["input"].stride[axis] for axis in call.arguments["permutation"])
+
+
+@operation("Y", layout=_permuted_strides, is_view=True)
+def transpose(op: Context, input: Stored, permutation: Sequence[int]) -> Any:
+    return fp.transpose(input, permutation)
+
+
+def memory_order(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+def flat_in_memory(value: Any, strides: Sequence[int]) -> Any:
+    return value.transpose(memory_order(strides)).reshape(-1)
+
+
+def from_flat_memory(value: Any, shape: Shape, strides: Sequence[int]) -> Any:
+    order = memory_order(strides)
+    stored = value.reshape([shape[axis] for axis in order])
+    return stored.transpose([order.index(axis) for axis in range(len(shape))])
+
+
+@operation("Y", layout=channels_innermost, is_view=True)
+def reshape(
+    op: Context, input: Stored, name: str = "", reshape_mode: Any = enums.reshape_mode.VIEW_ONLY
+) -> Any:
+    shape, source, (result,) = (
+        op.required_dims(),
+        op.operation.arguments["input"],
+        op.operation.results,
+    )
+    if enums.checked(reshape_mode, enums.reshape_mode, "reshape_mode").name == "LOGICAL":
+        return input.reshape(shape)
+    assert result is not None
+    strides = tuple(result.stride) or channels_innermost(op.operation, shape)
+    again = op.reinterpret(source, shape, strides)
+    if again is not None:
+        return again
+    return from_flat_memory(flat_in_memory(input, source.stride), shape, strides)
+
+
+def _like_the_first(call: Operation, shape: Shape) -> Strides:
+    return in_order_of(call.arguments["inputs"][0].stride, shape)
+
+
+@operation("Y", layout=_like_the_first, is_view=True)
+def concatenate(
+    op: Context,
+    inputs: Sequence[Stored],
+    axis: int,
+    in_place_index: int | None = None,
+    name: str = "",
+) -> Any:
+    return fp.concatenate(inputs, axis)

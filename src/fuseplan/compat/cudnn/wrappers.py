@@ -1,0 +1,223 @@
+"""The conveniences around pygraph: `graph`, `jit`, `graph_cache` and `Graph`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from fuseplan.compat.cudnn import buffers, handles
+from fuseplan.compat.cudnn.datatypes import OURS
+from fuseplan.compat.cudnn.enums import data_type, heur_mode
+from fuseplan.compat.cudnn.errors import translated
+from fuseplan.compat.cudnn.graphs import pygraph
+from fuseplan.compat.cudnn.operations import DECLARED
+from fuseplan.compat.cudnn.tensors import Tensor
+from fuseplan.runtime.arrays.form import Form
+
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# Graph takes these steps itself.
+PLANNING = (
+    "validate",
+    "build",
+    "check_support",
+    "create_execution",
+    "select_",
+    "deselect_",
+    "execute",
+)
+
+
+@contextlib.contextmanager
+def graph(
+    handle: int | None,
+    name: str = "cudnn_graph",
+    io_data_type: Any = data_type.HALF,
+    intermediate_data_type: Any = data_type.FLOAT,
+    compute_data_type: Any = data_type.FLOAT,
+) -> Iterator[tuple[pygraph, list[Tensor]]]:
+    yield pygraph(name, io_data_type, intermediate_data_type, compute_data_type, handle), []
+
+
+def jit(heur_modes: Any = heur_mode.A, **options: Any) -> Decorator:
+    """The function returns (graph, tensors). Its callers get the built graph and their uids."""
+    modes = list(heur_modes) if isinstance(heur_modes, list | tuple) else [heur_modes]
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def built(*args: Any, **kwargs: Any) -> tuple[pygraph, list[int]]:
+            described, tensors = function(*args, **kwargs)
+            if not described.get_execution_plan_count():
+                described.build(modes)
+            return described, [tensor.get_uid() for tensor in tensors]
+
+        return built
+
+    return decorate
+
+
+def graph_cache(key_fn: Callable[..., Any], maxsize: int = 256) -> Decorator:
+    """Remembers results by `key_fn` of the arguments. The oldest goes first."""
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        results: dict[Any, Any] = {}
+
+        @functools.wraps(function)
+        def remembered(*args: Any, **kwargs: Any) -> Any:
+            key = key_fn(*args, **kwargs)
+            result = results[key] if key in results else function(*args, **kwargs)
+            results[key] = result
+            for oldest in list(results)[: max(0, len(results) - maxsize)]:
+                results.pop(oldest, None)
+            return result
+
+        return remembered
+
+    return decorate
+
+
+class Graph:
+    """A block in which operations take arrays as templates. Leaving it builds the graph."""
+
+    def __init__(
+        self,
+        *,
+        handle: Any = None,
+        inputs: Sequence[Any] | None = None,
+        outputs: Sequence[Any] | None = None,
+        heuristics: Sequence[Any] | None = None,
+        workspace_alloc: bool = True,
+        **options: Any,
+    ) -> None:
+        self._graph = pygraph(handle=None if handle == "auto" else handle, **options)
+        self._handle, self._heuristics = handle, heuristics or [heur_mode.A, heur_mode.FALLBACK]
+        self._allocates, self._given = workspace_alloc, (inputs, outputs)
+        self._ports: dict[str, Tensor] = {}  # each operand and result, by its place
+        self._inputs: list[Tensor] | None = None
+        self._outputs: list[Tensor] = []
+        self._is_built = False
+
+    def __enter__(self) -> "Graph":
+        if self._is_built:
+            raise RuntimeError("this Graph is built already. Make a new one.")
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        if kind is not None:
+            return
+        self._graph.build(self._heuristics)
+        self._is_built = True
+        if self._given != (None, None):
+            self.set_io_tuples(*(each or () for each in self._given))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if name.startswith(PLANNING):
+            raise RuntimeError(f"Graph plans and runs itself, so it has no {name}. Use a pygraph.")
+        return (
+            functools.partial(self._operate, name)
+            if name in DECLARED
+            else getattr(self._graph, name)
+        )
+
+    def __repr__(self) -> str:
+        return repr(self._graph)
+
+    def _operate(self, kind: str, *args: Any, **kwargs: Any) -> Any:
+        taken = {each.name for each in self._graph._description.operations}
+        if kwargs.get("name") in taken:
+            raise ValueError(f"there is an operation named {kwargs['name']!r} already.")
+        operation = self._graph._record(kind, args, kwargs)
+        for place, key in enumerate(DECLARED[kind].signature.parameters):
+            if isinstance(operand := operation.arguments.get(key), Tensor):
+                self._ports[f"{operation.name}::{place if place < len(args) else key}"] = operand
+        self._ports |= {result.name: result for result in operation.results if result}
+        return operation.results[0] if len(operation.results) == 1 else list(operation.results)
+
+    def _find(self, key: Any) -> Tensor:
+        tensors = self._graph._description.tensors
+        if isinstance(key, str):
+            found = self._ports.get(key) or next((x for x in tensors if x.name == key), None)
+        elif isinstance(key, int):
+            found = next((x for x in tensors if x.uid == key), None)
+        else:
+            found = (
+                key if isinstance(key, Tensor) else self._graph._templates.get(id(key), [None])[-1]
+            )
+        if found not in tensors:
+            raise ValueError(f"the graph has no tensor {key!r:.60}. It has {list(self._ports)}.")
+        return found
+
+    def _needed(self) -> list[Tensor]:
+        return list(dict.fromkeys(self._graph._planning()[0].tensors.values()))
+
+    def set_io_tuples(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """The order of a call's positional arguments, and of its results."""
+        if not all(isinstance(each, list | tuple) for each in (inputs, outputs)):
+            raise ValueError("inputs and outputs must each be a list or a tuple.")
+        given, made = ([self._find(key) for key in each] for each in (inputs, outputs))
+        if virtual := [tensor.name for tensor in given + made if tensor.is_virtual]:
+            raise ValueError(f"{virtual} are virtual. Call set_output(True) on each result.")
+        if missing := [tensor.name for tensor in self._needed() if tensor not in given + made]:
+            raise ValueError(f"inputs and outputs must also name {missing}.")
+        self._inputs, self._outputs = given, made
+
+    def __call__(self, *args: Any, handle: Any = None, workspace: Any = None) -> Any:
+        """With arrays, it returns the results. With a dict, it adds those that are missing."""
+        if not self._is_built:
+            raise RuntimeError("a Graph is built when its with block ends. Call it after that.")
+        if len(args) == 1 and isinstance(args[0], dict):
+            pack = {self._find(key): value for key, value in args[0].items()}
+            made = self._run(pack, handle, workspace)
+            args[0].update({tensor.name: array for tensor, array in made.items()})
+            return args[0]
+
+        if self._inputs is None or len(args) != len(self._inputs):
+            names = [tensor.name for tensor in self._inputs or ()]
+            raise ValueError(
+                f"it got {len(args)} arrays for the inputs {names}. See set_io_tuples."
+            )
+        made = self._run(dict(zip(self._inputs, args, strict=True)), handle, workspace)
+        results = [made[tensor] for tensor in self._outputs]
+        return results[0] if len(results) == 1 else results
+
+    def _run(self, pack: dict[Tensor, Any], handle: Any, workspace: Any) -> dict[Tensor, Any]:
+        """Returns the outputs that it had to allocate."""
+        handle = handle or self._handle
+        if handle is None:
+            raise RuntimeError("it needs a handle. Pass one to Graph or to the call, or 'auto'.")
+        if workspace is None and not self._allocates:
+            raise RuntimeError("with workspace_alloc=False, each call needs a workspace.")
+
+        produced = {y for op in self._graph._description.operations for y in op.results}
+        if missing := [x.name for x in self._needed() if x not in pack and x not in produced]:
+            raise RuntimeError(f"the call lacks the inputs {missing}.")
+        with translated("Graph"):
+            form, plan = _leading_form(pack), self._graph._built(None)
+            empty, device = form.framework.empty, form.device
+            made = {
+                y: empty(tuple(y.dim), tuple(y.stride), OURS[y.data_type], device)[0]
+                for y in self._needed()
+                if y not in pack
+            }
+            stream = 0 if handle == "auto" else handles.get_stream(handle)
+            if handle == "auto" and device.kind == "cuda":
+                stream = form.framework.current_stream(device)
+            if workspace is None and plan.workspace_size:
+                _keeps_alive, workspace = form.framework.workspace(
+                    plan.workspace_size, device, stream
+                )
+            plan.run(pack | made, workspace, stream, ())
+        return made
+
+
+def _leading_form(pack: dict[Tensor, Any]) -> Form:
+    """Results are of its kind, and on its device."""
+    forms = (
+        buffers.read(x.label, value).form for x, value in pack.items() if not x.is_pass_by_value
+    )
+    form = next(filter(None, forms), None)
+    if form is None:
+        raise RuntimeError("a Graph takes arrays, not addresses. Use a pygraph for those.")
+    return form
