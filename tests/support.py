@@ -156,7 +156,9 @@ def first_of_each_engine(candidates):
 def each_result(device, function, *arrays, kernels=None, every=False, filters=None, **options):
     """Yields (candidate's name, outputs) for each engine, or for `every` candidate."""
     graph, values = trace(function, *arrays, **options)
-    found = candidates_of(graph, device, **filters or {})
+    is_finite = all(np.isfinite(np.asarray(x, float)).all() for x in arrays if CHECKS_VENDORS)
+    allowed = {"allow": ["drops_nan"]} if CHECKS_VENDORS and is_finite else {}
+    found = candidates_of(graph, device, **allowed | (filters or {}))
     for candidate in found if every or CHECKS_VENDORS else first_of_each_engine(found):
         plan = candidate.build()
         assert kernels in (None, len(plan.kernels)), plan.explain()

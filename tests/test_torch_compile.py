@@ -240,7 +240,9 @@ def test_a_fused_function_inside_a_compiled_model(name):
     torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (ours, theirs)))
 
 
-def test_two_ranks_train_as_one_process_does_and_compile_each_kernel_once(tmp_path, monkeypatch):
+def test_two_ranks_train_as_one_process_does_and_compile_each_kernel_once(
+    device, tmp_path, monkeypatch
+):
     monkeypatch.setenv("FUSEPLAN_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
@@ -252,7 +254,8 @@ def test_two_ranks_train_as_one_process_does_and_compile_each_kernel_once(tmp_pa
         "--local-addr",
         "127.0.0.1",
     ]
-    program = [str(Path(__file__).parent / "train_in_ranks.py"), str(tmp_path)]
+    program = [str(Path(__file__).parent / "train_in_ranks.py"), str(tmp_path), device]
     subprocess.run([*launcher, *rendezvous, *program], check=True, timeout=300)
     compiles = sum(int((tmp_path / f"{rank}.txt").read_text()) for rank in range(2))
-    assert compiles == len(list(tmp_path.glob("cache/binaries/*.bin"))) - 1  # the thread pool's
+    helpers = device == "cpu"  # the thread pool's binary is not counted
+    assert compiles == len(list(tmp_path.glob("cache/binaries/*.bin"))) - helpers

@@ -22,8 +22,12 @@ class Net(nn.Module):
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
-whole = Net()
-x, labels, rank = torch.randn(8, 3, 8, 8), torch.arange(8) % 4, dist.get_rank()
+torch.backends.cudnn.allow_tf32 = False
+rank, device = dist.get_rank(), sys.argv[2]
+if device == "cuda":  # ranks share a GPU where there are too few
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+whole = Net().to(device)
+x, labels = torch.randn(8, 3, 8, 8).to(device), torch.arange(8, device=device) % 4
 shared = torch.compile(
     nn.parallel.DistributedDataParallel(copy.deepcopy(whole)), backend="fuseplan"
 )

@@ -1,8 +1,10 @@
 """The environment variables that fuseplan reads, and its logger."""
 
+import contextlib
 import logging
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from fuseplan.errors import Error, suggest
@@ -34,11 +36,26 @@ def _usable_cores() -> int:
     cores = os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = len(os.sched_getaffinity(0))
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):  # no cgroup, or its quota is "max"
-        return cores
+    return min([cores, *_cgroup_limits(Path("/"))])
+
+
+def _cgroup_limits(root: Path) -> Iterator[int]:
+    """The cores' worth of time that this process's cgroup, and each one above it, may use."""
+    folders = {root / "sys/fs/cgroup", root / "sys/fs/cgroup/cpu"}
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                own = Path(name.lstrip("/"))
+                top = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+                folders |= {top / each for each in (own, *own.parents)}
+
+    for folder in folders:
+        for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # there is none, or its quota is "max"
+                quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def configure_logging() -> None:

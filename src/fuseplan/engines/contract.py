@@ -41,6 +41,7 @@ class Config(NamedTuple):
     packed: int = 0
     is_steady: bool = True  # its binary stays the same however large the sizes are
     is_whole: bool = False  # it solves the group's later problems too
+    may_lead: bool = True  # a vendor's: it may be chosen without being timed
     variant: str = ""  # of a library's engines; it follows the name, as in "cudnn.eng41"
     detail: Any = None  # whatever else `steps` needs
 

@@ -36,10 +36,9 @@ def merged(ours: Ranking, theirs: Ranking, problem: Problem, target: Target) -> 
     best = ours.choices[0].seconds if ours.choices else 1e-5
 
     def wins(choice: Choice) -> bool:
-        """Not one that compiles for each shape."""
         engine, config = choice.parts[0][:2]
         return (
-            isinstance(engine, Vendor) and config.is_steady and engine.is_favoured(problem, target)
+            isinstance(engine, Vendor) and config.may_lead and engine.is_favoured(problem, target)
         )
 
     def priced(choice: Choice, seconds: float) -> Choice:

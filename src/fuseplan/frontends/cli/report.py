@@ -74,7 +74,9 @@ def _tolerance(port: Port, plan: fp.Plan) -> float:
         return 0
     types = {node.dtype for node in ancestors([port.node]) if node.inputs and node.dtype.is_float}
     types |= {port.dtype, FLOAT16} if "tf32" in plan.notes else {port.dtype}
-    return max(trials.TOLERANCES[dtype] for dtype in types) * max(1, len(plan.kernels))
+    truncates = "tf32" in plan.notes and any(step.library for step in plan.steps)
+    roundings = max(1, len(plan.kernels)) * (4 if truncates else 1)  # cuDNN's TF32 does not round
+    return max(trials.TOLERANCES[dtype] for dtype in types) * roundings
 
 
 def _described(port: Port) -> dict[str, Any]:

@@ -1,0 +1,81 @@
+"""No kernel strays outside its arrays, and a long life leaves memory bounded."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import python
+
+RAGGED = [sys.executable, str(Path(__file__).parent / "ragged.py")]
+
+
+def output_of(command):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stdout[:4000] + done.stderr[-2000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_cpu_kernels_stay_between_guard_pages(dtype):
+    left = output_of([*RAGGED, "cpu", dtype])
+    assert dtype != "float32" or left == "not run:\n"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_cuda_kernels_pass_the_sanitizer(gpu, tool, dtype):
+    import torch
+
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer, of the CUDA toolkit, is not on the PATH")
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    printed = output_of([*sanitizer, "--report-api-errors", "no", *RAGGED, "cuda", dtype])
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    assert "not run:\n" in printed or dtype != "float16" or not is_hopper
+
+
+MEASURING = """
+    import gc, resource
+    import numpy as np, fuseplan as fp
+    from fuseplan.planning.trials import on_device
+    from fuseplan.runtime.devices import Device
+
+    device = Device({device!r})
+    def ones(*shape):
+        return on_device({{"x": np.ones(shape, "float32")}}, device)["x"]
+
+    def usage():
+        gc.collect()
+        host = int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize()
+        if device.kind == "cpu":
+            return np.array([host, 0, fp.stats().compiles])
+        from cuda.bindings import driver as cu
+        from fuseplan.runtime.cuda import driver, launcher
+        driver.finish(0)
+        pool = driver.check(cu.cuDeviceGetDefaultMemPool(0))
+        key = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
+        held = int(driver.check(cu.cuMemPoolGetAttribute(pool, key)))
+        return np.array([host, held, launcher._function.cache_info().currsize])
+
+    layer, x = fp.fuse(lambda x, w: fp.softmax(x @ w)), ones(8, 8)
+    def work(start, stop):
+        for i in range(start, stop):
+            layer({arguments})
+    work(0, {count} // 2)
+    before = usage()
+    work({count} // 2, {count})
+    print(*usage() - before)
+"""
+
+
+@pytest.mark.parametrize(
+    "count, arguments",
+    [(1_000_000, "x, x"), (10_000, "ones(65 + i // 25, 8), ones(8, 9 + i % 25)")],
+    ids=["a million calls", "ten thousand shapes"],
+)
+def test_the_second_half_adds_no_memory(device, count, arguments):
+    printed = python(MEASURING.format(device=device, count=count, arguments=arguments))
+    host, on_gpu, kernels = map(int, printed.split())
+    assert host < 8 << 20 and on_gpu <= 0 and kernels <= 8
