@@ -67,7 +67,7 @@ def conv(n, c, size, k, taps, activation, stride=1, groups=1, residual=False, ra
     depth = math.prod(shapes["w"][1:])
     case = Case(shapes, ours, eager, torch.float16, 2 * n * k * out**rank * depth)
     case = replace(case, scales={"w": depth**-0.5}, **options)
-    return with_cudnn(case, geometry | {"activation": activation}) if rank == 2 else case
+    return with_cudnn(case, geometry | {"activation": activation}) if rank > 1 else case
 
 
 def matmul(m, k, n, activation, row_major=False, **options):
@@ -85,11 +85,11 @@ def matmul(m, k, n, activation, row_major=False, **options):
 
     case = Case(shapes, ours, eager, torch.float16, 2 * m * n * k, {"w": k**-0.5})
     case = replace(case, **options)
-    return case if row_major or not activation else with_cudnn(case, {"activation": activation})
+    return with_cudnn(case, {"activation": activation, "row_major": row_major})
 
 
 def with_cudnn(case, options):
-    return replace(case, cudnn=options) if case.dtype is torch.float16 else case
+    return replace(case, cudnn=options) if case.dtype.itemsize == 2 else case
 
 
 def conv_gradient(n, c, size, k, of):

@@ -59,7 +59,7 @@ def support(device):
     if device == "cuda":
         case = cases.GPU["seed-conv-elu"]
         inputs = case.inputs(device)
-        views = peers.cudnn_views(inputs, case.eager(**inputs))
+        views = peers.cudnn_views(case.cudnn, inputs, case.eager(**inputs))
         contenders["cudnn"] = lambda: peers.cudnn_graph(case.cudnn, views)
     report("from an empty graph through check_support", timing.host_seconds(contenders))
     print(f"  {fp.stats().compiles} compiles")
@@ -137,7 +137,7 @@ def calls(device):
     arrays = inputs | {"y": plan(inputs)}
     ours = {"execute": functools.partial(plan.execute, arrays), "bound": plan.bind(arrays)}
     if device == "cuda":
-        views = peers.cudnn_views(inputs, arrays["y"])
+        views = peers.cudnn_views(case.cudnn, inputs, arrays["y"])
         graph, tensors = peers.cudnn_graph(case.cudnn, views)
         graph.build_plans()
         pack = {tensors[name]: array for name, array in views.items()}

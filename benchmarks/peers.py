@@ -12,6 +12,7 @@ import torch
 from timing import gpu_seconds, is_right
 
 PEER_ROUNDINGS = 8  # a peer may store intermediates in 16 bits
+FINALISTS = 3  # of cuDNN's plans, after one quick timing of each
 
 
 def _time_function(function, case, sets, expected):
@@ -60,16 +61,13 @@ def cudnn_handle():
     return handle
 
 
-def cudnn_views(inputs, y):
+def cudnn_views(options, inputs, y):
     """The arrays in the ranks that cuDNN wants."""
     if y.ndim == 2:
-        return {
-            "x": inputs["x"][None],
-            "w": inputs["w"].T[None],
-            "b": inputs["b"][None, None],
-            "y": y[None],
-        }
-    bias = {"b": inputs["b"].view(1, 1, 1, -1).permute(0, 3, 1, 2)} if "b" in inputs else {}
+        w = inputs["w"] if options["row_major"] else inputs["w"].T
+        return {name: x[(None,) * (3 - x.ndim)] for name, x in (inputs | {"w": w, "y": y}).items()}
+    ones = [1] * (y.ndim - 1)
+    bias = {"b": inputs["b"].view(*ones, -1).movedim(-1, 1)} if "b" in inputs else {}
     return inputs | bias | {"y": y}
 
 
@@ -79,15 +77,16 @@ def cudnn_graph(options, arrays):
 
     types = cudnn.data_type
     graph = cudnn.pygraph(
-        io_data_type=types.HALF,
+        io_data_type=types.HALF if arrays["y"].dtype is torch.float16 else types.BFLOAT16,
         intermediate_data_type=types.FLOAT,
         compute_data_type=types.FLOAT,
         handle=cudnn_handle(),
     )
     tensors = {name: graph.tensor_like(array) for name, array in arrays.items() if name != "y"}
     if "stride" in options:
-        geometry = {key: [options[key]] * 2 for key in ("padding", "stride")}
-        y = graph.conv_fprop(tensors["x"], tensors["w"], dilation=[1, 1], **geometry)
+        rank = arrays["y"].ndim - 2
+        geometry = {key: [options[key]] * rank for key in ("padding", "stride")}
+        y = graph.conv_fprop(tensors["x"], tensors["w"], dilation=[1] * rank, **geometry)
     else:
         y = graph.matmul(tensors["x"], tensors["w"])
     if "z" in tensors:
@@ -110,8 +109,11 @@ def cudnn_best(case, sets, outputs):
         return None
     import cudnn
 
-    views = [cudnn_views(inputs, y) for inputs, y in zip(sets, outputs, strict=True)]
-    graph, tensors = cudnn_graph(case.cudnn, views[0])
+    views = [cudnn_views(case.cudnn, inputs, y) for inputs, y in zip(sets, outputs, strict=True)]
+    try:
+        graph, tensors = cudnn_graph(case.cudnn, views[0])
+    except cudnn.cudnnGraphNotSupportedError:
+        return None
     packs = [{tensors[name]: array for name, array in each.items()} for each in views]
     built = []
     for index in range(graph.get_execution_plan_count()):
@@ -121,16 +123,22 @@ def cudnn_best(case, sets, outputs):
             continue  # it lists plans that it cannot build
         built.append(index)
 
-    def seconds(index, expected):
+    def seconds(index, expected, **effort):
         size = max(1, graph.get_workspace_size_plan_at_index(index))
         workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
         execute = functools.partial(graph.execute_plan_at_index, handle=cudnn_handle())
         calls = [functools.partial(execute, pack, workspace, index) for pack in packs]
         outputs[0].fill_(torch.nan)
         calls[0]()
-        return gpu_seconds(calls) if is_right(outputs[0], expected, PEER_ROUNDINGS) else torch.inf
+        if not is_right(outputs[0], expected, PEER_ROUNDINGS):
+            return torch.inf
+        return gpu_seconds(calls, **effort)
 
-    return lambda expected: min(seconds(index, expected) for index in built)
+    def measure(expected):
+        hopeful = sorted(built, key=lambda index: seconds(index, expected, replays=1, rest=0))
+        return min(seconds(index, expected) for index in hopeful[:FINALISTS])
+
+    return measure if built else None
 
 
 def cpu_eager(case, inputs):

@@ -35,7 +35,7 @@ def suite_table(rows):
     return table(["Case", *(TITLES.get(c, c.capitalize()) for c in columns), "Ratio"], lines)
 
 
-def sweep_table(rows):
+def sweep_table(rows, title="Family"):
     families = defaultdict(dict)
     for name, row in rows.items():
         families[name.split("-")[0]][name] = ratio(row)
@@ -45,7 +45,14 @@ def sweep_table(rows):
         worst = min(ratios, key=ratios.get)
         figures = (f"{x:.2f}×" for x in (geometric_mean(ratios.values()), ratios[worst]))
         lines.append([family, str(len(ratios)), *figures, worst])
-    return table(["Family", "Layers", "Geometric mean", "Lowest", "Its layer"], lines)
+    return table([title, "Layers", "Geometric mean", "Lowest", "Its layer"], lines)
+
+
+def vendors_table(rows):
+    """By who won the tuning."""
+    names = {name: f"{row['winner'].split('.')[0]}-{name}" for name, row in rows.items()}
+    table = sweep_table({names[name]: row for name, row in rows.items()}, "Winner")
+    return re.sub(r"(cuda|cudnn|cublaslt|cub)-", "", table)
 
 
 def chart(rows, path):
@@ -65,6 +72,7 @@ def sections(paths):
     for path in paths:
         results = json.loads(Path(path).read_text())
         section = f"{results['device']}-{'sweep' if results['sweep'] else 'suite'}"
+        section = "vendors" if results.get("vendors") else section
         first = found.setdefault(section, results)
         if first["machine"] != results["machine"]:
             raise SystemExit(f"{path} is from {results['machine']}, not from {first['machine']}.")
@@ -77,7 +85,9 @@ def main():
     text = page.read_text()
     for section, results in sections(sys.argv[1:]).items():
         parts = [f"{results['machine']}."]
-        if results["sweep"]:
+        if section == "vendors":
+            parts.append(vendors_table(results["rows"]))
+        elif results["sweep"]:
             parts.append(sweep_table(results["rows"]))
         else:
             chart(results["rows"], DOCS / f"{section}.svg")

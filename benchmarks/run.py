@@ -143,7 +143,7 @@ def work(names, options, ready=None, turn=None):
         for name, measure in measures:
             rows[name] = measure()
             print(line(name, rows[name]), flush=True)
-        torch.cuda.empty_cache()
+            torch.cuda.empty_cache()
     return rows
 
 

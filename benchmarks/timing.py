@@ -10,17 +10,18 @@ ROTATED_BYTES = 200e6  # four times an H100's L2 cache
 PEAK_OPERATIONS, PEAK_BYTES = 798e12, 3.0e12  # each second, as measured on an H100
 
 
-def gpu_seconds(calls, replays=9):
+def gpu_seconds(calls, replays=9, rest=0.02):
     """The median time of a call, from replays of a CUDA graph that rotates over the input sets."""
     calls = calls * -(-CALLS // len(calls))
     for call in calls[:3]:
         call()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
-        for call in calls:
-            call()
+    graph.capture_begin()  # torch.cuda.graph would also collect garbage, which takes longer
+    for call in calls:
+        call()
+    graph.capture_end()
     torch.cuda.synchronize()
-    time.sleep(0.02)  # each contender starts from a rested card
+    time.sleep(rest)  # each contender starts from a rested card
     times = []
     for _ in range(replays):
         start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)

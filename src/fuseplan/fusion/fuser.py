@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fuseplan.dtypes import BOOL
-from fuseplan.fusion.groups import Group, Value, row_major
+from fuseplan.fusion.groups import Credit, Group, Value, row_major
 from fuseplan.fusion.problems import Access, Given
 from fuseplan.fusion.schedule import Schedule
 from fuseplan.fusion.terms import Term, tidy, walk
@@ -335,5 +335,6 @@ def _mover(
 
 def _made_by(node: Node, value: Value, *operands: Value) -> Value:
     """The value, credited with the node's call and with all that its operands depend on."""
-    calls = value.calls.union([node.call] if node.call else [], *(v.calls for v in operands))
-    return value._replace(calls=calls, after=max(v.after for v in (value, *operands)))
+    sources = (value, *operands)
+    credit = Credit(node.call, tuple([each.credit for each in sources]))
+    return value._replace(credit=credit, after=max(each.after for each in sources))

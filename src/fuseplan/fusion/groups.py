@@ -12,7 +12,15 @@ from fuseplan.fusion.terms import Term, tidy, walk
 from fuseplan.graph.node import Call, Kind
 from fuseplan.layout import Order, Shape, dense_strides, restride
 
-MAX_TERMS = 192  # bounds a kernel's compile time and its arguments
+MAX_TERMS = 192  # with its stores; it bounds a kernel's compile time and its arguments
+
+
+@dataclass(eq=False, slots=True)
+class Credit:
+    """The calls that made a value. A set in each value would grow with the square of a chain."""
+
+    call: Call | None = None
+    earlier: tuple[Credit, ...] = ()
 
 
 @dataclass(eq=False)
@@ -32,7 +40,18 @@ class Group:
     )
     stores: list[tuple[Term, Access]] = field(default_factory=list)
     terms: set[Term] = field(default_factory=set)
-    calls: set[Call] = field(default_factory=set)
+    credits: set[Credit] = field(default_factory=set)
+
+    @property
+    def calls(self) -> set[Call]:
+        return {credit.call for credit in self.credits if credit.call}
+
+    def take_credit(self, value: Value) -> None:
+        pending = [value.credit]
+        while pending:
+            if (credit := pending.pop()) not in self.credits:
+                self.credits.add(credit)
+                pending += credit.earlier
 
     @property
     def kept(self) -> Shape:
@@ -52,7 +71,7 @@ class Group:
     def admit(self, *roots: Term) -> bool:
         """Take on these terms, if there is room."""
         new = [term for term in walk(roots) if term not in self.terms]
-        if self.terms and new and len(self.terms) + len(new) > MAX_TERMS:
+        if self.terms and len(self.terms) + len(self.stores) + len(new) > MAX_TERMS:
             return False
         self.terms.update(new)
         return True
@@ -89,7 +108,7 @@ class Value(NamedTuple):
 
     term: Term
     shape: Shape
-    calls: frozenset[Call] = frozenset()
+    credit: Credit = Credit()
     after: int = -1  # the last group whose stores it loads
     group: Group | None = None
     place: Access = row_major(())

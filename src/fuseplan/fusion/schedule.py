@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fuseplan.dtypes import DType
-from fuseplan.fusion.groups import Group, Value
+from fuseplan.fusion.groups import MAX_TERMS, Group, Value
 from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
 from fuseplan.fusion.terms import Term, Terms, narrowest_cut, sources, tidy, walk
 from fuseplan.graph.node import Kind
@@ -84,12 +84,14 @@ class Schedule:
             group = self.place(
                 value.term, value.after, value.shape, Kind.POINTWISE, None, is_constant
             )
+        elif len(value.group.stores) > MAX_TERMS // 2 and (copy := self._stored_already(value)):
+            return self.write(copy, target)
         elif value.group.is_constant == is_constant and (moved := value.to_group(access)):
             group, access = value.group, moved
         else:
             return self.write(self.free(value, None), target)
         group.stores.append((value.term, access))
-        group.calls |= value.calls
+        group.take_credit(value)
         self._last_writer[access.buffer] = max(self._last_writer[access.buffer], group.index)
 
     def store(self, value: Value, order: Order | None) -> Value:
@@ -98,15 +100,20 @@ class Schedule:
             if value.term.op == "load" and value.term.value.buffer != POSITION:
                 return value
         else:
-            for term, access in value.group.stores:
-                if term is value.term and (moved := value.from_group(access)):
-                    return self.load(moved, value.shape)
+            if found := self._stored_already(value):
+                return found
             wanted = Access(POSITION, value.term.dtype, 0, dense_strides(value.shape, order))
             if value.to_group(wanted) is None:
                 order = value.order
         target = self.allocate(value.shape, value.term.dtype, order, value)
         self.write(value, target)
         return self.load(target, value.shape)
+
+    def _stored_already(self, value: Value) -> Value | None:
+        for term, access in value.group.stores if value.group else ():
+            if term is value.term and (moved := value.from_group(access)):
+                return self.load(moved, value.shape)
+        return None
 
     def free(self, value: Value, order: Order | None) -> Value:
         """The value in a form that any later group can compute."""
@@ -122,7 +129,7 @@ class Schedule:
         # Whatever widens a value is done after its trip through memory, not before it.
         narrow = self.store(value._replace(term=cut), order)
         term = self.terms.swap(rest, hole, narrow.term)
-        return Value(term, value.shape, value.calls, max(narrow.after, value.after))
+        return Value(term, value.shape, value.credit, max(narrow.after, value.after))
 
     def fold(self, value: Value, order: Order | None) -> Value:
         """A free value, made of constants, as a load of what is computed once."""

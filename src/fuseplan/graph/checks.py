@@ -33,6 +33,8 @@ def integers(values: Any, what: str, least: int | None = None) -> tuple[int, ...
 
 
 def shape(values: Any, what: str = "shape") -> Shape:
+    if isinstance(values, str):
+        raise fail(f"{what} must be a list of whole numbers, such as [8, 64]; got {values!r:.60}.")
     sizes = integers(values, what, least=0)
     if math.prod(size or 1 for size in sizes) > MAX_ELEMENTS:
         raise fail(f"{what} {sizes} has more than 2^62 elements.")

@@ -17,10 +17,12 @@ from fuseplan.graph import values
 from fuseplan.graph.calls import PublicOp, Registry, Tensor
 from fuseplan.graph.encode import FORMAT, VERSION
 from fuseplan.graph.graph import Graph
+from fuseplan.graph.node import MAX_NODES
 
 INPUT_KEYS = ("shape", "dtype", "layout", "strides", "alignment", "scalar", "data")
 OP_KEYS = ("name", "op", "inputs", "attrs", "factors", "dtype")
 OUTPUT_KEYS = ("tensor", "dtype", "layout", "strides", "alignment")
+LONGEST_TEXT = 2**31
 SHORT_NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"}
 
 
@@ -37,9 +39,16 @@ def parse(text: str | bytes) -> Any:
 
     if not isinstance(text, str | bytes | bytearray):
         raise GraphError(f"expected JSON text, got a {type(text).__name__}.")
+    if len(text) > LONGEST_TEXT:
+        raise GraphError(
+            f"the JSON has {len(text):,} bytes; the limit is {LONGEST_TEXT:,}. Keep large constants"
+            " in a plan file, or pass them as inputs."
+        )
     try:
         unmarked = text.removeprefix("\ufeff") if isinstance(text, str) else text
         return json.loads(unmarked, object_pairs_hook=without_repeats)
+    except UnicodeDecodeError as error:
+        raise GraphError(f"the graph is not Unicode text ({error}). Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise GraphError(f"the graph is not valid JSON: {error}.") from None
 
@@ -61,6 +70,10 @@ def decode(graph: Graph, data: Any) -> None:
 def build(graph: Graph, inputs: Any, ops: Any, outputs: Any) -> None:
     if not isinstance(inputs, Mapping) or not isinstance(outputs, Mapping) or not _is_list(ops):
         raise GraphError("inputs and outputs must be dicts by name, and ops must be a list.")
+    if (count := max(map(len, (inputs, ops, outputs)))) > MAX_NODES:
+        raise GraphError(
+            f"it lists {count:,} entries; the limit is {MAX_NODES:,}. Split the graph."
+        )
     wires = Wires({name: _input(graph, name, spec) for name, spec in inputs.items()})
     for number, entry in enumerate(ops):
         wires.declare(number, entry)

@@ -14,6 +14,7 @@ from fuseplan.errors import GraphError
 from fuseplan.layout import Order, Shape
 
 MAX_RANK = 16
+MAX_NODES = 100_000
 MAX_ELEMENTS = 2**62
 
 

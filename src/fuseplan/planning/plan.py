@@ -16,7 +16,7 @@ from fuseplan.runtime.binaries import binaries
 from fuseplan.runtime.binder import check_names
 from fuseplan.runtime.constants import Constants
 from fuseplan.runtime.devices import Device
-from fuseplan.runtime.disk import write_atomically
+from fuseplan.runtime.disk import read_whole, write_atomically
 from fuseplan.runtime.executable import Executable
 from fuseplan.runtime.locks import Recent
 from fuseplan.runtime.steps import Step
@@ -173,7 +173,7 @@ def load(path: str | os.PathLike[str], trust: bool = False, device: Any = None) 
     The device is by default of the kind that the plan was built for, or the CPU if there is no GPU.
     """
     try:
-        return Plan.from_bytes(Path(path).read_bytes(), trust, device)
+        return Plan.from_bytes(read_whole(Path(path)), trust, device)
     except OSError as error:
         raise PlanFileError(f"cannot read {path}: {error.strerror}.") from error
     except PlanFileError as error:

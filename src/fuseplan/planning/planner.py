@@ -9,6 +9,7 @@ from fuseplan.errors import GraphError, UnsupportedError
 from fuseplan.fusion.fuser import slot_names
 from fuseplan.fusion.work import Task, split
 from fuseplan.graph.graph import Graph, Port
+from fuseplan.graph.node import MAX_NODES, ancestors
 from fuseplan.planning import choices, vendors, workspace
 from fuseplan.planning.choices import Choice, Ranking
 from fuseplan.planning.filters import Filters
@@ -58,6 +59,8 @@ class Draft(NamedTuple):
 def check_outputs(graph: Graph) -> None:
     if not graph.outputs:
         raise GraphError("the graph has no output. Declare one with g.output(name, tensor).")
+    if (count := len(ancestors(port.node for port in graph.outputs.values()))) > MAX_NODES:
+        raise GraphError(f"the graph has {count:,} nodes; the limit is {MAX_NODES:,}. Split it.")
 
 
 class Planner:

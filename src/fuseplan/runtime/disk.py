@@ -1,6 +1,7 @@
 """A bounded folder of cache entries that many processes can share."""
 
 import contextlib
+import errno
 import hashlib
 import os
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from pathlib import Path
 from fuseplan import settings
 
 LOCK_TIMEOUT = 120  # seconds; after that the work is simply done twice
+LARGEST_FILE, LARGEST_STREAM = 32 << 30, 1 << 30
 PRUNE_EVERY = 64  # writes, as the entries' own hashes decide
 
 _warned: set[Path] = set()
@@ -21,6 +23,17 @@ def digest(*parts: str | bytes) -> str:
         total.update(len(data).to_bytes(8, "little"))
         total.update(data)
     return total.hexdigest()
+
+
+def read_whole(path: Path) -> bytes:
+    """A user's file. A pipe or a device tells no size beforehand, and may never end."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        limit = LARGEST_FILE if size else LARGEST_STREAM
+        data = b"" if size > limit else file.read(size or limit + 1)
+    if max(size, len(data)) > limit:
+        raise OSError(errno.EFBIG, f"it is too large; the limit is {limit / 2**30:g} GiB")
+    return data
 
 
 def write_atomically(path: Path, data: bytes) -> None:

@@ -15,12 +15,12 @@ from fuseplan.frontends.graph import at_sizes_of
 from fuseplan.graph.graph import Graph
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.disk import write_atomically
+from fuseplan.runtime.disk import read_whole, write_atomically
 
 
 def read_bytes(name: str) -> bytes:
     try:
-        return Path(name).read_bytes()
+        return read_whole(Path(name))
     except OSError as error:
         raise UsageError(f"cannot read {name}: {error.strerror}.") from None
 

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -209,7 +210,19 @@ def _running(parser: Parser) -> None:
     parser.flag("json", action="store_true", help="print one JSON object")
 
 
-def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+def _rejoined(words: Sequence[str]) -> list[str]:
+    """A shell splits `8, 64` into two words."""
+    joined: list[str] = []
+    for word in words:
+        if joined and re.search(r"[0-9],$", joined[-1]) and word[:1].isdigit():
+            joined[-1] += word
+        else:
+            joined.append(word)
+    return joined
+
+
+def grammar() -> tuple[Parser, dict[str, Parser]]:
+    """The parser, and that of each command."""
     root = Parser(
         prog="fuseplan", description="Run a graph as fused kernels, check it and time it."
     )
@@ -253,10 +266,16 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     cache = commands.add_parser("cache", help="show or empty the caches")
     cache.add_argument("action", choices=("info", "clear"))
     commands.add_parser("doctor", help="check devices, compilers, libraries and the cache")
+    return root, commands.choices
 
-    options, extra = root.parse_known_args(arguments)
+
+def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    root, commands = grammar()
+    options, extra = root.parse_known_args(
+        _rejoined(sys.argv[1:] if arguments is None else arguments)
+    )
     if extra:
-        known = list(commands.choices[options.command]._option_string_actions)
+        known = list(commands[options.command]._option_string_actions)
         raise UsageError(
             f"{options.command} does not take {extra[0]!r}. {suggest(extra[0], known)}"
         )

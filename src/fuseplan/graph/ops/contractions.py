@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from fuseplan.graph.windows import Window, each_tap, paddings, slide, spatial_ra
 from fuseplan.layout import Shape, channels_last
 
 __all__ = ["conv", "conv_dgrad", "conv_transpose", "conv_wgrad", "matmul"]
+
+MAX_PHASES = 2**16  # a data gradient takes a launch for each phase of its strides
 
 
 def _grouped(x: Any, axis: int, groups: int) -> Any:
@@ -57,6 +60,9 @@ WGRAD = Op("conv_wgrad", Kind.CONTRACTION, _wgrad)
 
 def contract(op: Op, a: Node, b: Node, shape: Shape, dtype: Any, attrs: dict[str, Any]) -> Tensor:
     """Bring both operands to one type, contract them, and give the result the type asked for."""
+    phases = math.prod(min(w.stride, w.size) for w in attrs["windows"]) if op is DGRAD else 1
+    if phases > MAX_PHASES:
+        raise fail(f"its strides multiply to {phases:,}; the limit is {MAX_PHASES:,}.")
     common = promote(a.dtype, b.dtype)
     if common is BOOL:
         raise fail("it is not defined for bool. Cast the operands to a number type.")

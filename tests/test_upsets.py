@@ -1,0 +1,156 @@
+"""Interrupts, kills, full disks and missing parts leave the process and the cache usable."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from support import python
+
+from fuseplan import settings
+
+PRELUDE = """
+    import os, signal, threading, time
+    import numpy as np, fuseplan as fp
+
+    def product(size, device="cpu", **options):
+        g = fp.Graph()
+        x = g.input("x", (size, size))
+        g.output("y", fp.relu(x @ x))
+        return g.build(device, **options)
+
+    def is_right(plan, size):
+        return bool((plan(x=np.ones((size, size), "float32")) == size).all())
+"""
+
+
+def in_process(program, cache):
+    return python(PRELUDE + program, FUSEPLAN_CACHE_DIR=cache).split()
+
+
+@pytest.mark.parametrize("work", ["product(96)", "product(96, tune=True)", "product(96, 'sm_80')"])
+def test_ctrl_c_at_any_moment_of_a_build(work, tmp_path):
+    """Each attempt is interrupted a little later, until one gets through."""
+    if "sm_80" in work:
+        pytest.importorskip("cuda.bindings")
+    program = f"""
+    product(8, heuristic="fallback", device="{"sm_80" if "sm_80" in work else "cpu"}")  # imports
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    for attempt in range(200):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.0002 * 1.3**attempt)
+            {work}
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            break
+        except KeyboardInterrupt:
+            pass
+    other = threading.Thread(target=lambda: print(is_right(product(96, tune=True), 96)))
+    other.start(), other.join()
+    print(attempt > 2)
+    """
+    assert in_process(program, tmp_path) == ["True", "True"]
+    again = "\n    print(is_right(product(96, tune=True), 96), fp.stats().tunings)"
+    assert in_process(again, tmp_path) == ["True", "0"]
+
+
+def test_ctrl_c_during_a_long_kernel(tmp_path):
+    program = """
+    plan, x = product(2048), np.ones((2048, 2048), "float32")
+    threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        while True:
+            plan(x=x)
+    except KeyboardInterrupt:
+        print(is_right(plan, 2048))
+    """
+    assert in_process(program, tmp_path) == ["True"]
+
+
+def test_a_process_killed_while_writing_loses_only_its_own_entry(tmp_path):
+    assert in_process("\n    print(is_right(product(8), 8))", tmp_path) == ["True"]
+    dying = """
+    os.replace = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    fp.exp(np.ones(3))
+    """
+    command = [sys.executable, "-c", "if True:" + PRELUDE + dying]
+    done = subprocess.run(command, env=os.environ | {"FUSEPLAN_CACHE_DIR": str(tmp_path)})
+    assert done.returncode == -signal.SIGKILL and list(tmp_path.glob("binaries/*.part"))
+
+    after = """
+    print(is_right(product(8), 8), fp.stats().compiles, fp.exp(np.zeros(3))[0], fp.stats().compiles)
+    """
+    assert in_process(after, tmp_path) == ["True", "0", "1.0", "1"]
+
+
+def test_a_full_disk_loses_nothing(tmp_path):
+    program = f"""
+    import resource
+    path = {str(tmp_path / "kept.plan")!r}
+    product(8).save(path)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))  # writes now fail part of the way
+    plan = product(96, tune=True)
+    try:
+        plan.save(path)
+    except fp.PlanFileError:
+        print(is_right(plan, 96), is_right(fp.load(path), 8))
+    """
+    assert in_process(program, tmp_path) == ["True", "True"]
+    assert not list(tmp_path.rglob("*.part"))
+
+
+def test_threads_follow_the_affinity():
+    program = """
+        import os
+        os.environ.pop("FUSEPLAN_NUM_THREADS", None)
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import threading, numpy as np, fuseplan as fp
+        fp.matmul(np.ones((256, 256)), np.ones((256, 256)))
+        print(threading.active_count())
+    """
+    assert python(program) == "1\n"
+
+
+@pytest.mark.parametrize(
+    "files, cores",
+    [
+        ({"cpu.max": "max 100000"}, []),
+        ({"cpu.max": "250000 100000"}, [3]),
+        ({"jobs/cpu.max": "400000 100000", "jobs/mine/cpu.max": "max 100000"}, [4]),
+        ({"cpu/old/cpu.cfs_quota_us": "50000", "cpu/old/cpu.cfs_period_us": "100000"}, [1]),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_threads_follow_the_cgroup(files, cores, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": "3:cpu,cpuacct:/old\n0::/jobs/mine"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert list(settings._cgroup_limits(tmp_path)) == cores
+
+
+BROKEN = {
+    "no extra": ("sys.modules['cuda'] = None", "pip install '.[cu13]'"),
+    "no driver": ("cu.cuInit = lambda flags: 1 / 0", "no NVIDIA driver was found. Install one"),
+    "an old driver": (
+        "cu.cuInit, cu.cuDriverGetVersion = lambda flags: (0,), lambda: (0, 11080)",
+        "supports CUDA 11, but",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BROKEN)
+def test_a_missing_part_gives_one_message_with_the_remedy(case):
+    pytest.importorskip("cuda.bindings")
+    breakage, remedy = BROKEN[case]
+    program = f"""
+        import contextlib, sys
+        {"" if case == "no extra" else "from cuda.bindings import driver as cu"}
+        {breakage}
+        from fuseplan.frontends.cli.main import main
+        with contextlib.redirect_stderr(sys.stdout):
+            print(main(["matmul", "--device", "cuda"]))
+        print(main(["matmul", "--json"]))
+    """
+    message, status, facts, fallback = python(program).splitlines()
+    assert remedy in message and (status, fallback) == ("2", "0") and '"device": "cpu"' in facts
