@@ -30,6 +30,7 @@ def gpu_seconds(calls, replays=9, rest=0.02):
         stop.record()
         stop.synchronize()
         times.append(start.elapsed_time(stop) / 1e3 / len(calls))
+    time.sleep(2 * sum(times) * len(calls))  # and a long run leaves it hot
     return statistics.median(times)
 
 

@@ -30,7 +30,8 @@ def general_choice(planner: Planner, task: int) -> Choice:
 
 
 class Bench:
-    def __init__(self, planner: Planner, task: int, device: Device) -> None:
+    def __init__(self, planner: Planner, task: int, device: Device, is_exact: bool = True) -> None:
+        """Exact values make results comparable, and others make the GPU draw its usual power."""
         self._planner, self._number, self._device = planner, task, device
         self._task = planner.work.tasks[task]
         graph = planner.graph
@@ -41,11 +42,18 @@ class Bench:
                 self._slots[slot] = binder.scalar_word(name, graph.scalars[name].dtype, 1)
         self._arrays: dict[int, Any] = {}
         for buffer, (access, *_) in self._task.reads.items():
-            values = trials.exact_values(
-                self._extent(buffer, access.dtype)[1], access.dtype, buffer
-            )
+            count, dtype = self._extent(buffer, access.dtype)[1], access.dtype
+            if is_exact:
+                values = trials.exact_values(count, dtype, buffer)
+            else:
+                values = trials.random_values((count,), dtype, buffer, scale=0.25)
             self._place(buffer, access.dtype, adapters.from_numpy(values, device))
         self._poison()
+
+    @property
+    def size(self) -> int:
+        """The bytes of its arrays."""
+        return sum(adapters.read("a trial's array", x)[1].high for x in self._arrays.values())
 
     def _extent(self, buffer: int, dtype: DType) -> tuple[int, int]:
         """A buffer's elements before its address, and in all."""

@@ -12,7 +12,7 @@ from fuseplan import settings
 from fuseplan.engines.contract import Vendor, vendors_for
 from fuseplan.errors import DeviceError, UnsupportedError
 from fuseplan.fusion.problems import Pointwise
-from fuseplan.planning import records, trials
+from fuseplan.planning import finals, records, trials
 from fuseplan.planning.bench import Bench, general_choice
 from fuseplan.planning.candidates import Candidate
 from fuseplan.planning.choices import Choice
@@ -26,7 +26,6 @@ from fuseplan.runtime.devices import Device
 
 MOST_TRIED = 12  # of a group's configs, besides the first of each engine
 MOST_OF_A_VENDOR = {True: 24, False: 3}  # by whether they come compiled
-HEAD_START = 0.985  # for the first choice, so that noise does not unseat it
 HOPELESS = 3  # times the best estimate or time
 FAILURES = (DeviceError, MemoryError)  # to compile, allocate or launch
 
@@ -98,8 +97,10 @@ def _contest(
             with _skipping(choice.name):
                 sampler = MedianSampler(9, 0, HOPELESS * min(times.values(), default=1))
                 times[choice.name] = _time(bench.load(choice), sampler, watch)
+        final = _finals(planner, task, device, finals.finalists(tried, times), times)
+        times |= final
         timed = [choice for choice in tried if choice.name in times]
-        timed.sort(key=lambda c: times[c.name] * (HEAD_START if c is tried[0] else 1))
+        timed.sort(key=lambda choice: (choice.name not in final, times[choice.name]))
         for place, choice in enumerate(timed):
             if _is_right(bench, choice):
                 return {each.name: times[each.name] for each in timed[place:]}
@@ -112,6 +113,19 @@ def _contest(
             )
         return {general.name: math.inf} if timed and general else {}
     return {}
+
+
+def _finals(
+    planner: Planner, task: int, device: Device, best: Sequence[Choice], times: dict[str, float]
+) -> dict[str, float]:
+    final: dict[str, float] = {}
+    if device.kind == "cuda" and len(best) > 1:
+        with _skipping("the final timings"):
+            track = finals.Track(planner, task, device, min(times.values()))
+            for choice in (choice for choice in best if "graph_capture" in choice.notes):
+                with _skipping(choice.name):
+                    final[choice.name] = track.seconds(choice)
+    return final if len(final) == len(best) else {}
 
 
 def find_top(

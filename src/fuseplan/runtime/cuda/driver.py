@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -187,6 +187,26 @@ def capturing(ordinal: int, graph: int, replaces: bool) -> Iterator[int]:
                 check(cu.cuStreamEndCapture(stream))
         finally:
             cu.cuStreamDestroy(stream)
+
+
+class Recording:
+    """Work that is queued once, as a CUDA graph, and then runs with no pause for the host."""
+
+    def __init__(self, ordinal: int, work: Callable[[int], None]) -> None:
+        self._ordinal = ordinal
+        with using(ordinal):
+            graph = check(cu.cuGraphCreate(0))
+            try:
+                with capturing(ordinal, int(graph), replaces=False) as stream:
+                    work(stream)
+                self._instance = check(cu.cuGraphInstantiate(graph, 0))
+            finally:
+                cu.cuGraphDestroy(graph)
+        weakref.finalize(self, cu.cuGraphExecDestroy, self._instance).atexit = False
+
+    def replay(self, stream: int) -> None:
+        with using(self._ordinal):
+            check(cu.cuGraphLaunch(self._instance, stream))
 
 
 def fill(ordinal: int, address: int, size: int, byte: int) -> None:
