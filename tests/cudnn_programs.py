@@ -414,14 +414,12 @@ def transpose(case):
 
 
 @program
-def concatenate_and_conv(case):
-    (a, left), (b, right) = case.normal((4, 64, 8, 8)), case.normal((4, 64, 8, 8))
-    w, weight = case.normal((64, 128, 3, 3), scale=0.03)
-    joined = case.graph.concatenate(inputs=[a, b], axis=1, in_place_index=0)
-    joined.set_data_type(case.cudnn.data_type.HALF)
-    joined.set_dim([4, 128, 8, 8]).set_stride([8192, 1, 1024, 128])
-    expected = F.conv2d(torch.cat([left, right], 1), weight, padding=1)
-    case.output(case.graph.conv_fprop(joined, w, **SAME), expected)
+def conv_and_concatenate(case):
+    (x, image), (b, right) = case.normal((4, 64, 8, 8)), case.normal((4, 64, 8, 8))
+    w, weight = case.normal((64, 64, 3, 3), scale=0.04)
+    left = case.graph.conv_fprop(x, w, **SAME).set_data_type(case.cudnn.data_type.HALF)
+    joined = case.graph.concatenate(inputs=[left, b], axis=1, in_place_index=0)
+    case.output(joined, torch.cat([F.conv2d(image, weight, padding=1), right], 1))
 
 
 # Norms: the input's shape, the scale's, and the axes of the statistics

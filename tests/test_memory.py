@@ -40,9 +40,9 @@ MEASURING = """
     import gc, resource
     import numpy as np, fuseplan as fp
     from fuseplan.planning.trials import on_device
-    from fuseplan.runtime.devices import Device
+    from fuseplan.runtime import devices
 
-    device = Device({device!r})
+    device = devices.resolve({device!r})[1]
     def ones(*shape):
         return on_device({{"x": np.ones(shape, "float32")}}, device)["x"]
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fuseplan as fp
+import fuseplan.torch
 
 
 class Net(nn.Module):
@@ -28,9 +29,8 @@ if device == "cuda":  # ranks share a GPU where there are too few
     torch.cuda.set_device(rank % torch.cuda.device_count())
 whole = Net().to(device)
 x, labels = torch.randn(8, 3, 8, 8).to(device), torch.arange(8, device=device) % 4
-shared = torch.compile(
-    nn.parallel.DistributedDataParallel(copy.deepcopy(whole)), backend="fuseplan"
-)
+shared = nn.parallel.DistributedDataParallel(copy.deepcopy(whole))
+shared = torch.compile(shared, backend=fuseplan.torch.backend)
 for model, rows in ((whole, slice(None)), (shared, slice(rank, None, 2))):
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     for _ in range(5):

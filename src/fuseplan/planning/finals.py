@@ -17,7 +17,7 @@ from fuseplan.planning.planner import Planner
 from fuseplan.runtime.devices import Device
 
 CLOSE = 1.5  # times the fastest single run
-MOST_OF_A_FAMILY = 3
+MOST_OF_A_FAMILY = 5
 MOST_CALLS = 16  # in a row, and so sets of arrays
 LONGEST_ROW = 4e-3  # seconds
 REPLAYS = 5
