@@ -1,6 +1,7 @@
 """Kernels for processors that this machine may not have: compiled for all, and run where it can."""
 
 import dataclasses
+import io
 import platform
 
 import pytest
@@ -10,6 +11,7 @@ from support import channels_last, check, exact, first_of_each_engine, normal, t
 import fuseplan as fp
 from fuseplan.runtime import devices
 from fuseplan.runtime.binaries import binary
+from fuseplan.runtime.cpu.compiler import LIBRARY_SYMBOLS
 from fuseplan.runtime.steps import Target
 
 GPUS = ("sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
@@ -18,6 +20,7 @@ X86 = {
     "haswell": "+avx2,+fma,+f16c",
     "skylake-avx512": "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq",
 }
+CPUS = {arch: ("x86_64", each) for arch, each in X86.items()} | {"generic": ("aarch64", "+neon")}
 
 
 def everything(x, w):
@@ -62,12 +65,27 @@ def test_a_first_layer_compiles_with_planar_results(arch):
     assert "TRANSPOSED, 0b" in graph.build(arch, engines=["cuda.stem"]).kernels[0].source
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float64"])
-def test_cpu_kernels_compile_for_aarch64(dtype):
-    target = Target("cpu", "generic", 2, triple="aarch64-unknown-linux-gnu", features="+neon")
-    planner = trace(everything, *operands(dtype))[0]._planner(target, {})
-    steps = planner.draft(planner.best()).steps
-    assert [binary(step.source, target)[18] for step in steps] == [183] * 4  # ELF's number for it
+def every_function(x):
+    """Those that a processor may have no instruction for."""
+    rounded = fp.floor(x) + fp.ceil(x) + fp.round(x) + fp.cast(x, "int64") // 3
+    return rounded + fp.sin(x) * fp.cos(x) + fp.tan(x) + x**x + x % 3 + fp.gelu(x)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("arch", CPUS)
+def test_cpu_kernels_compile_with_no_unresolved_symbol(arch, dtype):
+    elffile = pytest.importorskip("elftools.elf.elffile")
+    family, features = CPUS[arch]
+    target = Target("cpu", arch, 2, triple=f"{family}-unknown-linux-gnu", features=features)
+    x, w = operands(dtype)
+    for graph, _ in (trace(everything, x, w), trace(every_function, x)):
+        planner = graph._planner(target, {})
+        for source in planner.draft(planner.best()).sources:
+            code = elffile.ELFFile(io.BytesIO(binary(source, target)))
+            symbols = code.get_section_by_name(".symtab").iter_symbols()
+            needed = {each.name for each in symbols if each["st_shndx"] == "SHN_UNDEF"}
+            assert code["e_machine"] == f"EM_{family.upper()}"
+            assert needed <= {"", *LIBRARY_SYMBOLS}
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])

@@ -22,7 +22,7 @@ class DType(StrEnum):
     FLOAT64 = "float64"
 
     def __init__(self, name: str) -> None:
-        self.bits = 8 if name == "bool" else int(name.lstrip("bfiloantu"))
+        self.bits = 8 if name == "bool" else int("".join(filter(str.isdigit, name)))
         self.size = self.bits // 8
         self.is_float = "float" in name
         self.is_integer = "int" in name

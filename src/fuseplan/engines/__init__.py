@@ -1,5 +1,5 @@
-"""Engines turn problems into steps. `contract` says how; `cpu` and `cuda` are the two families.
+"""Engines turn problems into steps. `contract` says how; `cpu`, `cuda` and `vendor` are families.
 
-The other modules hold what both families need: `programs` expands scalar programs, and
-`gather` states any contraction as plain address arithmetic.
+The other modules hold what families share: `programs` expands scalar programs, `gather` states any
+contraction as plain address arithmetic, and `windows` is the common part of the window engines.
 """

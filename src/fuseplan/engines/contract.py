@@ -24,8 +24,6 @@ NUMERIC_NOTES = (
 )
 NOTES = (*NUMERIC_NOTES, "tensor_core", "runtime_compilation", "graph_capture")
 
-PACKED = -5  # see Config.packed
-
 
 class Config(NamedTuple):
     """One way in which an engine can solve a problem."""

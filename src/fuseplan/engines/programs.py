@@ -7,9 +7,18 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from fuseplan.dtypes import FLOAT64, INT64, DType
-from fuseplan.fusion.problems import Body, Given, Instruction, Program, Reduction, Windowed
+from fuseplan.fusion.problems import (
+    POSITION,
+    Access,
+    Body,
+    Given,
+    Instruction,
+    Program,
+    Reduction,
+    Windowed,
+)
 from fuseplan.graph.ops.declare import POINTWISE_OPS
-from fuseplan.runtime.steps import Argument, Scalar
+from fuseplan.runtime.steps import Address, Argument, Scalar
 from fuseplan.scalar import casts
 from fuseplan.scalar.combiners import COMBINERS, State
 from fuseplan.scalar.expr import Expr, constant, convert
@@ -32,6 +41,13 @@ def number(step: Instruction) -> Expr:
 def word_type(step: Instruction) -> DType:
     """How a run-time scalar travels."""
     return FLOAT64 if step.dtype.is_float else INT64
+
+
+def address_of(access: Access) -> Argument:
+    """As a kernel takes it. A position has none, and passes its first value."""
+    if access.buffer == POSITION:
+        return access.offset
+    return Address(access.buffer, access.offset * access.dtype.size)
 
 
 def scalar_argument(source: int | Given) -> Argument:

@@ -9,27 +9,27 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
-import numpy as np
-
-from fuseplan.dtypes import FLOAT64
 from fuseplan.errors import BindError, GraphError
+from fuseplan.frontends.arguments import (
+    Arguments,
+    Fixed,
+    declare_output,
+    declared,
+    mapped,
+    packed,
+    unused_name,
+)
 from fuseplan.frontends.graph import Graph
 from fuseplan.graph.calls import PublicOp, Registry, Tensor
 from fuseplan.planning.filters import check_build_options
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.binder import Seen
+from fuseplan.runtime.devices import Device
 from fuseplan.runtime.executable import Executable
 from fuseplan.runtime.locks import Recent
 
 MOST_PLANS = 1024  # of one function
-PLAIN_TYPES = frozenset({int, bool, str, type(None)})
-
-
-class Fixed(NamedTuple):
-    """Wraps an argument that is part of the cache key, even if it is a float."""
-
-    value: Any
 
 
 @dataclass(frozen=True)
@@ -42,59 +42,6 @@ class Place:
 class Traced(NamedTuple):
     executable: Executable
     container: type | None  # of the results, if the function returns several
-
-
-class Arguments:
-    """A call's arguments, parted into arrays, run-time scalars and a key for all the rest."""
-
-    __slots__ = ("arrays", "has_tensors", "key", "seen", "words")
-
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.arrays: list[Any] = []
-        self.seen: list[Seen] = []
-        self.words: list[int] = []
-        self.has_tensors = False
-        self.key = tuple([self.add(arg) for arg in args]), self.add(kwargs) if kwargs else None
-
-    def add(self, value: Any) -> Hashable:
-        kind: Any = type(value)
-        if kind in PLAIN_TYPES:
-            return kind, value
-        if adapters.framework_of(value) is not None:
-            address, form = item = adapters.read("an argument", value)
-            self.arrays.append(value)
-            self.seen.append(item)
-            return form, min(address & -address, 16) or 16
-        if _is_float(value):
-            self.words.append(binder.scalar_word("an argument", FLOAT64, value))
-            return float
-        if kind is Fixed:
-            return _fixed_key(value.value)
-        if isinstance(value, list | tuple):
-            return kind, *map(self.add, value)
-        if kind is dict:
-            return kind, *((name, self.add(item)) for name, item in value.items())
-        self.has_tensors |= kind is Tensor
-        return _fixed_key(value)
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, float) or (
-        isinstance(value, np.generic) and isinstance(value.item(), float)
-    )
-
-
-def _fixed_key(value: Any) -> Hashable:
-    if isinstance(value, list | tuple):
-        return type(value), *map(_fixed_key, value)
-    if isinstance(value, slice) or _is_float(value):
-        return repr(value)  # which tells -0.0 from 0.0
-    if not isinstance(value, Hashable):
-        raise GraphError(
-            f"an argument is a {type(value).__name__}, which cannot be part of a cache key."
-            " Pass arrays, numbers, hashable objects, or lists, tuples and dicts of those."
-        )
-    return type(value), value
 
 
 class Fused:
@@ -126,9 +73,7 @@ class Fused:
         count = len(call.seen)
         key = call.key if out is None else (call.key, call.add(out))
         needs_gradients = _needs_gradients(call.arrays)
-        if needs_gradients and (
-            out is not None or len({form.framework for _, form in call.seen}) > 1
-        ):
+        if needs_gradients and (out is not None or call.mixes_frameworks):
             raise BindError(
                 "a tensor requires a gradient, which out= or an array of another framework would"
                 " lose. Pass PyTorch tensors and no out=, or call this under torch.no_grad()."
@@ -144,7 +89,7 @@ class Fused:
             results = self._differentiably(executable, call, args, kwargs)
         else:
             results = executable.run_new(call.seen, call.words, call.arrays)
-        return results[0] if traced.container is None else _packed(traced.container, results)
+        return results[0] if traced.container is None else packed(traced.container, results)
 
     def _differentiably(
         self, executable: Executable, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -152,9 +97,7 @@ class Fused:
         from fuseplan.frontends.pytorch.autograd import Differentiable
 
         places = map(Place, itertools.count())
-        skeleton = _mapped(
-            (args, kwargs), lambda x: next(places) if adapters.framework_of(x) else x
-        )
+        skeleton = mapped((args, kwargs), lambda x: next(places) if adapters.framework_of(x) else x)
 
         def backward(inputs: Sequence[Any], seeds: Sequence[Any], wanted: Sequence[bool]) -> Any:
             return self._backward(inputs, seeds, wanted, skeleton)
@@ -168,7 +111,7 @@ class Fused:
         from fuseplan.graph.gradients import gradients
 
         def backward(inputs: Any, seeds: Any, wanted: Any, skeleton: Any) -> list[Tensor]:
-            args, kwargs = _mapped(skeleton, lambda x: inputs[x.number] if type(x) is Place else x)
+            args, kwargs = mapped(skeleton, lambda x: inputs[x.number] if type(x) is Place else x)
             returned = self._function(*args, **kwargs)
             results = returned if isinstance(returned, list | tuple) else [returned]
             seeded = [seed is not None for seed in seeds]
@@ -186,9 +129,9 @@ class Fused:
             )
         graph, arrays = Graph(), iter(call.arrays)
         names = self._parameter_names()
-        tensors = [_declared(graph, next(names), arg, arrays) for arg in args]
+        tensors = [declared(graph, next(names), arg, arrays) for arg in args]
         returned = self._function(
-            *tensors, **{k: _declared(graph, k, v, arrays) for k, v in kwargs.items()}
+            *tensors, **{k: declared(graph, k, v, arrays) for k, v in kwargs.items()}
         )
         container = type(returned) if isinstance(returned, list | tuple) else None
         results = [returned] if container is None else list(returned)
@@ -205,23 +148,10 @@ class Fused:
                 f"out must be {len(results)} array(s), one for each result of {self._name}."
             )
         for number, result in enumerate(results):
-            name = _unused(graph, "out" if container is None else f"out[{number}]")
-            _declare_output(graph, name, result, targets[number] if targets else None)
+            name = unused_name(graph, "out" if container is None else f"out[{number}]")
+            declare_output(graph, name, result, targets[number] if targets else None)
 
-        device = call.seen[0][1].device
-        for port, (_, form) in zip(
-            [*graph.inputs.values(), *graph.outputs.values()], call.seen, strict=False
-        ):
-            is_output = port.name in graph.outputs
-            expected = binder.Parameter(
-                port.name, port.shape, port.strides, port.dtype, 1, is_output
-            )
-            if form.device != device:
-                raise BindError(
-                    f"{port.name!r} is on {form.device}, but the first array is on {device}."
-                    " Move one."
-                )
-            binder.check_form(expected, form, device)
+        device = _device_of(graph, call.seen)
         return Traced(graph.build(device, **self._options)._executable({}), container)
 
     @property
@@ -235,60 +165,18 @@ class Fused:
             yield "argument"
 
 
-def _unused(graph: Graph, name: str) -> str:
-    taken = len(graph.inputs) + len(graph.scalars) + len(graph.outputs)
-    is_free = name not in graph.inputs and name not in graph.scalars
-    return name if is_free else f"{name}#{taken}"
-
-
-def _declared(graph: Graph, name: str, value: Any, arrays: Iterator[Any]) -> Any:
-    """An argument with tensors in place of its arrays and floats, in the order of `Arguments`."""
-    if type(value) is Fixed:
-        return value.value
-    if adapters.framework_of(value) is not None:
-        try:
-            return graph.input_like(_unused(graph, name), next(arrays))
-        except GraphError as error:  # an array that is not even aligned to its elements
-            raise BindError(f"{error} Pass a copy.") from None
-    if _is_float(value):
-        return graph.scalar(_unused(graph, name))
-    if isinstance(value, list | tuple):
-        return _packed(
-            type(value), [_declared(graph, f"{name}[{i}]", x, arrays) for i, x in enumerate(value)]
-        )
-    if type(value) is dict:
-        return {key: _declared(graph, f"{name}[{key!r}]", x, arrays) for key, x in value.items()}
-    return value
-
-
-def _declare_output(graph: Graph, name: str, result: Tensor, target: Seen | None) -> None:
-    if target is None:
-        return graph.output(name, result)
-    address, form = target
-    if (form.shape, form.dtype) != (result.shape, result.dtype):
-        raise BindError(
-            f"{name} is {form.dtype} of shape {form.shape}, but the result is {result.dtype} of"
-            f" shape {result.shape}. Pass an array like that, or cast the result."
-        )
-    try:
-        return graph.output(
-            name, result, strides=form.strides, alignment=min(address & -address, 16) or 16
-        )
-    except GraphError as error:
-        raise BindError(str(error)) from None
-
-
-def _packed(container: type, items: list[Any]) -> Any:
-    return container(*items) if hasattr(container, "_fields") else container(items)
-
-
-def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
-    """Arguments with each item changed, in the order of `Arguments`."""
-    if isinstance(value, list | tuple) and type(value) is not Fixed:
-        return _packed(type(value), [_mapped(item, change) for item in value])
-    if type(value) is dict:
-        return {key: _mapped(item, change) for key, item in value.items()}
-    return change(value)
+def _device_of(graph: Graph, seen: Sequence[Seen]) -> Device:
+    """That of the first array. Every array is checked here, once for each kind of call."""
+    device = seen[0][1].device
+    for port, (_, form) in zip((graph.inputs | graph.outputs).values(), seen, strict=False):
+        if form.device != device:
+            raise BindError(
+                f"{port.name!r} is on {form.device}, but the first array is on {device}. Move one."
+            )
+        is_output = port.name in graph.outputs
+        expected = binder.Parameter(port.name, port.shape, port.strides, port.dtype, 1, is_output)
+        binder.check_form(expected, form, device)
+    return device
 
 
 def _needs_gradients(arrays: list[Any]) -> bool:

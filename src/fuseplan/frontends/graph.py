@@ -104,11 +104,8 @@ def at_sizes_of(graph: core.Graph, arrays: Mapping[str, Any]) -> core.Graph:
 
 def reference(graph: core.Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
     """The graph's outputs by plain NumPy: float64, exact integers, and rounding only at casts."""
-    values = (
-        {name: value for name, value in values.items() if name not in graph.outputs}
-        if isinstance(values, Mapping)
-        else values
-    )
+    if isinstance(values, Mapping):
+        values = {name: value for name, value in values.items() if name not in graph.outputs}
     arrays = [name for name in graph.inputs if name not in graph.constants]
     binder.check_names(values, [*arrays, *graph.scalars])
     graph = at_sizes_of(graph, values)

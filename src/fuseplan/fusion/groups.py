@@ -35,9 +35,7 @@ class Group:
     kind: Kind
     anchor: Any  # a contraction's node and operands; the reduced axes; or the windows
     after: int  # the last group whose stores its first work needed, or -1
-    is_constant: bool = (
-        False  # it reads and writes constants alone, and runs once, before all others
-    )
+    is_constant: bool = False  # it touches constants alone, and runs once, before all others
     stores: list[tuple[Term, Access]] = field(default_factory=list)
     terms: set[Term] = field(default_factory=set)
     credits: set[Credit] = field(default_factory=set)

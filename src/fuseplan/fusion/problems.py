@@ -11,8 +11,13 @@ from fuseplan.dtypes import DType
 from fuseplan.graph.windows import Window
 from fuseplan.layout import Shape, Strides, alignment_of, collapse
 
-POSITION = -1  # in place of a buffer: an element's value is its own offset
+# Numbers that stand in for a buffer.
+POSITION = -1  # an element's value is its own offset
+SCRATCH = -2  # a choice's own space, until the plan gives it a place
+COPIES = {"a": -3, "b": -4}  # likewise, its layout copies
+PACKED = -5  # see Config.packed
 SUMMARIES = -6  # see Statistics
+SUMS = -7  # what a library hands to our kernel
 
 
 class Access(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fuseplan.dtypes import DType
@@ -79,6 +80,12 @@ def split_reduction(problem: Reduction, pieces: int, workspace: int) -> Stages:
     second = body_of([(term, to) for term, to in stores if not any(to.strides[rank:])])
     second = second.remap(lambda access: access.moved(access.strides[:rank]))
     return Stages(first, describe.reduction(kept, (0,), second), size)
+
+
+def in_two_stages(problem: Reduction, pieces: int, workspace: int) -> tuple[Reduction, Reduction]:
+    """Both stages of `split_reduction`. The first one's first kept axis numbers the pieces."""
+    stages = split_reduction(problem, pieces, workspace)
+    return replace(problem, kept=(pieces, *problem.kept), body=stages.first), stages.second
 
 
 def as_reduction(problem: Problem) -> Reduction | None:

@@ -11,7 +11,7 @@ from fuseplan.graph.ops import reductions
 from fuseplan.graph.ops.arithmetic import where
 from fuseplan.graph.ops.contractions import CONV, DGRAD, MATMUL, WGRAD, contract
 from fuseplan.graph.ops.conversion import retype
-from fuseplan.graph.ops.pooling import GATHER, SCATTER, fold, pad, spread
+from fuseplan.graph.ops.pooling import GATHER, SCATTER, fold, pad_axis, spread
 from fuseplan.graph.ops.sources import full, positions
 from fuseplan.graph.ops.views import (
     BROADCAST,
@@ -20,6 +20,7 @@ from fuseplan.graph.ops.views import (
     RESHAPE,
     SLICE,
     TRANSPOSE,
+    along,
     broadcast_to,
 )
 from fuseplan.layout import Shape
@@ -74,30 +75,22 @@ def _summed_to(g: Any, shape: Shape) -> Any:
     return (reductions.sum(g, axes, keepdims=True) if axes else g).reshape(shape)
 
 
-def _on_axis(axis: int, entry: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, entry)
-
-
-def _padded(g: Any, axis: int, before: int, after: int) -> Any:
-    return pad(g, [(before, after) if a == axis else (0, 0) for a in range(g.ndim)])
-
-
 def _slice(g: Any, node: Node, x: Tensor) -> tuple[Any]:
     for axis, taken in enumerate(node.attrs["ranges"]):
         if taken.step < 0:
-            g, taken = g[_on_axis(axis, slice(None, None, -1))], taken[::-1]
+            g, taken = along(g, axis, slice(None, None, -1)), taken[::-1]
         if taken.step > 1 and len(taken) > 1:  # zeros go between the elements
-            spaced = _padded(g[_on_axis(axis + 1, None)], axis + 1, 0, taken.step - 1)
+            spaced = pad_axis(along(g, axis + 1, None), axis + 1, 0, taken.step - 1)
             g = spaced.reshape(*g.shape[:axis], -1, *g.shape[axis + 1 :])
-            g = g[_on_axis(axis, slice(taken[-1] - taken[0] + 1))]
-        g = _padded(g, axis, taken[0], x.shape[axis] - 1 - taken[-1])
+            g = along(g, axis, slice(taken[-1] - taken[0] + 1))
+        g = pad_axis(g, axis, taken[0], x.shape[axis] - 1 - taken[-1])
     return (g,)
 
 
 def _concatenate(g: Any, node: Node, *parts: Tensor) -> tuple[Any, ...]:
     axis, start, found = node.attrs["axis"], 0, []
     for part in parts:
-        found.append(g[_on_axis(axis, slice(start, start + part.shape[axis]))])
+        found.append(along(g, axis, slice(start, start + part.shape[axis])))
         start += part.shape[axis]
     return tuple(found)
 

@@ -5,17 +5,23 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from fuseplan.engines.contract import NUMERIC_NOTES, PACKED, Config, Engine, Vendor, engines_for
+from fuseplan.engines.contract import NUMERIC_NOTES, Config, Engine, Vendor, engines_for
 from fuseplan.errors import DeviceError
 from fuseplan.fusion import describe
-from fuseplan.fusion.problems import Access, Contraction, Pointwise, Problem
+from fuseplan.fusion.problems import (
+    COPIES,
+    PACKED,
+    SCRATCH,
+    Access,
+    Contraction,
+    Pointwise,
+    Problem,
+)
 from fuseplan.layout import Strides, reach, round_up
 from fuseplan.planning.filters import NO_FILTERS, Filters
 from fuseplan.planning.workspace import ALIGNMENT
 from fuseplan.runtime.steps import PACKING, Address, Argument, Step, Target, TensorMap
 
-# Buffers that stand for a choice's own scratch space, until the plan gives them a place.
-SCRATCH, COPIES = -2, {"a": -3, "b": -4}
 ROW_COUNTS = {False: (8, 64, 256, 512, 1024), True: (64, 128, 256, 512, 1024)}  # by "is 16-bit"
 
 

@@ -29,11 +29,8 @@ class Filters:
         chosen: dict[str, Any] = {}
         for key, value in keywords.items():
             if key not in known:
-                hint = (
-                    "Only build and fuse take it."
-                    if key == "tune"
-                    else suggest(key, [*known, "tune"])
-                )
+                hint = suggest(key, [*known, "tune"])
+                hint = "Only build and fuse take it." if key == "tune" else hint
                 raise UnsupportedError(f"unknown keyword {key!r}. {hint}")
             if value is not None:
                 chosen[key] = _CHECKS.get(key, _notes)(key, value)
@@ -72,12 +69,8 @@ class Filters:
 
 
 NO_FILTERS = Filters()
-CONTRACTION_NOTES = (
-    "tensor_core",
-    "tf32",
-    "winograd",
-    "fft",
-)  # requiring one leaves other work free
+# Requiring one of these leaves other work free.
+CONTRACTION_NOTES = ("tensor_core", "tf32", "winograd", "fft")
 
 
 def _selects(word: str, name: str) -> bool:

@@ -30,13 +30,8 @@ def interface(graph: Graph) -> str:
     """A line for each array and number that a graph takes or gives."""
     lines = []
     for name, port in (graph.inputs | graph.outputs).items():
-        kind = (
-            "output"
-            if name in graph.outputs
-            else "constant"
-            if name in graph.constants
-            else "input"
-        )
+        given = "constant" if name in graph.constants else "input"
+        kind = "output" if name in graph.outputs else given
         lines.append(f"{kind} {name}: {_typed(port.tensor, port)}, strides {port.strides}")
     lines += [f"scalar {name}: {tensor.dtype}" for name, tensor in graph.scalars.items()]
     return "\n".join(lines)

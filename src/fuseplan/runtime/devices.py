@@ -9,6 +9,7 @@ from fuseplan.errors import DeviceError
 from fuseplan.runtime.steps import Target
 
 OLDEST_CAPABILITY = 75
+LEGACY_STREAM = 1  # the default stream, as DLPack and the CUDA array interface number it
 
 # For planning with no GPU: the multiprocessors of a typical card, and a block's shared memory.
 KNOWN_GPUS = {

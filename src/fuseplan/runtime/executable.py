@@ -14,9 +14,8 @@ from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.launchers import Launcher
 
 REMEMBERED = 8  # sets of addresses; a framework's allocator hands out the same ones again and again
-HIDDEN = make_form(
-    FOREIGN, (0,), (1,), UINT8, CPU
-)  # a constant's: no caller's array can overlap it
+# The form of a constant, which no caller's array can overlap.
+HIDDEN = make_form(FOREIGN, (0,), (1,), UINT8, CPU)
 
 
 class Held(NamedTuple):

@@ -49,10 +49,8 @@ class MixedLauncher:
 class LibraryLauncher:
     def __init__(self, step: Step, device: Device) -> None:
         assert step.library is not None
-        self._routine, self._template = (
-            step.library(step.source, device),
-            Template(step.arguments, 0),
-        )
+        self._routine = step.library(step.source, device)
+        self._template = Template(step.arguments, spare=0)
 
     def prepare(self, slots: Sequence[int]) -> list[Any]:
         return [self._routine.bind(list(self._template.fill(slots)))]

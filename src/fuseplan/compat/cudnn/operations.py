@@ -68,8 +68,12 @@ def like_an_operand(operation: Operation, shape: Shape) -> Strides:
     return next((tuple(x.stride) for x in alike), dense_strides(shape))
 
 
+def by_falling_stride(strides: Sequence[int]) -> list[int]:
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
 def in_order_of(strides: Sequence[int], shape: Shape) -> Strides:
-    return dense_strides(shape, sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+    return dense_strides(shape, by_falling_stride(strides[: len(shape)]))
 
 
 @dataclass(frozen=True)

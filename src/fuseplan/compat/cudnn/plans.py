@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fuseplan.compat.cudnn import buffers
 from fuseplan.compat.cudnn.enums import behavior_note, heur_mode, knob_type, numerical_note
 from fuseplan.compat.cudnn.lowering import Lowered, Override, Variant
+from fuseplan.engines.contract import vendors_for
 from fuseplan.planning.candidates import Candidate
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.executable import Executable
@@ -14,7 +15,6 @@ from fuseplan.runtime.locks import Recent
 
 MOST_LISTED = 6  # of the ranked candidates; programs build all that are listed
 MOST_VARIANTS = 64
-OURS_ALONE = {"exclude_engines": ["cudnn", "cublaslt", "cub"]}
 NOTES = {
     "tensor_core": numerical_note.TENSOR_CORE,
     "tf32": numerical_note.DOWN_CONVERT_INPUTS,
@@ -74,7 +74,8 @@ class Plan:
 
 
 def ranked(lowered: Lowered, device: Device, **filters: Any) -> list[Candidate]:
-    return lowered.graph.candidates(str(device), **OURS_ALONE, **filters)
+    vendors = [vendor.name for vendor in vendors_for(device.kind)]
+    return lowered.graph.candidates(str(device), exclude_engines=vendors, **filters)
 
 
 def listed(lowered: Lowered, device: Device, mode: Any, known: Sequence[str]) -> list[Candidate]:

@@ -10,21 +10,18 @@ from typing import Any
 import fuseplan as fp
 from fuseplan.compat.cudnn import enums
 from fuseplan.compat.cudnn.operations import Computed, Context, channels_innermost, operation
+from fuseplan.graph.ops.pooling import pad_axis
+from fuseplan.graph.ops.views import along
 
 Steps = Sequence[int | Fraction]
 MODES, PADDINGS = enums.resample_mode, enums.padding_mode
 FINEST_GRID = 64  # samples between two elements
 
 
-def _along(x: Any, axis: int, start: int, stop: int, step: int = 1) -> Any:
-    return x[(*[slice(None)] * axis, slice(start, stop, step))]
-
-
 def _padded(x: Any, axis: int, before: int, after: int, mode: Any) -> Any:
     if mode is not PADDINGS.EDGE_VAL_PAD:
-        widths = [(before, after) if a == axis else (0, 0) for a in range(x.ndim)]
-        return fp.pad(x, widths, 0 if mode is PADDINGS.ZERO_PAD else -math.inf)
-    first, last = _along(x, axis, 0, 1), _along(x, axis, x.shape[axis] - 1, x.shape[axis])
+        return pad_axis(x, axis, before, after, 0 if mode is PADDINGS.ZERO_PAD else -math.inf)
+    first, last = along(x, axis, slice(1)), along(x, axis, slice(-1, None))
     return fp.concatenate([*[first] * before, x, *[last] * after], axis)
 
 
@@ -42,9 +39,8 @@ def _interpolated(x: Any, axis: int, geometry: Sequence[Fraction], mode: Any, pa
     scale = [fine if a == axis else 1 for a in range(2, x.ndim)]
     grid = fp.upsample(_padded(x, axis, lead, beyond, padding), scale)
     first, step = int((start + lead) * fine), int(stride * fine)
-    low, high = (
-        _along(grid, axis, at, at + (count - 1) * step + 1, step) for at in (first, first + fine)
-    )
+    span = (count - 1) * step + 1
+    low, high = (along(grid, axis, slice(at, at + span, step)) for at in (first, first + fine))
     if mode is MODES.NEAREST:
         return low
     places = (fp.arange(count) * step + first).reshape(-1, *[1] * (x.ndim - 1 - axis))

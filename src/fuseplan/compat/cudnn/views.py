@@ -12,6 +12,7 @@ from fuseplan.compat.cudnn.operations import (
     Context,
     Operation,
     Stored,
+    by_falling_stride,
     channels_innermost,
     in_order_of,
     operation,
@@ -42,16 +43,12 @@ def transpose(op: Context, input: Stored, permutation: Sequence[int]) -> Any:
     return fp.transpose(input, permutation)
 
 
-def memory_order(strides: Sequence[int]) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
 def flat_in_memory(value: Any, strides: Sequence[int]) -> Any:
-    return value.transpose(memory_order(strides)).reshape(-1)
+    return value.transpose(by_falling_stride(strides)).reshape(-1)
 
 
 def from_flat_memory(value: Any, shape: Shape, strides: Sequence[int]) -> Any:
-    order = memory_order(strides)
+    order = by_falling_stride(strides)
     stored = value.reshape([shape[axis] for axis in order])
     return stored.transpose([order.index(axis) for axis in range(len(shape))])
 
@@ -60,11 +57,8 @@ def from_flat_memory(value: Any, shape: Shape, strides: Sequence[int]) -> Any:
 def reshape(
     op: Context, input: Stored, name: str = "", reshape_mode: Any = enums.reshape_mode.VIEW_ONLY
 ) -> Any:
-    shape, source, (result,) = (
-        op.required_dims(),
-        op.operation.arguments["input"],
-        op.operation.results,
-    )
+    shape, source = op.required_dims(), op.operation.arguments["input"]
+    (result,) = op.operation.results
     if enums.checked(reshape_mode, enums.reshape_mode, "reshape_mode").name == "LOGICAL":
         return input.reshape(shape)
     assert result is not None

@@ -9,7 +9,7 @@ This file chooses the sizes; gemm_kernel.py writes the code.
 import math
 from typing import NamedTuple
 
-from fuseplan.engines.contract import PACKED, Config, Engine
+from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import gemm_kernel, machine
 from fuseplan.engines.cpu.gemm_kernel import Feed, Knobs
 from fuseplan.engines.cpu.kernel import Launch
@@ -17,7 +17,7 @@ from fuseplan.engines.cpu.map import map_step
 from fuseplan.engines.cpu.products import Tile, tiles_for
 from fuseplan.engines.gather import Walk, by_rows, gather
 from fuseplan.fusion import describe
-from fuseplan.fusion.problems import Access, Contraction, Problem
+from fuseplan.fusion.problems import PACKED, Access, Contraction, Problem
 from fuseplan.fusion.terms import tidy
 from fuseplan.layout import Shape, ceil_div, dense_strides, round_up
 from fuseplan.runtime.steps import PACKING, Step, Target

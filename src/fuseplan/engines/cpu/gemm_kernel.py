@@ -283,10 +283,8 @@ class Block:
 
     def _multiply(self, column: Value) -> list[list[Variable]]:
         f, count = self.f, self.knobs.tile.rows
-        sums, panel = (
-            Sums(self.kernel, self.knobs.tile, self.dtype.compute),
-            self._packed(column, 0),
-        )
+        sums = Sums(self.kernel, self.knobs.tile, self.dtype.compute)
+        panel = self._packed(column, 0)
         if self.knobs.feed is Feed.DIRECT:
             with f.loop(0, self.taps) as tap:
                 table = f.at(self.scratch["pointers"], tap * ROW_LANES, "ptr")

@@ -17,7 +17,7 @@ from fuseplan.engines.cpu.expressions import TYPES, Vectors, as_expr, stored_typ
 from fuseplan.engines.cpu.ir import Function, Integer, Value, Variable, vector
 from fuseplan.engines.cpu.machine import Machine, machine_of
 from fuseplan.fusion.problems import POSITION, Access, Body, Program
-from fuseplan.runtime.steps import Address, Argument, Step, Target
+from fuseplan.runtime.steps import Argument, Step, Target
 from fuseplan.scalar import casts
 from fuseplan.scalar.expr import Expr
 
@@ -51,15 +51,9 @@ class Launch:
         self._fields |= {name: [v] if isinstance(v, int) else v for name, v in values.items()}
 
     def operand(self, name: str, access: Access) -> None:
-        is_position = access.buffer == POSITION
-        start = (
-            access.offset
-            if is_position
-            else Address(access.buffer, access.offset * access.dtype.size)
-        )
-        self._fields[name] = [start, *access.strides]
+        self._fields[name] = [programs.address_of(access), *access.strides]
         known = tuple(stride if stride in (0, 1) else None for stride in access.strides)
-        self._operands[name] = OperandSpec(access.dtype, is_position, known)
+        self._operands[name] = OperandSpec(access.dtype, access.buffer == POSITION, known)
 
     def step(
         self,

@@ -13,7 +13,7 @@ from fuseplan.engines.cpu.ir import Value, Variable
 from fuseplan.engines.cpu.kernel import Kernel, Launch, Operand, Spec, Values
 from fuseplan.engines.programs import Sweep, Sweeps
 from fuseplan.fusion.problems import Problem, Reduction
-from fuseplan.fusion.rewrite import as_reduction, split_reduction
+from fuseplan.fusion.rewrite import as_reduction, in_two_stages, split_reduction
 from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import CPU_SCRATCH, Step, Target
 
@@ -64,11 +64,8 @@ class Reduce(Engine):
         pieces = config.knobs["pieces"]
         if pieces == 1:
             return [reduction_step(problem, target)]
-        stages = split_reduction(problem, pieces, workspace)
-        first = Reduction(
-            (pieces, *problem.kept), problem.reduced, stages.first, problem.along_rows
-        )
-        return [reduction_step(first, target, pieces), reduction_step(stages.second, target)]
+        first, second = in_two_stages(problem, pieces, workspace)
+        return [reduction_step(first, target, pieces), reduction_step(second, target)]
 
 
 def _along_rows(problem: Reduction) -> bool:

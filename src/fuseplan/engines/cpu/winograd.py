@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from fuseplan.engines.contract import PACKED, Config, Engine
+from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import gemm, machine
 from fuseplan.engines.cpu.expressions import TYPES, as_expr, stored_type
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
@@ -16,7 +16,7 @@ from fuseplan.engines.cpu.kernel import Kernel, Launch, Spec
 from fuseplan.engines.cpu.map import map_step
 from fuseplan.engines.cpu.products import Sums, Tile, tiles_for
 from fuseplan.fusion import describe
-from fuseplan.fusion.problems import Access, Contraction, Problem
+from fuseplan.fusion.problems import PACKED, Access, Contraction, Problem
 from fuseplan.fusion.terms import Term, Terms, body_of
 from fuseplan.layout import ceil_div, dense_strides, round_up
 from fuseplan.runtime.steps import PACKING, Step, Target

@@ -14,3 +14,9 @@ def memory_time(traffic: float, target: Target) -> float:
 def smooth_max(a: float, b: float, sharpness: int = 4) -> float:
     """The time of two things that overlap, though never perfectly."""
     return float((a**sharpness + b**sharpness) ** (1 / sharpness))
+
+
+def streaming_time(busy: float, traffic: float, target: Target) -> float:
+    """Of a kernel that computes for `busy` seconds, with its loads running ahead."""
+    floor = memory_time(traffic, target)
+    return LAUNCH + max(busy, floor) + 0.1 * min(busy, floor)

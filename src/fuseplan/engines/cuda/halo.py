@@ -35,16 +35,12 @@ class Tile(NamedTuple):
 
     def counts(self, problem: Contraction, target: Target) -> tuple[int, int, int, int]:
         """Tiles down, across and along the filters; and the blocks that share a set of filters."""
-        down, across = (
-            ceil_div(w.count, 8 * n) for w, n in zip(problem.windows, self[:2], strict=True)
-        )
+        vertical, horizontal = problem.windows
+        down = ceil_div(vertical.count, 8 * self.down)
+        across = ceil_div(horizontal.count, 8 * self.across)
         columns = ceil_div(problem.columns, self.columns)
-        return (
-            down,
-            across,
-            columns,
-            max(1, min(target.cores // columns, problem.images * down * across)),
-        )
+        team = max(1, min(target.cores // columns, problem.images * down * across))
+        return down, across, columns, team
 
 
 class Halo(Engine):
@@ -60,10 +56,8 @@ class Halo(Engine):
             return "it takes 2-D convolution with stride 1 only"
         if not 1 < problem.taps <= MOST_TAPS:
             return f"it takes filters of 2 to {MOST_TAPS} taps, not {problem.taps}"
-        if (
-            max(abs(window.before) + window.count for window in problem.windows)
-            >= hopper.MAP_LIMIT - 256
-        ):
+        reach = max(abs(window.before) + window.count for window in problem.windows)
+        if reach >= hopper.MAP_LIMIT:
             return "the padding is too large for a tensor map"
         copies = hopper.convolution_copies(problem, filter_runs=(-1,))
         widest = min(128, max(16, next_power_of_two(problem.columns)))
@@ -140,18 +134,12 @@ def _seconds(problem: Contraction, tile: Tile, target: Target) -> float:
     multiplies = squares * blocks * problem.taps * _depth_steps(problem)
     main = multiplies * hopper.multiply_cycles(tile.columns) * 1.1
     loading = blocks * math.prod(tile.patch(problem)) * hopper.ROW_BYTES / 40
-    ending = (
-        squares
-        * tile.columns
-        * (epilogue.instructions(problem, problem.windows[1].count) + 2)
-        * 0.7
-        + 300
-    )
+    finishing = epilogue.instructions(problem, problem.windows[1].count) + 2
+    ending = squares * tile.columns * finishing * 0.7 + 300
     if any(any(x.strides[:-1]) for x in problem.body.inputs):  # a short tile waits for a residual
         ending += max(0, 1700 - main)
     waiting = 0 if tile.memory(problem, target)[0] > 1 else blocks * 1000
     turns = ceil_div(problem.images * down * across, team) * ceil_div(columns, target.cores)
     each = max(main, loading, (main + ending + waiting) / 2) + 0.1 * loading
     busy = (turns * each + ending + 1500) / costs.CLOCK
-    floor = costs.memory_time(problem.traffic(), target)
-    return costs.LAUNCH + max(busy, floor) + 0.1 * min(busy, floor)
+    return costs.streaming_time(busy, problem.traffic(), target)

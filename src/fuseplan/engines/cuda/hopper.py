@@ -11,7 +11,7 @@ from fuseplan.runtime.steps import Address, Target, TensorMap
 THREADS = 384
 ROW_BYTES = 128
 OVERHEAD = 1024 + 512  # bytes of shared memory: for aligning the tiles, and for barriers
-MAP_LIMIT = 2**31  # on any one size; coordinates are 32-bit
+MAP_LIMIT = 2**31 - 256  # on any one size; coordinates are 32-bit, and a tile may overhang
 
 
 def objection(problem: Problem, target: Target) -> str | None:
@@ -22,10 +22,7 @@ def objection(problem: Problem, target: Target) -> str | None:
         return f"it needs sm_90, and the target is {target.arch}"
     if problem.windows and problem.batch:
         return "it takes no grouped convolution"
-    if (
-        max(problem.rows, problem.columns, problem.depth, *problem.operand("a")[1])
-        >= MAP_LIMIT - 256
-    ):
+    if max(problem.rows, problem.columns, problem.depth, *problem.operand("a")[1]) >= MAP_LIMIT:
         return "a size is too large for a tensor map"
     return None
 

@@ -8,7 +8,7 @@ from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
 from fuseplan.fusion.problems import Problem, Reduction
-from fuseplan.fusion.rewrite import as_reduction, split_reduction
+from fuseplan.fusion.rewrite import as_reduction, in_two_stages, split_reduction
 from fuseplan.layout import ceil_div, next_power_of_two, round_up
 from fuseplan.runtime.steps import Step, Target
 
@@ -72,11 +72,8 @@ class Reduce(Engine):
         pieces = config.knobs["pieces"]
         if pieces == 1:
             return [reduction_step(problem, target)]
-        stages = split_reduction(problem, pieces, workspace)
-        first = Reduction(
-            (pieces, *problem.kept), problem.reduced, stages.first, problem.along_rows
-        )
-        return [reduction_step(first, target, pieces), reduction_step(stages.second, target)]
+        first, second = in_two_stages(problem, pieces, workspace)
+        return [reduction_step(first, target, pieces), reduction_step(second, target)]
 
 
 def _span(length: int, pieces: int) -> int:

@@ -7,10 +7,10 @@ from pathlib import Path
 from fuseplan.dtypes import DType
 from fuseplan.engines import programs
 from fuseplan.engines.cuda.expressions import TYPES
-from fuseplan.engines.programs import Mode
+from fuseplan.engines.programs import Mode, address_of
 from fuseplan.fusion.problems import POSITION, Access, Body
 from fuseplan.layout import Shape, reach
-from fuseplan.runtime.steps import Address, Argument, Step
+from fuseplan.runtime.steps import Argument, Step
 
 STORED_TYPES = {
     DType.BOOL: "flag",
@@ -24,12 +24,6 @@ STORED_TYPES = {
 NARROW_LIMIT = 2**31 - 2**27
 
 NOTES = frozenset({"runtime_compilation", "graph_capture"})
-
-
-def address_of(access: Access) -> Argument:
-    if access.buffer == POSITION:
-        return access.offset
-    return Address(access.buffer, access.offset * access.dtype.size)
 
 
 def divisor(size: int) -> list[int]:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate, summary
-from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch, address_of
+from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch
+from fuseplan.engines.programs import address_of
 from fuseplan.fusion.problems import Contraction, Problem
 from fuseplan.layout import ceil_div, next_power_of_two, reach
 from fuseplan.runtime.steps import Step, Target
@@ -119,5 +120,4 @@ def _seconds(problem: Contraction, tile: Tile, target: Target) -> float:
     main = ceil_div(problem.taps, 4) * tile.columns * (3.2 + 1 / tile.rows)
     ending = 2 * tile.columns * (epilogue.instructions(problem, problem.windows[1].count) + 2)
     busy = (turns * (main + ending + math.prod(_patch(problem)) / 4) + 4000) / costs.CLOCK
-    floor = costs.memory_time(problem.traffic(), target)
-    return costs.LAUNCH + max(busy, floor) + 0.1 * min(busy, floor)
+    return costs.streaming_time(busy, problem.traffic(), target)

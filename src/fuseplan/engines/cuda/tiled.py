@@ -7,8 +7,9 @@ from typing import NamedTuple
 from fuseplan.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate
-from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch, address_of, divisor
+from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch, divisor
 from fuseplan.engines.gather import Gather, Guard, Operand, gather
+from fuseplan.engines.programs import address_of
 from fuseplan.fusion.problems import Access, Body, Contraction, Problem
 from fuseplan.layout import Strides, ceil_div, dense_strides, reach, round_up
 from fuseplan.runtime.steps import Step, Target
@@ -181,10 +182,8 @@ def _add_operand(launch: Launch, name: str, operand: Operand, guards: tuple[Guar
 
 
 def _best_vector(operand: Operand, limit: int, line_limit: int) -> Vector:
-    along_depth, along_lines = (
-        operand.run(operand.depth, limit),
-        operand.run(operand.lines, line_limit),
-    )
+    along_depth = operand.run(operand.depth, limit)
+    along_lines = operand.run(operand.lines, line_limit)
     if along_depth != along_lines:
         return Vector(along_depth > along_lines, max(along_depth, along_lines))
     # No vectors either way: neighbouring threads should still read neighbouring elements.

@@ -84,10 +84,8 @@ class Wgmma(Engine):
         found = []
         for tile in (tile for tile in TILES if tile.suits(problem, form)):
             for pieces in estimate.piece_counts(tile):
-                knobs, seconds = (
-                    {**tile._asdict(), "pieces": pieces},
-                    estimate.seconds(tile, pieces),
-                )
+                knobs = {**tile._asdict(), "pieces": pieces}
+                seconds = estimate.seconds(tile, pieces)
                 size = epilogue.partial_bytes(problem, pieces)
                 config = Config(knobs, seconds, notes, size, form.copies)
                 if problem.statistics and pieces == tile.cluster == 1:
@@ -193,19 +191,19 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
     channels = problem.images if is_gradient else problem.channels
     down, across = tile.counts(problem, form)
     tiles = math.prod(problem.batch) * down * across * pieces
+    all_rows = down * tile.cluster * tile.rows
+    a_bytes = loaded_bytes(a, tile.rows, form.a_by_line)
+    b_bytes = loaded_bytes(b, share, form.b_by_line)
     launch.numbers(
         tiles=tiles,
         row_tiles=down,
         row_count=problem.rows,
-        last_row=max(0, problem.rows - tile.rows)
-        if form.a_by_line
-        else down * tile.cluster * tile.rows,
+        last_row=max(0, problem.rows - tile.rows) if form.a_by_line else all_rows,
         tap_order=tap_order(problem),
         slabs=ceil_div(form.rows, 64),
         channels=channels,
         steps=ceil_div(form.steps, pieces),
-        stage_bytes=loaded_bytes(a, tile.rows, form.a_by_line)
-        + loaded_bytes(b, share, form.b_by_line) * tile.cluster,
+        stage_bytes=a_bytes + b_bytes * tile.cluster,
         a_batched=_batched(problem, "a"),
         b_batched=_batched(problem, "b"),
         stride=[window.stride for window in form.windows],

@@ -100,18 +100,15 @@ def conv(options: Namespace) -> Problem:
     draft.problem.operations = 2 * math.prod(shape) * terms
 
     if name == "ConvBwdFilter":
-        x, dy = (
-            draft.input("x", options.input),
-            draft.weights("dy", shape, shape[0] * math.prod(shape[2:])),
-        )
+        x = draft.input("x", options.input)
+        dy = draft.weights("dy", shape, shape[0] * math.prod(shape[2:]))
         return draft.finish("dw", fp.conv_wgrad(x, dy, options.filter, **geometry), shape)
     if name == "ConvBwdData":
         dy, w = draft.input("dy", shape), draft.weights("w", options.filter, terms)
         return draft.finish("dx", fp.conv_dgrad(dy, w, options.input, **geometry), shape)
 
-    y = fp.conv(
-        draft.input("x", options.input), draft.weights("w", options.filter, terms), **geometry
-    )
+    x, w = draft.input("x", options.input), draft.weights("w", options.filter, terms)
+    y = fp.conv(x, w, **geometry)
     if name == "ConvAddBiasRelu":
         y = y + draft.input("z", shape)
     if name == "ConvBn":
@@ -136,9 +133,8 @@ def matmul(options: Namespace) -> Problem:
         return dense_strides(shape, [*batch, columns, rows] if transposed else None)
 
     a = draft.input("a", options.a, strides=strides(options.a, options.transpose_a))
-    y = a @ draft.weights(
-        "b", options.b, options.b[-2], strides=strides(options.b, options.transpose_b)
-    )
+    b_strides = strides(options.b, options.transpose_b)
+    y = a @ draft.weights("b", options.b, options.b[-2], strides=b_strides)
     draft.problem.operations = 2 * math.prod(y.shape) * options.a[-1]
     return draft.finish(
         "y", ACTIVATIONS[options.graph_index](y + draft.bias("bias", y, y.ndim - 1))

@@ -14,6 +14,7 @@ import torch
 import fuseplan as fp
 from fuseplan.dtypes import as_dtype
 from fuseplan.graph.node import fail
+from fuseplan.graph.ops.views import along
 
 aten = torch.ops.aten
 Lowering = Callable[..., Any]
@@ -24,7 +25,7 @@ def _scaled(x: Any, factor: Any) -> Any:
 
 
 def _index(x: Any, axis: int, entry: Any) -> Any:
-    return x[(*[slice(None)] * (axis % x.ndim), entry)]
+    return along(x, axis % x.ndim, entry)
 
 
 def _swapped(x: Any, first: int, second: int) -> Any:
@@ -67,7 +68,7 @@ VIEWS: dict[Any, Lowering] = {
     aten.permute: fp.transpose,
     aten.expand: _expanded,
     aten.squeeze: _squeezed,
-    aten.unsqueeze: lambda x, dim: x[(*[slice(None)] * (dim % (x.ndim + 1)), None)],
+    aten.unsqueeze: lambda x, dim: along(x, dim % (x.ndim + 1), None),
     aten.slice: _sliced,
     aten.select: _index,
     aten.split: _split,

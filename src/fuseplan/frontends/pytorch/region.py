@@ -1,5 +1,6 @@
 """A stretch of a captured graph that we run. It is planned anew for each shape, type or layout."""
 
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -26,12 +27,8 @@ class Region:
     ) -> None:
         self.members, self.__name__ = members, "fuseplan"
         self.latest: fp.Plan | None = None
-        self._inputs, self._outputs, self._precision, self._options = (
-            inputs,
-            outputs,
-            precision,
-            options,
-        )
+        self._inputs, self._outputs = inputs, outputs
+        self._precision, self._options = precision, options
         self._is_frozen = [node in frozen for node in inputs]
         self._passed = {
             node.name: place
@@ -69,9 +66,7 @@ class Region:
             graph.output(node.name, values[node], layout=_layout(node, values[node], is_pinned))
         device = nodes.examples(next(iter(self._outputs)))[0].device
         plan = graph.build(str(device), **{**self._options, "allow": allowed})
-        return plan, [
-            arg for arg, is_frozen in zip(args, self._is_frozen, strict=True) if is_frozen
-        ]
+        return plan, list(itertools.compress(args, self._is_frozen))
 
 
 def _key(arg: Any, is_frozen: bool) -> Any:

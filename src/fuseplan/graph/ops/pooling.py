@@ -225,3 +225,7 @@ def pad(x: Operand, pad_width: Any, value: Operand = 0) -> Any:
             source = _coordinate(window.count, axis, x.ndim) - Size(window.before)
             inside = (source >= 0) & (source < Size(window.size)) & inside
     return where(inside, _largest(windows, x), cast(value, x.dtype))
+
+
+def pad_axis(x: Any, axis: int, before: int, after: int, value: Any = 0) -> Any:
+    return pad(x, [(before, after) if a == axis else (0, 0) for a in range(x.ndim)], value)

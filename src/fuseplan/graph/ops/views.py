@@ -137,6 +137,11 @@ def _slice(x: Operand, index: Any) -> Any:
     return reshape(node, tuple(shape))
 
 
+def along(x: Any, axis: int, entry: Any) -> Any:
+    """x indexed on one axis. With None, the new axis gets that number."""
+    return x[(*[slice(None)] * axis, entry)]
+
+
 def _one_entry_an_axis(index: Any, shape: Shape) -> list[Any]:
     entries = list(index) if isinstance(index, tuple) else [index]
     gaps = [position for position, entry in enumerate(entries) if entry is ...]

@@ -9,9 +9,7 @@ from fuseplan.runtime import devices
 from fuseplan.runtime.arrays import dlpack
 from fuseplan.runtime.arrays.form import Form, Framework, make_form
 from fuseplan.runtime.arrays.host import NUMPY, view_of
-from fuseplan.runtime.devices import CPU, Device
-
-LEGACY_STREAM = 1
+from fuseplan.runtime.devices import CPU, LEGACY_STREAM, Device
 
 
 class DeviceArray:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from fuseplan.dtypes import DType
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides, is_dense
-from fuseplan.runtime.arrays.foreign import LEGACY_STREAM, Foreign
+from fuseplan.runtime.arrays.foreign import Foreign
 from fuseplan.runtime.arrays.form import Form
 from fuseplan.runtime.arrays.host import NUMPY
-from fuseplan.runtime.devices import CPU, Device
+from fuseplan.runtime.devices import CPU, LEGACY_STREAM, Device
 from fuseplan.runtime.locks import state_lock
 
 

@@ -11,9 +11,8 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from fuseplan.errors import DeviceError
+from fuseplan.runtime.devices import LEGACY_STREAM
 from fuseplan.runtime.steps import Target
-
-LEGACY_STREAM = 1  # the default stream, as DLPack and the CUDA array interface number it
 
 _started_in = os.getpid()
 
