@@ -63,9 +63,9 @@ class Case:
         tensor.set_dim(list(array.shape)).set_stride(list(array.stride()))
         self.pack[tensor], self.expected[tensor] = array, expected.detach().double()
 
-    def run(self):
+    def run(self, modes=None):
         """Pairs of a result and what it should be."""
-        self.graph.build([self.cudnn.heur_mode.A, self.cudnn.heur_mode.FALLBACK])
+        self.graph.build(modes or [self.cudnn.heur_mode.A, self.cudnn.heur_mode.FALLBACK])
         size = self.graph.get_workspace_size()
         workspace = torch.full((size + 1,), 255, dtype=torch.uint8, device=self.device)
         self.graph.execute(self.pack, workspace)

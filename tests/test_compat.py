@@ -186,6 +186,15 @@ def test_outputs_over_inputs_see_the_old_values(device):
     assert torch.equal(x.double(), expected)
 
 
+@pytest.mark.parametrize("in_place_index", [None, 0, 1])
+def test_concatenate_writes_every_part(device, in_place_index):
+    case = Case(cudnn, device)
+    (a, left), (b, right) = case.normal(IMAGE), case.normal(IMAGE)
+    case.output(case.graph.concatenate([a, b], 1, in_place_index), torch.cat([left, right], 1))
+    for result, expected in case.run():
+        assert torch.equal(result.double(), expected)
+
+
 def test_host_arrays_run_on_the_cpu_in_double():
     g = cudnn.pygraph(io_data_type=TYPES.DOUBLE, compute_data_type=TYPES.DOUBLE)
     x, result = np.array([[1 + 2.0**-40, 3.0]]), np.zeros((1, 2))
@@ -324,11 +333,12 @@ def test_a_graph_of_format_1_still_runs(device):
     check(case, g.execute)
 
 
-def test_a_kernel_cache_serves_a_new_shape(device):
+@pytest.mark.parametrize("mode", [MODES.A, MODES.FALLBACK])
+def test_a_kernel_cache_serves_a_new_shape(device, mode):
     def build(cache, rows, columns):
         case = Case(cudnn, device, kernel_cache=cache)
         case.output(*product(case, (4, rows, 64), (4, 64, columns)))
-        for pair in case.run():
+        for pair in case.run([mode]):
             assert_close(*pair)
         return case.graph.key()
 

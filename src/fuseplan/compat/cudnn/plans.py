@@ -81,18 +81,21 @@ def ranked(lowered: Lowered, device: Device, **filters: Any) -> list[Candidate]:
 def listed(lowered: Lowered, device: Device, mode: Any, known: Sequence[str]) -> list[Candidate]:
     """The best few, and one of each kind that a program may select. Those that a kernel cache
     knows come first."""
+
+    def cached(candidates: list[Candidate]) -> list[Candidate]:
+        return [each for each in candidates if each.name in known][:1]
+
     general = ranked(lowered, device, heuristic="fallback")
     lean = [next((each for each in general if not each.workspace_size), general[0])]
     if mode is heur_mode.FALLBACK:
-        return _distinct([general[0], *lean])
+        return _distinct([*cached(general), general[0], *lean])
 
     found = ranked(lowered, device)
     rounding: list[Candidate] = []
     if device != CPU and not any("tensor_core" in each.notes for each in found):
         rounding = [c for c in ranked(lowered, device, allow=["tf32"])[:1] if "tf32" in c.notes]
-    cached = [each for each in found if each.name in known]
     no_workspace = [each for each in found if not each.workspace_size][:1]
-    return _distinct([*cached[:1], *found[:MOST_LISTED], *rounding, *no_workspace, *lean])
+    return _distinct([*cached(found), *found[:MOST_LISTED], *rounding, *no_workspace, *lean])
 
 
 def _distinct(candidates: Iterable[Candidate]) -> list[Candidate]:
