@@ -13,6 +13,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
+import cases
 import matplotlib.pyplot as plt
 from run import OURS, ratio
 
@@ -35,7 +36,7 @@ def suite_table(rows):
     return table(["Case", *(TITLES.get(c, c.capitalize()) for c in columns), "Ratio"], lines)
 
 
-def sweep_table(rows, title="Family"):
+def sweep_table(rows):
     families = defaultdict(dict)
     for name, row in rows.items():
         families[name.split("-")[0]][name] = ratio(row)
@@ -45,14 +46,17 @@ def sweep_table(rows, title="Family"):
         worst = min(ratios, key=ratios.get)
         figures = (f"{x:.2f}×" for x in (geometric_mean(ratios.values()), ratios[worst]))
         lines.append([family, str(len(ratios)), *figures, worst])
-    return table([title, "Layers", "Geometric mean", "Lowest", "Its layer"], lines)
+    return table(["Family", "Layers", "Geometric mean", "Lowest", "Its layer"], lines)
 
 
 def vendors_table(rows):
-    """By who won the tuning."""
-    names = {name: f"{row['winner'].split('.')[0]}-{name}" for name, row in rows.items()}
-    table = sweep_table({names[name]: row for name, row in rows.items()}, "Winner")
-    return re.sub(r"(cuda|cudnn|cublaslt|cub)-", "", table)
+    parts = {"The suite": [], "The ordinary layers": []}
+    for name, row in rows.items():
+        parts["The suite" if name in cases.GPU else "The ordinary layers"].append(ratio(row))
+    lines = [
+        [name, f"{geometric_mean(x):.2f}×", f"{min(x):.2f}×"] for name, x in parts.items() if x
+    ]
+    return table(["Cases", "Geometric mean", "Lowest"], lines)
 
 
 def chart(rows, path):
