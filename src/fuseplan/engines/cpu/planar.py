@@ -20,6 +20,7 @@ from fuseplan.layout import dense_strides
 from fuseplan.runtime.steps import Step, Target
 
 STEPS = (1, 2)  # between a vector's elements, for which one masked load will do
+PLANES_AHEAD = 8  # that are prefetched, with one tap; with more, each plane takes longer
 PACKING_CYCLES = {True: 5, False: 12}  # for each vector, by whether the stride is 1
 
 
@@ -83,6 +84,8 @@ class Planar(Engine):
         gemm.add_walks(launch, b_columns=found.view.a.lines, b_depth=found.view.a.depth)
         starts, sizes = ([guard[i] for guard in found.view.guards] for i in range(2))
         launch.numbers(b_guard_starts=starts, b_guard_sizes=sizes)
+        # A task reads a short stretch of each plane, which a processor's own prefetcher misses.
+        launch.numbers(ahead=problem.a.strides[-1] * max(2, PLANES_AHEAD // problem.taps))
         return [launch.step(self.name, _write, knobs, tasks, target)]
 
 
@@ -132,6 +135,7 @@ class PlanarBlock(Block):
             inside = inside & (places + shifts[guard]).in_range(f.convert("trunc", size, "i32"))
         element, step = stored_type(self.dtype), f.load("i64", self._entry(4, column))
         first = self.b.pointer(f.load("i64", self._entry(0, column)) + offset)
+        f.prefetch(f.at(first, kernel.number("ahead"), element))
 
         def gathered() -> Value:
             offsets = f.load(vector("i64", lanes), self._entry(0, column)) + offset
