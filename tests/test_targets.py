@@ -18,6 +18,8 @@ GPUS = ("sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
 X86 = {
     "x86-64": "+sse2",
     "haswell": "+avx2,+fma,+f16c",
+    "znver3": "+avx2,+fma,+f16c",
+    "znver4": "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq",
     "skylake-avx512": "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq",
 }
 CPUS = {arch: ("x86_64", each) for arch, each in X86.items()} | {"generic": ("aarch64", "+neon")}

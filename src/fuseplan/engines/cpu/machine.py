@@ -17,6 +17,8 @@ class Machine(NamedTuple):
     registers: int
     has_masks: bool  # masked loads and stores cost no more than plain ones
     converts_float16: bool
+    # AMD's prefetcher ignores masked loads, and reads one stream faster than several.
+    is_zen: bool = False
 
     def lanes(self, size: int = 4) -> int:
         return self.vector_bytes // max(size, 4)
@@ -26,6 +28,7 @@ class Machine(NamedTuple):
 def machine_of(target: Target) -> Machine:
     if target.triple.startswith(("aarch64", "arm64")):
         return Machine(16, 32, has_masks=False, converts_float16=True)
+    is_zen = target.arch.startswith("znver")
     if all(target.has(f"avx512{part}") for part in ("f", "bw", "vl", "dq")):
-        return Machine(64, 32, has_masks=True, converts_float16=True)
-    return Machine(32 if target.has("avx2") else 16, 16, False, target.has("f16c"))
+        return Machine(64, 32, has_masks=not is_zen, converts_float16=True, is_zen=is_zen)
+    return Machine(32 if target.has("avx2") else 16, 16, False, target.has("f16c"), is_zen)

@@ -21,7 +21,7 @@ SHORTEST_ROW = 8  # below this, vectors along a row are mostly empty
 ROW_BLOCK = 1024  # elements that are summed in float32 before they join the total
 PANEL_BLOCK = 8  # the same across rows; so many streams are also what a prefetcher can follow
 WIDEST_PANEL = 4096
-CHAINS = 4  # vectors of a row that are folded side by side, each a stream of its own
+CHAINS = 4  # vectors of a row that are folded side by side: neighbours on a Zen, else streams
 LONGEST_UNROLLED = 8  # instructions; a longer formula hides that latency by itself
 LONGEST_KEPT = 1 << 15  # elements of a row
 KEPT_BYTES = 8 * LONGEST_KEPT + 128  # for each value
@@ -161,9 +161,11 @@ class Row:
                 folds.take(blocks[chain], values, count and kernel.mask(count))
 
             whole = length & -(chains * kernel.lanes)
-            with f.loop(0, whole // chains, kernel.lanes) as shift:
+            share = whole // chains
+            with f.loop(0, share, kernel.lanes) as shift:
                 for chain in range(chains):
-                    visit(chain, shift + whole // chains * chain, None)
+                    adjacent, apart = shift * chains + chain * kernel.lanes, shift + share * chain
+                    visit(chain, adjacent if kernel.machine.is_zen else apart, None)
             with f.loop(whole, length, kernel.lanes) as shift:
                 visit(0, shift, length - shift)
             for block in blocks[1:]:
@@ -178,7 +180,8 @@ class Row:
         kernel, f, sweeps = self.kernel, self.kernel.f, self.plan.sweeps
         if sweep is not sweeps[:2][-1]:
             return
-        ahead = kernel.number("span") if len(sweeps) > 1 else length
+        block = f.constant(AHEAD) if kernel.machine.is_zen else length
+        ahead = kernel.number("span") if len(sweeps) > 1 else block
         ahead = f.select(ahead < AHEAD, AHEAD, ahead)
         for x in _streams(kernel, sweeps[0], -1):
             f.prefetch(x.pointer(x.offset(at) + ahead))

@@ -19,6 +19,7 @@ from fuseplan.runtime.steps import Step, Target
 
 LONGEST_UNROLLED = 8  # instructions for each tap; unrolling multiplies the code
 MOST_RUN_TAPS = 16
+AHEAD = 1024  # elements of a plane that are prefetched
 
 
 class Slide(NamedTuple):
@@ -249,6 +250,8 @@ class Taps:
         element, first = stored_type(dtype), operand.pointer(f.extract(offset, 0))
         is_run = operand.spec.strides[rank + self.across] == 1 and not self.knobs.transposed
         if is_run and stride <= 2:
+            for line in range(stride) if kernel.machine.is_zen else ():
+                f.prefetch(f.at(first, AHEAD + line * kernel.lanes, element))
             stored = f.spaced_load(element, first, stride, tap.mask)
         else:
             stored = f.masked_load(vector(element, kernel.lanes), operand.pointer(offset), tap.mask)
