@@ -17,7 +17,7 @@ class Machine(NamedTuple):
     registers: int
     has_masks: bool  # masked loads and stores cost no more than plain ones
     converts_float16: bool
-    # AMD's prefetcher ignores masked loads, and reads one stream faster than several.
+    # AMD's cores miss the cache slowly on masked loads, and read one stream faster than several.
     is_zen: bool = False
 
     def lanes(self, size: int = 4) -> int:

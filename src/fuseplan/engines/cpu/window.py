@@ -220,9 +220,10 @@ class Taps:
         fixed = [index for index in loads if index not in sliding]
         by_turn = [load(fixed, f.constant(0), turn) for turn in range(slide.turns)]
         advance = self.knobs.run * slide.stride
+        ahead = advance * (2 if kernel.machine.is_zen else 1)
         for x in (operands[index] for index in sliding if self.across is None):
             # A run leaps from pixel to pixel, which a processor's own prefetcher does not follow.
-            for shift in range(advance, 2 * advance) if not x.spec.is_position else ():
+            for shift in range(ahead, ahead + advance) if not x.spec.is_position else ():
                 f.prefetch(x.pointer(self._offset(x, tap.moved(window, first + shift, first))))
         for shift in sorted(users):
             with f.when((first + shift).in_range(size)):

@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 PLANES = 16
 DEEPEST_BYTES = 8192  # of one pixel's channels
+AHEAD = 8  # pixels along a row, at which a patch prefetches
 MOST_PATCHES = 48  # of a task
 PATCH_BYTES = 384 << 10  # that a task's patches should take, to stay in the L2 cache
 ZEROS, SUMS, PATCHES = 0, DEEPEST_BYTES, DEEPEST_BYTES + MOST_PATCHES * PLANES * 256  # in scratch
@@ -204,6 +205,8 @@ class Task:
                 source = f.at(pointer, channel, stored_type(dtype))
                 return as_expr(kernel.read_from(source, dtype, 1, self.channels - channel))
 
+            for pointer in (*pixels[2][2:], *pixels[3][2:]):  # those that no earlier patch reads
+                f.prefetch(f.at(pointer, channel + self.a.strides[2] * AHEAD, stored_type(dtype)))
             square = [[read(pointer) for pointer in row] for row in pixels]
             for plane, value in enumerate(_both_ways(_of_pixels, square)):
                 f.store(kernel.vectors.value(value), self._patch(patch, plane, channel))
