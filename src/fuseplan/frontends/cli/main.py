@@ -24,7 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = flags.parse(arguments)
         return COMMANDS.get(options.command, _run_problem)(options) or 0
     except fp.Error as error:
-        print(f"fuseplan: error: {' '.join(str(error).split())}", file=sys.stderr)
+        first, *details = (" ".join(line.split()) for line in str(error).split("\n"))
+        print(f"fuseplan: error: {first} {'; '.join(details)}".rstrip(), file=sys.stderr)
         return 1 if isinstance(error, fp.DeviceError) else 2
     except MemoryError:
         print("fuseplan: error: out of memory. Try a smaller problem.", file=sys.stderr)
