@@ -418,7 +418,7 @@ def conv_and_concatenate(case):
     """cuDNN runs this form alone, and expects the in-place part to be in the output already."""
     (x, image), (b, right) = case.normal((4, 64, 8, 8)), case.normal((4, 64, 8, 8))
     w, weight = case.normal((64, 64, 1, 1), scale=0.125)
-    left = case.graph.conv_fprop(x, w, [0, 0], [1, 1], [1, 1])
+    left = case.graph.conv_fprop(x, w, **SAME | {"padding": [0, 0]})
     left.set_data_type(case.cudnn.data_type.HALF)
     joined = case.graph.concatenate(inputs=[left, b], axis=1, in_place_index=1)
     case.output(joined, torch.cat([F.conv2d(image, weight), right], 1))
