@@ -2,6 +2,8 @@
 ;
 ; A caller publishes a job by setting `left`, and everyone claims tasks by counting it down. So
 ; the caller never waits for a worker that is asleep, only for tasks that have been started.
+; A claim is met from the thread's own share of the tasks while that lasts. So a thread reads one
+; stream, and meets the same data, still in its caches, in the next kernel and the next call.
 ; Hot counters have a cache line each. pool.py mirrors these layouts and defines @relax.
 
 %Job = type { ptr, ptr, i64 }                        ; kernel, arguments, tasks
@@ -9,16 +11,72 @@
   i64, [15 x i64],                                   ; 0: tasks left to claim
   i64, [15 x i64],                                   ; 2: tasks not yet finished
   %Job, i64,                                         ; 4: the job; 5: whether a caller holds the pool
-  i64, ptr                                           ; 6: the number of workers; 7: their array
+  i64, ptr,                                          ; 6: the number of workers; 7: their array
+  ptr                                                ; 8: a share for the caller and each worker
 }
-%Worker = type { i64, ptr, ptr, ptr, [12 x i64] }    ; asleep, lock, scratch, its stand-in's scratch
+%Worker = type { i64, ptr, ptr, ptr, i64, [11 x i64] }  ; asleep, lock, scratch, stand-in's, number
+%Share = type { i64, i64, [14 x i64] }               ; tasks left in it, and the task after its last
 
 ; CPython's own locks put a thread to sleep on every platform, and need no interpreter lock.
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
 
-; Run tasks until none is left to claim.
-define internal void @drain(ptr %pool, ptr %scratch) nounwind {
+define internal i64 @share_count(ptr %pool, i64 %tasks) nounwind {
+  %workers_at = getelementptr %Pool, ptr %pool, i32 0, i32 6
+  %workers = load i64, ptr %workers_at
+  %threads = add i64 %workers, 1
+  %count = call i64 @llvm.umin.i64(i64 %threads, i64 %tasks)
+  ret i64 %count
+}
+
+; Divide the tasks into even stretches.
+define internal void @deal(ptr %pool, i64 %tasks) nounwind {
+entry:
+  %shares_at = getelementptr %Pool, ptr %pool, i32 0, i32 8
+  %shares = load ptr, ptr %shares_at
+  %count = call i64 @share_count(ptr %pool, i64 %tasks)
+  br label %fill
+fill:
+  %index = phi i64 [ 0, %entry ], [ %next, %fill ]
+  %start = phi i64 [ 0, %entry ], [ %end, %fill ]
+  %next = add i64 %index, 1
+  %scaled = mul i64 %next, %tasks
+  %end = udiv i64 %scaled, %count
+  %size = sub i64 %end, %start
+  %left_at = getelementptr %Share, ptr %shares, i64 %index, i32 0
+  %end_at = getelementptr %Share, ptr %shares, i64 %index, i32 1
+  store i64 %size, ptr %left_at
+  store i64 %end, ptr %end_at
+  %more = icmp ult i64 %next, %count
+  br i1 %more, label %fill, label %done
+done:
+  ret void
+}
+
+; The task for a claim. There are as many claims as tasks, so some share still has one.
+define internal i64 @pick(ptr %pool, i64 %tasks, i64 %thread) nounwind {
+entry:
+  %shares_at = getelementptr %Pool, ptr %pool, i32 0, i32 8
+  %shares = load ptr, ptr %shares_at
+  %count = call i64 @share_count(ptr %pool, i64 %tasks)
+  br label %try
+try:
+  %turn = phi i64 [ %thread, %entry ], [ %next, %try ]
+  %next = add i64 %turn, 1
+  %index = urem i64 %turn, %count
+  %left_at = getelementptr %Share, ptr %shares, i64 %index, i32 0
+  %left = atomicrmw sub ptr %left_at, i64 1 seq_cst
+  %found = icmp sgt i64 %left, 0
+  br i1 %found, label %done, label %try
+done:
+  %end_at = getelementptr %Share, ptr %shares, i64 %index, i32 1
+  %end = load i64, ptr %end_at
+  %task = sub i64 %end, %left
+  ret i64 %task
+}
+
+; Run tasks until none is left to claim. The caller is thread 0.
+define internal void @drain(ptr %pool, ptr %scratch, i64 %thread) nounwind {
 entry:
   %unfinished = getelementptr %Pool, ptr %pool, i32 0, i32 2
   %job_at = getelementptr %Pool, ptr %pool, i32 0, i32 4
@@ -38,7 +96,7 @@ work:
   %kernel = extractvalue %Job %job, 0
   %arguments = extractvalue %Job %job, 1
   %tasks = extractvalue %Job %job, 2
-  %task = sub i64 %tasks, %left
+  %task = call i64 @pick(ptr %pool, i64 %tasks, i64 %thread)
   call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
   %ignored = atomicrmw sub ptr %unfinished, i64 1 seq_cst
   br label %look
@@ -49,12 +107,13 @@ done:
 ; A worker's whole life: drain, spin for a while in case another job follows, then sleep.
 define void @work(ptr %pool, ptr %worker) nounwind {
 entry:
-  %fields = load { i64, ptr, ptr }, ptr %worker
-  %lock = extractvalue { i64, ptr, ptr } %fields, 1
-  %scratch = extractvalue { i64, ptr, ptr } %fields, 2
+  %fields = load %Worker, ptr %worker
+  %lock = extractvalue %Worker %fields, 1
+  %scratch = extractvalue %Worker %fields, 2
+  %thread = extractvalue %Worker %fields, 4
   br label %again
 again:
-  call void @drain(ptr %pool, ptr %scratch)
+  call void @drain(ptr %pool, ptr %scratch, i64 %thread)
   br label %spin
 spin:
   %spins = phi i64 [ 0, %again ], [ %more, %idle ]
@@ -128,7 +187,8 @@ borrow:
   br label %run
 run:
   %scratch = phi ptr [ %own, %entry ], [ %borrowed, %borrow ]
-  call void @drain(ptr %pool, ptr %scratch)
+  %thread = zext i32 %number to i64
+  call void @drain(ptr %pool, ptr %scratch, i64 %thread)
   ret void
 }
 
@@ -157,6 +217,7 @@ alone:
 publish:
   %shared_job = getelementptr %Pool, ptr %pool, i32 0, i32 4
   store %Job %job, ptr %shared_job
+  call void @deal(ptr %pool, i64 %tasks)
   store atomic i64 %tasks, ptr %unfinished seq_cst, align 8
   store atomic i64 %tasks, ptr %pool seq_cst, align 8
   %ours = icmp eq ptr %openmp, null
@@ -164,7 +225,7 @@ publish:
 with_workers:
   %others = sub i64 %tasks, 1
   call void @wake(ptr %pool, i64 %others)
-  call void @drain(ptr %pool, ptr %scratch)
+  call void @drain(ptr %pool, ptr %scratch, i64 0)
   br label %wait
 with_openmp:
   %entries = load { ptr, ptr }, ptr %openmp

@@ -32,12 +32,21 @@ class Worker(ctypes.Structure):
         ("lock", c_void_p),
         ("scratch", c_void_p),
         ("team_scratch", c_void_p),
-        ("padding", c_int64 * 12),
+        ("number", c_int64),
+        ("padding", c_int64 * 11),
     )
 
 
+Share = c_int64 * 16
+
+
 class State(ctypes.Structure):
-    _fields_ = (("native", c_int64 * 36), ("worker_count", c_int64), ("workers", c_void_p))
+    _fields_ = (
+        ("native", c_int64 * 36),
+        ("worker_count", c_int64),
+        ("workers", c_void_p),
+        ("shares", c_void_p),
+    )
 
 
 class Scratch:
@@ -90,9 +99,11 @@ class Pool:
     def _reset(self) -> None:
         """Begin with no threads: a forked child has none of its parent's."""
         self._workers = _immortal((Worker * len(self._scratches))())
-        for worker, (own, lent) in zip(self._workers, self._scratches, strict=True):
-            worker.scratch, worker.team_scratch = own.address, lent.address
+        for number, (own, lent) in enumerate(self._scratches, 1):
+            worker = self._workers[number - 1]
+            worker.scratch, worker.team_scratch, worker.number = own.address, lent.address, number
         state = State(worker_count=len(self._workers), workers=ctypes.addressof(self._workers))
+        state.shares = ctypes.addressof(_immortal((Share * self._threads)()))
         self._state = ctypes.addressof(_immortal(state))
         self._started = False
         self._may_borrow = self._threads > 1 and not _is_forked()
