@@ -210,9 +210,9 @@ class Function:
         )
         return self.shuffle(run, run, range(0, len(picks), step))
 
-    def prefetch(self, pointer: Value) -> None:
-        """For reading. Any address will do."""
-        options = (self.constant(number, "i32") for number in (0, 3, 1))
+    def prefetch(self, pointer: Value, level: int) -> None:
+        """For reading, into this level of the cache. Any address will do."""
+        options = (self.constant(number, "i32") for number in (0, 4 - level, 1))
         self.call("void", "llvm.prefetch.p0", pointer, *options)
 
     def masked_store(self, value: Value, pointer: Value, mask: Value) -> None:

@@ -152,6 +152,10 @@ class Kernel:
         narrow = f.convert("trunc", f.least(count, self.lanes), "i32")
         return f.sequence(range(self.lanes), "i32") < narrow
 
+    def prefetch(self, pointer: Value) -> None:
+        """A Zen streams up to twice as fast into its L2 cache as into its L1."""
+        self.f.prefetch(pointer, level=2 if self.machine.is_zen else 1)
+
     def read(self, operand: Operand, offset: Value, axis: int, count: Value | None = None) -> Value:
         """A vector along an axis, in its compute type. Lanes that do not exist are not touched."""
         step = operand.strides[axis]

@@ -135,7 +135,7 @@ class PlanarBlock(Block):
             inside = inside & (places + shifts[guard]).in_range(f.convert("trunc", size, "i32"))
         element, step = stored_type(self.dtype), f.load("i64", self._entry(4, column))
         first = self.b.pointer(f.load("i64", self._entry(0, column)) + offset)
-        f.prefetch(f.at(first, kernel.number("ahead"), element))
+        kernel.prefetch(f.at(first, kernel.number("ahead"), element))
 
         def gathered() -> Value:
             offsets = f.load(vector("i64", lanes), self._entry(0, column)) + offset

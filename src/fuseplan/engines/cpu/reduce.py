@@ -26,6 +26,7 @@ LONGEST_UNROLLED = 8  # instructions; a longer formula hides that latency by its
 LONGEST_KEPT = 1 << 15  # elements of a row
 KEPT_BYTES = 8 * LONGEST_KEPT + 128  # for each value
 AHEAD = 1024  # elements, at least. A processor's own prefetcher stops at the end of each page.
+ZEN_AHEAD = 640  # in its single stream; any further is slower than no prefetch
 PIECE = 1 << 17  # elements. Never a function of the thread count, so that results are not either.
 
 
@@ -180,11 +181,12 @@ class Row:
         kernel, f, sweeps = self.kernel, self.kernel.f, self.plan.sweeps
         if sweep is not sweeps[:2][-1]:
             return
-        block = f.constant(AHEAD) if kernel.machine.is_zen else length
-        ahead = kernel.number("span") if len(sweeps) > 1 else block
+        ahead = kernel.number("span") if len(sweeps) > 1 else length
         ahead = f.select(ahead < AHEAD, AHEAD, ahead)
+        if kernel.machine.is_zen and len(sweeps) == 1:
+            ahead = f.constant(ZEN_AHEAD)
         for x in _streams(kernel, sweeps[0], -1):
-            f.prefetch(x.pointer(x.offset(at) + ahead))
+            kernel.prefetch(x.pointer(x.offset(at) + ahead))
 
     def _inner(
         self, sweep: Sweep, outer: Values, at: list[Value], position: Value, count: Value | None
@@ -288,7 +290,7 @@ class Panel:
             def visit(position: Value) -> None:
                 at = [*self._row(shift), *start[:-1], position]
                 for x in _streams(kernel, sweep, self.axis):
-                    f.prefetch(x.pointer(x.offset(at) + self._ahead(x)))
+                    kernel.prefetch(x.pointer(x.offset(at) + self._ahead(x)))
                 values = self._compute(sweep.inner, outer, at, shift)
                 kernel.store(sweep.stores, values, at, self.axis, self.width - shift)
                 folds.take(block, values)

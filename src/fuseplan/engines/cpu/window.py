@@ -224,7 +224,7 @@ class Taps:
         for x in (operands[index] for index in sliding if self.across is None):
             # A run leaps from pixel to pixel, which a processor's own prefetcher does not follow.
             for shift in range(ahead, ahead + advance) if not x.spec.is_position else ():
-                f.prefetch(x.pointer(self._offset(x, tap.moved(window, first + shift, first))))
+                kernel.prefetch(x.pointer(self._offset(x, tap.moved(window, first + shift, first))))
         for shift in sorted(users):
             with f.when((first + shift).in_range(size)):
                 element = self.outer | load(sliding, first + shift, 0)
@@ -252,7 +252,7 @@ class Taps:
         is_run = operand.spec.strides[rank + self.across] == 1 and not self.knobs.transposed
         if is_run and stride <= 2:
             for line in range(stride) if kernel.machine.is_zen else ():
-                f.prefetch(f.at(first, AHEAD + line * kernel.lanes, element))
+                kernel.prefetch(f.at(first, AHEAD + line * kernel.lanes, element))
             stored = f.spaced_load(element, first, stride, tap.mask)
         else:
             stored = f.masked_load(vector(element, kernel.lanes), operand.pointer(offset), tap.mask)

@@ -206,7 +206,9 @@ class Task:
                 return as_expr(kernel.read_from(source, dtype, 1, self.channels - channel))
 
             for pointer in (*pixels[2][2:], *pixels[3][2:]):  # those that no earlier patch reads
-                f.prefetch(f.at(pointer, channel + self.a.strides[2] * AHEAD, stored_type(dtype)))
+                kernel.prefetch(
+                    f.at(pointer, channel + self.a.strides[2] * AHEAD, stored_type(dtype))
+                )
             square = [[read(pointer) for pointer in row] for row in pixels]
             for plane, value in enumerate(_both_ways(_of_pixels, square)):
                 f.store(kernel.vectors.value(value), self._patch(patch, plane, channel))
