@@ -5,22 +5,23 @@ positions, so a task packs the windows of its own positions and stores whole vec
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import gemm, gemm_kernel, machine
 from fuseplan.engines.cpu.expressions import stored_type
 from fuseplan.engines.cpu.gemm_kernel import Block
-from fuseplan.engines.cpu.ir import Integer, Value, vector
+from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel, Spec
 from fuseplan.engines.cpu.products import tiles_for
-from fuseplan.engines.gather import Gather, gather
+from fuseplan.engines.gather import Gather, Walk, gather
 from fuseplan.fusion.problems import Contraction, Problem, regroup
 from fuseplan.layout import dense_strides
 from fuseplan.runtime.steps import Step, Target
 
 STEPS = (1, 2)  # between a vector's elements, for which one masked load will do
-PLANES_AHEAD = 8  # that are prefetched, with one tap; with more, each plane takes longer
+PLANES = 8  # that are packed together, since they share their masks
 PACKING_CYCLES = {True: 5, False: 12}  # for each vector, by whether the stride is 1
 
 
@@ -84,9 +85,15 @@ class Planar(Engine):
         gemm.add_walks(launch, b_columns=found.view.a.lines, b_depth=found.view.a.depth)
         starts, sizes = ([guard[i] for guard in found.view.guards] for i in range(2))
         launch.numbers(b_guard_starts=starts, b_guard_sizes=sizes)
-        # A task reads a short stretch of each plane, which a processor's own prefetcher misses.
-        launch.numbers(ahead=problem.a.strides[-1] * max(2, PLANES_AHEAD // problem.taps))
+        launch.numbers(planes=_planes(found.view.a.depth))
         return [launch.step(self.name, _write, knobs, tasks, target)]
+
+
+def _planes(depth: Walk) -> tuple[int, int]:
+    """The depth after which the taps repeat, in the next plane, and the step to that plane."""
+    if any(shift[0] for shift in depth.shifts):
+        return depth.length, 0
+    return depth.length // depth.sizes[0], depth.strides[0]
 
 
 def _write(spec: Spec) -> Kernel:
@@ -106,13 +113,19 @@ class PlanarBlock(Block):
         with f.loop(0, self.columns, lanes) as column:
             self._summarize(column)
 
+        period = kernel.numbers("planes")[0]
+        with f.loop(0, self.channels, period * PLANES) as start:
+            stop = f.least(start + period * PLANES, self.channels)
+            taps = self._each("b_depth", self.channel + start, f.least(period, stop - start))
+            with taps as (tap, (offset, *shifts)), f.loop(0, self.columns, lanes) as column:
+                self._pack_vector(column, offset, self._inside(column, shifts), start + tap, stop)
+
         padded = (self.columns + (self.panel - 1)) // self.panel * self.panel
-        with self._each("b_depth", self.channel, self.channels) as (depth, (offset, *shifts)):
-            narrow = [f.convert("trunc", shift, "i32") for shift in shifts]
-            with f.loop(0, self.columns, lanes) as column:
-                f.store(self._read(column, offset, narrow), self._packed(column, depth))
-            with f.loop((self.columns + (lanes - 1)) & -lanes, padded, lanes) as column:
-                f.store(f.constant("zeroinitializer", self.type), self._packed(column, depth))
+        with (
+            f.loop((self.columns + (lanes - 1)) & -lanes, padded, lanes) as column,
+            f.loop(0, self.channels) as depth,
+        ):
+            f.store(f.constant("zeroinitializer", self.type), self._packed(column, depth))
 
     def _summarize(self, column: Value) -> None:
         """Note the step between this vector's offsets, or 0, and narrow its coordinates."""
@@ -127,24 +140,43 @@ class PlanarBlock(Block):
             entry = self._entry(1 + guard, column)
             f.store(f.convert("trunc", f.load(type, entry), "i32"), entry)
 
-    def _read(self, column: Value, offset: Value, shifts: list[Value]) -> Value:
-        kernel, f, lanes = self.kernel, self.f, self.kernel.lanes
+    def _inside(self, column: Value, shifts: list[Value]) -> Value:
+        kernel, f = self.kernel, self.f
         inside = kernel.mask(self.columns - column)
         for guard, size in enumerate(kernel.numbers("b_guard_sizes")):
-            places = f.load(vector("i32", lanes), self._entry(1 + guard, column))
-            inside = inside & (places + shifts[guard]).in_range(f.convert("trunc", size, "i32"))
+            places = f.load(vector("i32", kernel.lanes), self._entry(1 + guard, column))
+            shifted = places + f.convert("trunc", shifts[guard], "i32")
+            inside = inside & shifted.in_range(f.convert("trunc", size, "i32"))
+        return inside
+
+    def _pack_vector(
+        self, column: Value, offset: Value, inside: Value, start: Value, stop: Value
+    ) -> None:
+        """One tap of a vector of positions, in each plane from depth `start` to `stop`."""
+        kernel, f, lanes = self.kernel, self.f, self.kernel.lanes
         element, step = stored_type(self.dtype), f.load("i64", self._entry(4, column))
-        first = self.b.pointer(f.load("i64", self._entry(0, column)) + offset)
-        kernel.prefetch(f.at(first, kernel.number("ahead"), element))
+        period, plane = kernel.numbers("planes")
+        first, target = f.load("i64", self._entry(0, column)), self._packed(column, 0)
 
-        def gathered() -> Value:
-            offsets = f.load(vector("i64", lanes), self._entry(0, column)) + offset
-            return f.masked_load(vector(element, lanes), self.b.pointer(offsets), inside)
+        def copy(read: Callable[[Value], Value]) -> None:
+            moved = Variable(offset)
+            with f.loop(start, stop, period) as depth:
+                # A task reads a short stretch of each plane, which a processor's prefetcher misses.
+                kernel.prefetch(self.b.pointer(first + moved.get() + plane * PLANES))
+                values = kernel.vectors.widen(read(moved.get()), self.dtype)
+                f.store(values, f.at(target, depth * self.panel, self.element))
+                moved.set(moved.get() + plane)
 
-        def spaced() -> Value:
-            return f.either(
-                step.equals(2), lambda: f.spaced_load(element, first, 2, inside), gathered
-            )
+        def spaced(by: int) -> None:
+            copy(lambda shift: f.spaced_load(element, self.b.pointer(first + shift), by, inside))
 
-        stored = f.either(step.equals(1), lambda: f.spaced_load(element, first, 1, inside), spaced)
-        return kernel.vectors.widen(stored, self.dtype)
+        def gathered() -> None:
+            offsets = f.load(vector("i64", lanes), self._entry(0, column))
+            type = vector(element, lanes)
+            copy(lambda shift: f.masked_load(type, self.b.pointer(offsets + shift), inside))
+
+        f.either(
+            step.equals(1),
+            lambda: spaced(1),
+            lambda: f.either(step.equals(2), lambda: spaced(2), gathered),
+        )
