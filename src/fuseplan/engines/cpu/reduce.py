@@ -274,9 +274,10 @@ class Panel:
         return self._compute(indices, values, self._row(shift), shift)
 
     def _ahead(self, x: Operand) -> Value:
-        """Further along a wide panel, whose next block would not fit in the L1 cache."""
+        """The next block; or further along a wide panel, if that would overfill the L1 cache."""
         f = self.kernel.f
-        return f.select(self.width > 512, 128, f.integer(x.strides[-1]) * PANEL_BLOCK)
+        block = f.integer(x.strides[-1]) * PANEL_BLOCK
+        return block if self.kernel.machine.is_zen else f.select(self.width > 512, 128, block)
 
     def _sweep(self, sweep: Sweep, folds: Folds, totals: list["Cell"]) -> None:
         kernel, f = self.kernel, self.kernel.f
