@@ -35,6 +35,7 @@ class Knobs(NamedTuple):
     is_split: bool  # the first kept axis numbers the pieces of a row
     panel: int  # rows, at most; 0 if vectors lie along the rows
     kept: frozenset[int]  # inner values that wait in scratch memory for a later sweep
+    prefetches: bool = True
 
 
 class Reduce(Engine):
@@ -100,8 +101,19 @@ def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
     return launch.step(Reduce.name, _write, knobs, ceil_div(math.prod(grid), share), target)
 
 
+def _is_plain_stream(spec: Spec) -> bool:
+    """A Zen reads rows fastest in halves of a cache line, with its own prefetcher alone. That
+    wins where wide elements are folded just as they are loaded."""
+    first, *later = spec.knobs.sweeps.sweeps
+    if not spec.machine.is_zen or spec.knobs.panel or later or len(first.inner) != 1:
+        return False
+    return all(operand.dtype.size >= 4 for _, operand in spec.operands)
+
+
 def _write(spec: Spec) -> Kernel:
-    kernel, knobs = Kernel(spec, spec.machine.lanes()), spec.knobs
+    is_plain = _is_plain_stream(spec)
+    kernel = Kernel(spec, min(8, spec.machine.lanes()) if is_plain else spec.machine.lanes())
+    knobs = spec.knobs._replace(prefetches=not is_plain)
     f, share, span = kernel.f, kernel.number("share"), kernel.number("span")
     with f.loop(f.task * share, f.least((f.task + 1) * share, kernel.number("count"))) as flat:
         row = kernel.unflatten(flat, kernel.numbers("grid"))
@@ -126,7 +138,7 @@ class Row:
         self, kernel: Kernel, knobs: Knobs, row: list[Value], begin: Value, end: Value
     ) -> None:
         self.kernel, self.plan, self.row, self.bounds = kernel, knobs.sweeps, row, (begin, end)
-        self.kept = sorted(knobs.kept)
+        self.kept, self.prefetches = sorted(knobs.kept), knobs.prefetches
         self.visited: set[int] = set()  # the instructions of earlier sweeps
 
     def write(self) -> None:
@@ -179,7 +191,7 @@ class Row:
     def _prefetch(self, sweep: Sweep, at: list[Value], length: Value) -> None:
         """The next block of a single sweep. With several, the second fetches the next row."""
         kernel, f, sweeps = self.kernel, self.kernel.f, self.plan.sweeps
-        if sweep is not sweeps[:2][-1]:
+        if sweep is not sweeps[:2][-1] or not self.prefetches:
             return
         ahead = kernel.number("span") if len(sweeps) > 1 else length
         ahead = f.select(ahead < AHEAD, AHEAD, ahead)
