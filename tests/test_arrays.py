@@ -243,6 +243,24 @@ os.wait()
     assert "spawn" in python(script)
 
 
+@pytest.mark.parametrize("first", ["", "import torch; torch.set_num_threads(5)"])
+def test_the_pool_runs_each_task_once(first):
+    script = f"""
+{first}
+import ctypes
+from fuseplan.runtime.cpu.pool import shared_pool
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
+def kernel(arguments, task, scratch):
+    ran.append(task)
+for tasks in [*range(1, 40), 1001] * 10:
+    ran, job = [], (ctypes.c_int64 * 3)(ctypes.cast(kernel, ctypes.c_void_p).value, 0, tasks)
+    shared_pool({{}}).run(ctypes.addressof(job), tasks)
+    assert sorted(ran) == list(range(tasks))
+print("done")
+"""
+    assert python(script, FUSEPLAN_NUM_THREADS="5") == "done"
+
+
 def test_bits_do_not_depend_on_the_thread_count():
     script = """
 import hashlib, numpy as np, fuseplan as fp

@@ -324,6 +324,33 @@ def test_narrow_groups_side_by_side(dtype, channels, taps):
     check("cpu", lambda x, w: fp.conv(x, w, **geometry), (x, w), expected, slack)
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("stride", [1, 2, 3])
+@pytest.mark.parametrize(
+    "shape, taps",
+    [
+        ((3, 137, 7, 7), 3),  # the second block of depth starts within a window
+        ((2, 2, 5, 6), 35),  # a window is longer than a block
+        ((11, 9, 2, 5), 1),  # a vector spans several images
+        ((3, 5, 21, 19), 3),
+    ],
+)
+def test_results_in_planes(layout, stride, shape, taps):
+    x, w = LAYOUTS[layout](normal(shape)), normal((10, shape[1], taps, taps), seed=1)
+    geometry = {"padding": taps // 2, "stride": stride}
+    product = convolve(exact(x), exact(w), **geometry)
+    z, by_image = normal(product.shape, seed=2), normal((shape[0], 1, 1, 1), seed=3)
+    graph, inputs = fp.Graph(), {"x": x, "w": w, "z": z, "by_image": by_image}
+    t = {name: graph.input_like(name, array) for name, array in inputs.items()}
+    y = fp.conv(t["x"], t["w"], **geometry) + t["z"] + t["by_image"]
+    graph.output("y", y, strides=[step // z.itemsize for step in z.strides])
+
+    result = np.full_like(z, np.nan)
+    graph.build("cpu", engines=["cpu.planar"]).execute(inputs | {"y": result})
+    slack = sum_slack(convolve(exact(x).abs(), exact(w).abs(), **geometry) + 8, "float32")
+    assert_within(result, (product + exact(z) + exact(by_image)).numpy(), slack)
+
+
 def test_int8_conv(device):
     numbers = np.random.default_rng(0)
     x, w = (
