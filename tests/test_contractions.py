@@ -332,7 +332,7 @@ def test_narrow_groups_side_by_side(dtype, channels, taps):
         ((3, 137, 7, 7), 3),  # the second block of depth starts within a window
         ((2, 2, 5, 6), 35),  # a window is longer than a block
         ((11, 9, 2, 5), 1),  # a vector spans several images
-        ((3, 5, 21, 19), 3),
+        ((3, 5, 31, 19), 3),  # too large to join, at stride 1
     ],
 )
 def test_results_in_planes(layout, stride, shape, taps):
@@ -343,12 +343,14 @@ def test_results_in_planes(layout, stride, shape, taps):
     graph, inputs = fp.Graph(), {"x": x, "w": w, "z": z, "by_image": by_image}
     t = {name: graph.input_like(name, array) for name, array in inputs.items()}
     y = fp.conv(t["x"], t["w"], **geometry) + t["z"] + t["by_image"]
+    y = y + fp.cast(fp.arange(shape[0]).reshape(-1, 1, 1, 1), "float32")
     graph.output("y", y, strides=[step // z.itemsize for step in z.strides])
 
     result = np.full_like(z, np.nan)
     graph.build("cpu", engines=["cpu.planar"]).execute(inputs | {"y": result})
-    slack = sum_slack(convolve(exact(x).abs(), exact(w).abs(), **geometry) + 8, "float32")
-    assert_within(result, (product + exact(z) + exact(by_image)).numpy(), slack)
+    expected = product + exact(z) + exact(by_image) + torch.arange(shape[0]).reshape(-1, 1, 1, 1)
+    slack = sum_slack(convolve(exact(x).abs(), exact(w).abs(), **geometry) + 16, "float32")
+    assert_within(result, expected.numpy(), slack)
 
 
 def test_int8_conv(device):

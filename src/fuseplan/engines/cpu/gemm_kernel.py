@@ -27,7 +27,8 @@ _SIZES = {
     "partial": PARTIAL_BYTES,
     "rows": 4 * 8 * (MOST_ROWS + ROW_LANES),
     "taps": 5 * 8 * MOST_TAPS,  # the fifth is `b`'s offsets
-    "columns": 5 * 8 * MOST_COLUMNS,  # cpu.planar's; the fifth is each vector's step
+    "columns": 5 * 8 * MOST_COLUMNS,  # cpu.planar's; the fifth is each vector's image
+    "spare": 128,  # two vectors
     "pointers": 8 * ROW_LANES * MOST_TAPS,
     "zeros": max(DEEPEST_BYTES, 8 * MOST_COLUMNS),
     "a": ROW_LANES * ROW_PITCH,
@@ -338,7 +339,10 @@ class Block:
             for j, total in enumerate(sums[0]):
                 shift = column + j * kernel.lanes
                 with f.when(shift < self.columns):
-                    kernel.evaluate([*at, self.left + shift], self.columns - shift, total.get())
+                    self._end_vector(at, shift, total.get())
             for above, below in itertools.pairwise(sums):
                 for target, source in zip(above, below, strict=True):
                     target.set(source.get())
+
+    def _end_vector(self, at: list[Value], column: Value, sums: Value) -> None:
+        self.kernel.evaluate([*at, self.left + column], self.columns - column, sums)

@@ -58,6 +58,9 @@ class Value:
     equals = _operator("icmp eq")
     in_range = _operator("icmp ult")  # 0 <= self < other, in one comparison
 
+    def __invert__(self) -> Value:
+        return self.function.binary("xor", self, -1)
+
 
 class Variable:
     """A mutable value. LLVM keeps it in a register."""
@@ -180,6 +183,12 @@ class Function:
 
     def all(self, mask: Value) -> Value:
         return self.call("i1", f"llvm.vector.reduce.and.{mangled(mask.type)}", mask)
+
+    def first_true(self, mask: Value) -> Value:
+        """Its lane, or the number of lanes."""
+        bits = self.emit(f"i{mask.lanes}", f"bitcast {mask} to i{mask.lanes}")
+        zeros = self.call(bits.type, f"llvm.cttz.{bits.type}", bits, self.constant(0, "i1"))
+        return self.convert("zext", zeros, "i64")
 
     # Memory. Nothing is assumed about alignment.
 

@@ -6,6 +6,7 @@ the part of a launch that holds no size or address.
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -118,6 +119,15 @@ class Kernel:
             start = self.f.load("ptr", self._words[name][0])
         pairs = zip(spec.strides, words, strict=True)
         return Operand(spec, start, [word if known is None else known for known, word in pairs])
+
+    def shifted(self, offsets: Sequence[Value]) -> Kernel:
+        """A view in which the program's operands, inputs first, start that much further on."""
+        view = copy.copy(self)
+        view.operands = dict(self.operands)
+        for (name, x), offset in zip(self.operands.items(), offsets, strict=False):
+            start = x.start + offset if x.spec.is_position else x.pointer(offset)
+            view.operands[name] = x._replace(start=start)
+        return view
 
     def numbers(self, name: str) -> list[Value]:
         return self._numbers[name]

@@ -1,7 +1,8 @@
 """cpu.planar: contractions whose results lie in planes, as in NCHW.
 
 It is cpu.gemm with the operands exchanged. The filters are the rows, and vectors run along the
-positions, so a task packs the windows of its own positions and stores whole vectors.
+positions, so a task packs the windows of its own positions and stores whole vectors. Small planes
+would leave much of each tile empty, so there the positions of all images are joined into one run.
 """
 
 import math
@@ -20,34 +21,41 @@ from fuseplan.fusion.problems import Contraction, Problem, regroup
 from fuseplan.layout import dense_strides
 from fuseplan.runtime.steps import Step, Target
 
-STEPS = (1, 2)  # between a vector's elements, for which one masked load will do
+STEPS = (1, 2)  # between positions, for which masked loads will do; others are gathered
+LARGEST_JOINED = 512  # positions of a plane; joining slows the epilogue
 PLANES = 8  # that are packed together, since they share their masks
 PACKING_CYCLES = {True: 5, False: 12}  # for each vector, by whether the stride is 1
 
 
 class Exchanged(NamedTuple):
     matmul: Contraction  # whose `b` has no strides but the batch's
-    view: Gather  # of one image
+    view: Gather  # of one image, or of all if they are joined
+    positions: int  # of one image
+    image_steps: list[int]  # of the body's operands, if images are joined
 
 
 def exchanged(problem: Contraction) -> Exchanged | None:
     """None unless the results of one image and filter make a single run."""
-    rank = len(problem.batch) + bool(problem.windows)
-    lead, last = problem.shape[:rank], len(problem.shape) - 1
-    (positions,), runs = regroup(problem.shape, problem.body.accesses, range(rank, last))
-    if len(positions) != 1 or runs[len(problem.body.inputs)].strides != (1,):
+    rank, accesses = len(problem.batch) + bool(problem.windows), problem.body.accesses
+    (sizes,), runs = regroup(problem.shape, accesses, range(rank, len(problem.shape) - 1))
+    if len(sizes) != 1 or runs[len(problem.body.inputs)].strides != (1,):
         return None
-    pairs = zip(problem.body.accesses, runs, strict=True)
-    moved = [x.moved([*x.strides[:rank], x.strides[-1], *run.strides]) for x, run in pairs]
 
-    view = gather(problem._replace(images=1) if problem.windows else problem)
+    view, image_steps = gather(problem), []
+    if problem.windows and sizes[0] <= LARGEST_JOINED and view.row_order[0] == 0:
+        rank -= 1  # the images leave the batch
+        image_steps = [x.strides[rank] for x in accesses]
+    elif problem.windows:
+        view = gather(problem._replace(images=1))
+
+    pairs = zip(accesses, runs, strict=True)
+    moved = [x.moved([*x.strides[:rank], x.strides[-1], *run.strides]) for x, run in pairs]
     batch = (*problem.b.strides[: len(problem.batch)], 0)[:rank]
     a = problem.b.moved([*batch, *view.b.lines.strides, view.b.depth.strides[-1]])
     b = view.a.access.moved([*problem.a.strides[:rank], 0, 0])
-    body = problem.body.with_accesses(moved)
-    return Exchanged(
-        Contraction(lead, problem.columns, *positions, problem.depth, (), a, b, body), view
-    )
+    shape = (problem.shape[:rank], problem.columns, view.a.lines.length, problem.depth)
+    matmul = Contraction(*shape, (), a, b, problem.body.with_accesses(moved))
+    return Exchanged(matmul, view, sizes[0], image_steps)
 
 
 class Planar(Engine):
@@ -85,7 +93,9 @@ class Planar(Engine):
         gemm.add_walks(launch, b_columns=found.view.a.lines, b_depth=found.view.a.depth)
         starts, sizes = ([guard[i] for guard in found.view.guards] for i in range(2))
         launch.numbers(b_guard_starts=starts, b_guard_sizes=sizes)
-        launch.numbers(planes=_planes(found.view.a.depth))
+        step = found.view.a.lines.strides[-1]
+        launch.numbers(planes=_planes(found.view.a.depth), step=step if step in STEPS else 0)
+        launch.numbers(positions=found.positions, image_steps=found.image_steps)
         return [launch.step(self.name, _write, knobs, tasks, target)]
 
 
@@ -97,7 +107,8 @@ def _planes(depth: Walk) -> tuple[int, int]:
 
 
 def _write(spec: Spec) -> Kernel:
-    return gemm_kernel.write(spec, PlanarBlock)
+    is_joined = dict(spec.fields)["image_steps"] > 0
+    return gemm_kernel.write(spec, JoinedBlock if is_joined else PlanarBlock)
 
 
 class PlanarBlock(Block):
@@ -128,14 +139,11 @@ class PlanarBlock(Block):
             f.store(f.constant("zeroinitializer", self.type), self._packed(column, depth))
 
     def _summarize(self, column: Value) -> None:
-        """Note the step between this vector's offsets, or 0, and narrow its coordinates."""
+        """Narrow the coordinates. Turn each offset into a *base*: where lane 0 would lie, if the
+        step held from there to this lane."""
         kernel, f, type = self.kernel, self.f, vector("i64", self.kernel.lanes)
-        offsets, step = f.load(type, self._entry(0, column)), f.constant(0)
-        is_spare = kernel.lane_numbers >= self.columns - column
-        for wanted in STEPS:
-            even = kernel.lane_numbers * wanted + f.extract(offsets, 0)
-            step = f.select(f.all(offsets.equals(even) | is_spare), wanted, step)
-        f.store(step, self._entry(4, column))
+        offsets = f.load(type, self._entry(0, column))
+        f.store(offsets - kernel.lane_numbers * kernel.number("step"), self._entry(0, column))
         for guard in range(len(kernel.numbers("b_guard_sizes"))):
             entry = self._entry(1 + guard, column)
             f.store(f.convert("trunc", f.load(type, entry), "i32"), entry)
@@ -154,29 +162,74 @@ class PlanarBlock(Block):
     ) -> None:
         """One tap of a vector of positions, in each plane from depth `start` to `stop`."""
         kernel, f, lanes = self.kernel, self.f, self.kernel.lanes
-        element, step = stored_type(self.dtype), f.load("i64", self._entry(4, column))
+        element, step = stored_type(self.dtype), kernel.number("step")
         period, plane = kernel.numbers("planes")
-        first, target = f.load("i64", self._entry(0, column)), self._packed(column, 0)
+        bases, target = (
+            f.load(vector("i64", lanes), self._entry(0, column)),
+            self._packed(column, 0),
+        )
 
-        def copy(read: Callable[[Value], Value]) -> None:
+        def copy(base: Value, read: Callable[[Value], Value], written: Value | None) -> None:
             moved = Variable(offset)
             with f.loop(start, stop, period) as depth:
                 # A task reads a short stretch of each plane, which a processor's prefetcher misses.
-                kernel.prefetch(self.b.pointer(first + moved.get() + plane * PLANES))
+                kernel.prefetch(self.b.pointer(base + moved.get() + plane * PLANES))
                 values = kernel.vectors.widen(read(moved.get()), self.dtype)
-                f.store(values, f.at(target, depth * self.panel, self.element))
+                cell = f.at(target, depth * self.panel, self.element)
+                if written is not None:
+                    values = f.select(written, values, f.load(self.type, cell))
+                f.store(values, cell)
                 moved.set(moved.get() + plane)
 
         def spaced(by: int) -> None:
-            copy(lambda shift: f.spaced_load(element, self.b.pointer(first + shift), by, inside))
+            """The lanes that share a base take one load. A new row or image has another."""
+            exists = kernel.mask(self.columns - column)
+            waiting = Variable(exists)
+            with f.repeat_while(lambda: f.first_true(waiting.get()) < lanes):
+                base = f.load("i64", self._entry(0, column + f.first_true(waiting.get())))
+                shares = bases.equals(base)
+                mask = inside & shares
+
+                def read(shift: Value) -> Value:
+                    return f.spaced_load(element, self.b.pointer(base + shift), by, mask)
+
+                copy(base, read, shares | ~exists)
+                waiting.set(waiting.get() & ~shares)
 
         def gathered() -> None:
-            offsets = f.load(vector("i64", lanes), self._entry(0, column))
-            type = vector(element, lanes)
-            copy(lambda shift: f.masked_load(type, self.b.pointer(offsets + shift), inside))
+            def read(shift: Value) -> Value:
+                return f.masked_load(vector(element, lanes), self.b.pointer(bases + shift), inside)
+
+            copy(f.extract(bases, 0), read, None)
 
         f.either(
             step.equals(1),
             lambda: spaced(1),
             lambda: f.either(step.equals(2), lambda: spaced(2), gathered),
         )
+
+
+class JoinedBlock(PlanarBlock):
+    """A vector may span several images."""
+
+    def _summarize(self, column: Value) -> None:
+        super()._summarize(column)
+        image = (self.left + column) // self.kernel.number("positions")
+        self.f.store(image, self._entry(4, column))
+
+    def _end_vector(self, at: list[Value], column: Value, sums: Value) -> None:
+        """Each image's part of the vector in turn, moved down to lane 0."""
+        kernel, f, positions = self.kernel, self.f, self.kernel.number("positions")
+        image = Variable(f.load("i64", self._entry(4, column)))
+        position = Variable(self.left + column - image.get() * positions)
+        left, part = Variable(f.least(self.columns - column, kernel.lanes)), Variable(sums)
+        with f.repeat_while(lambda: left.get() > 0):
+            count = f.least(left.get(), positions - position.get())
+            shifts = [image.get() * step for step in kernel.numbers("image_steps")]
+            kernel.shifted(shifts).evaluate([*at, position.get()], count, part.get())
+            left.set(left.get() - count)
+            with f.when(left.get() > 0):
+                f.store(part.get(), self.scratch["spare"])
+                part.set(f.load(self.type, f.at(self.scratch["spare"], count, self.element)))
+                image.set(image.get() + 1)
+                position.set(f.constant(0))
