@@ -4,6 +4,7 @@ import dataclasses
 import io
 import platform
 
+import numpy as np
 import pytest
 import torch.nn.functional as F
 from support import channels_last, check, exact, first_of_each_engine, normal, trace
@@ -80,7 +81,8 @@ def test_cpu_kernels_compile_with_no_unresolved_symbol(arch, dtype):
     family, features = CPUS[arch]
     target = Target("cpu", arch, 2, triple=f"{family}-unknown-linux-gnu", features=features)
     x, w = operands(dtype)
-    for graph, _ in (trace(everything, x, w), trace(every_function, x)):
+    planar = trace(everything, np.ascontiguousarray(x), np.ascontiguousarray(w))
+    for graph, _ in (trace(everything, x, w), planar, trace(every_function, x)):
         planner = graph._planner(target, {})
         for source in planner.draft(planner.best()).sources:
             code = elffile.ELFFile(io.BytesIO(binary(source, target)))
