@@ -36,6 +36,32 @@ def test_cuda_kernels_pass_the_sanitizer(gpu, tool, dtype):
     assert "not run:\n" in printed or dtype != "float16" or not is_hopper
 
 
+def test_a_kernel_loads_where_free_pages_lie_gigabytes_apart():
+    script = """
+        import ctypes, mmap, numpy as np, fuseplan as fp
+        from fuseplan.runtime.cpu import compiler
+
+        libc, link = ctypes.CDLL(None), compiler.link
+        libc.mmap.restype = ctypes.c_void_p
+        def reserve(size):
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            return libc.mmap(None, ctypes.c_size_t(size), 0, flags, -1, ctypes.c_size_t(0))
+
+        def link_between_reservations(*arguments):
+            far = [reserve(3 << 30) for _ in range(8)]
+            for _ in range(1 << 20):  # fill the nearer holes
+                if reserve(mmap.PAGESIZE) < min(far):
+                    break
+            for start in far:
+                libc.munmap(ctypes.c_void_p(start + (1 << 21)), ctypes.c_size_t(mmap.PAGESIZE))
+            return link(*arguments)
+
+        compiler.link = link_between_reservations
+        print(f"{fp.exp(np.ones(64, 'float32'))[0]:.4f}")
+    """
+    assert python(script) == "2.7183\n"
+
+
 MEASURING = """
     import gc, resource
     import numpy as np, fuseplan as fp

@@ -83,7 +83,9 @@ def compile_source(source: str, target: Target) -> bytes:
 @functools.cache
 def _linker() -> Any:
     _start()
-    linker = llvm.create_lljit_compiler()
+    # JITLink maps an object in one piece. The default linker maps code and constants apart, and
+    # aborts the process if they land more than 2 GB from each other.
+    linker = llvm.create_lljit_compiler(use_jit_link=True)
     # Worker threads run its code until the process ends.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(linker))
     return linker
