@@ -36,7 +36,8 @@ def test_links_lead_somewhere(page):
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [title.lower().replace(" ", "-") for title in headings]
+            words = (re.sub(r"[^\w -]", "", title.lower()) for title in headings)  # as GitHub does
+            assert anchor in [each.replace(" ", "-") for each in words]
 
 
 def test_the_op_reference_is_current():
