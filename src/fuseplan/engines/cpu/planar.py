@@ -164,10 +164,8 @@ class PlanarBlock(Block):
         kernel, f, lanes = self.kernel, self.f, self.kernel.lanes
         element, step = stored_type(self.dtype), kernel.number("step")
         period, plane = kernel.numbers("planes")
-        bases, target = (
-            f.load(vector("i64", lanes), self._entry(0, column)),
-            self._packed(column, 0),
-        )
+        bases = f.load(vector("i64", lanes), self._entry(0, column))
+        target = self._packed(column, 0)
 
         def copy(base: Value, read: Callable[[Value], Value], written: Value | None) -> None:
             moved = Variable(offset)
