@@ -41,12 +41,13 @@ def exchanged(problem: Contraction) -> Exchanged | None:
     if len(sizes) != 1 or runs[len(problem.body.inputs)].strides != (1,):
         return None
 
-    view, image_steps = gather(problem), []
-    if problem.windows and sizes[0] <= LARGEST_JOINED and view.row_order[0] == 0:
+    # `gather` walks the images first, unless they are the operand's innermost axis.
+    is_joined = problem.windows and sizes[0] <= LARGEST_JOINED and problem.a.strides[rank - 1] != 1
+    image_steps = []
+    if is_joined:
         rank -= 1  # the images leave the batch
         image_steps = [x.strides[rank] for x in accesses]
-    elif problem.windows:
-        view = gather(problem._replace(images=1))
+    view = gather(problem._replace(images=1) if problem.windows and not is_joined else problem)
 
     pairs = zip(accesses, runs, strict=True)
     moved = [x.moved([*x.strides[:rank], x.strides[-1], *run.strides]) for x, run in pairs]
