@@ -212,6 +212,13 @@ def indices(case):
     case.output(case.graph.add(x, index), values + torch.arange(8)[:, None])
 
 
+def causal(case, x):
+    g, types = case.graph, case.cudnn.data_type
+    row, column = (g.gen_index(input=x, axis=axis).set_data_type(types.INT32) for axis in (1, 2))
+    mask = g.cmp_ge(input=row, comparison=column, compute_data_type=types.BOOLEAN)
+    return g.binary_select(x, case.number(0.0, rank=3), mask.set_data_type(types.BOOLEAN))
+
+
 # Matmul
 
 
@@ -249,12 +256,8 @@ def matmul_of_int8_and_bfloat16(case):
 
 @program
 def matmul_with_a_causal_mask(case):
-    g, types = case.graph, case.cudnn.data_type
     c, expected = product(case)
-    row, column = (g.gen_index(input=c, axis=axis).set_data_type(types.INT32) for axis in (1, 2))
-    mask = g.cmp_ge(input=row, comparison=column, compute_data_type=types.BOOLEAN)
-    kept = g.binary_select(c, case.number(0.0, rank=3), mask.set_data_type(types.BOOLEAN))
-    case.output(kept, expected.tril())
+    case.output(causal(case, c), expected.tril())
 
 
 @program

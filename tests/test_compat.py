@@ -112,6 +112,22 @@ def test_uids():
         g.validate()
 
 
+def test_the_keywords_of_every_release():
+    g = graph_of()
+    x = g.tensor([2, 4, 6, 6]).set_name(name="x").set_data_type(dtype=FLOAT)
+    twin = g.tensor_like(template=x, is_virtual=True)
+    assert (x.get_name(), x.get_data_type()) == ("x", TYPES.FLOAT)
+    assert twin.get_dim() == x.get_dim() and twin.get_is_virtual()
+    with pytest.raises(TypeError, match="multiple values"):
+        g.tensor_like(input=x, template=x)
+
+    sums = g.reduction(x, cudnn.reduction_mode.ADD, out_dims=[2, 4, 1, 1])
+    _, squares = g.genstats(x, out_dims={"sq_sum": [1, 4, 1, 1]})
+    assert (sums.get_dim(), squares.get_dim()) == ([2, 4, 1, 1], [1, 4, 1, 1])
+    with pytest.raises(TypeError, match=r"out_dims has \['mean'"):
+        g.genstats(x, out_dims={"mean": [1, 4, 1, 1]})
+
+
 @pytest.mark.parametrize(
     "describe, error, words",
     [
@@ -164,6 +180,35 @@ def test_buffers_bind_by_address(device):
         g.execute({a: left[2:], b: right, y: result}, None)
     with pytest.raises(ValueError, match="lacks tensor"):
         g.execute({a: left, y: result}, None)
+
+
+def test_execute_builds_and_takes_a_list_of_buffers(device):
+    g = cudnn.pygraph(io_data_type=FLOAT)
+    a = g.tensor([8])
+    y = g.neg(a).set_output(True)
+    x, result = torch.ones(8, device=device), torch.zeros(8, device=device)
+
+    g.execute([result, x], None, tensor_uids=[y.get_uid(), a.get_uid()])
+    assert (result == -1).all()
+    g.execute(tensor_to_device_buffer={a: x + 1, y: result}, workspace=None)
+    assert (result == -2).all()
+    with pytest.raises(ValueError, match="one for each of 2 buffers"):
+        g.execute([result, x], None, tensor_uids=[y.get_uid()] * 2)
+
+
+def test_a_repeated_call_sees_what_changed(device):
+    g = cudnn.pygraph(io_data_type=FLOAT)
+    a, k = g.tensor([64]), g.tensor([1], is_pass_by_value=True)
+    y = g.mul(a, k).set_output(True)
+    x, factor = torch.arange(128.0, device=device), torch.ones(1)
+    result = torch.empty(64, device=device)
+
+    for start in (0, 0, 64, 3, 0):
+        x, factor = x.add_(1), factor.add_(1)
+        g.execute({a: x[start:], k: factor, y: result}, None)
+        assert torch.equal(result, x[start : start + 64] * factor.item())
+    with pytest.raises(ValueError, match="its buffer has 252"):
+        g.execute({a: x[:63], k: factor, y: result}, None)
 
 
 def test_outputs_over_inputs_see_the_old_values(device):
@@ -299,6 +344,24 @@ def test_every_listed_plan_runs_and_filters_keep_the_indices(device):
         g.build_plan_at_index(99)
 
 
+@pytest.mark.parametrize(
+    "bar", [None, "TENSOR_CORE", "DOWN_CONVERT_INPUTS", "FALLBACK", "NVIDIA_TF32_OVERRIDE"]
+)
+def test_float_runs_in_tf32_on_a_gpu_unless_that_is_barred(device, bar, monkeypatch):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0" if bar == "NVIDIA_TF32_OVERRIDE" else "1")
+    x = torch.full((1, 512, 512), 1 + 2.0**-14, device=device)
+    identity, result = torch.eye(512, device=device)[None], torch.full_like(x, torch.nan)
+    g = cudnn.pygraph(io_data_type=FLOAT)
+    a, b = g.tensor_like(x), g.tensor_like(identity)
+    y = g.matmul(a, b).set_output(True)
+
+    g.create_execution_plans([MODES.FALLBACK if bar == "FALLBACK" else MODES.A])
+    g.deselect_numeric_notes([note for note in cudnn.numerical_note if note.name == bar])
+    g.execute({a: x, b: identity, y: result}, None)
+    is_rounded = device == "cuda" and bar is None
+    assert torch.equal(result, x.floor() if is_rounded else x)
+
+
 def test_engines_and_knobs_by_hand(device):
     case = layer(device)
     g = case.graph
@@ -325,6 +388,8 @@ def test_a_serialized_graph_runs_with_the_same_keys(device):
     assert structure.key() == case.graph.key()
     with pytest.raises(RuntimeError, match="no graph that fuseplan serialized"):
         again.deserialize(case.graph.serialize()[:-9])
+    with pytest.raises(RuntimeError, match="a string has no plan"):
+        again.deserialize(repr(case.graph), enforce_precompiled=True)
 
 
 def test_a_graph_of_format_1_still_runs(device):
@@ -400,6 +465,18 @@ def test_the_handles_stream_and_cuda_graphs(gpu):
     assert not runtime.cudaGraphExecUpdate(instance, native)[0]
     runtime.cudaGraphLaunch(instance, 0)
     assert (result == 256).all()
+
+
+def test_with_no_handle_it_follows_the_arrays_stream(gpu):
+    g, a, y = built(lambda g, a: [g.neg(a)], [64])
+    x, result = torch.ones(64).cuda(), torch.zeros(64).cuda()
+    g.execute({a: x, y: result}, None)
+    captured = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        g.execute({a: x, y: result}, None)
+    x += 1
+    captured.replay()
+    assert (result == -2).all()
 
 
 # Wrappers

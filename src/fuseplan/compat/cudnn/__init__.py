@@ -2,7 +2,7 @@
 
 A `pygraph` records operations on `tensor`s. `lowering` writes those as our graph, by the
 declarations in `pointwise`, `contractions`, `norms` and `views`. `plans` lists our candidates, and
-`buffers` runs one on a variant pack.
+`packs` runs one on a variant pack.
 """
 
 import sys
@@ -16,6 +16,7 @@ from fuseplan.compat.cudnn.enums import (
     behavior_note,
     build_plan_policy,
     convolution_mode,
+    cuda_graph_retention,
     data_type,
     diagonal_alignment,
     heur_mode,
@@ -58,6 +59,7 @@ __all__ = [
     "create_device_properties",
     "create_handle",
     "create_kernel_cache",
+    "cuda_graph_retention",
     "cudnnGraphNotSupportedError",
     "data_type",
     "datatypes",

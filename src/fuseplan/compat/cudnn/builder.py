@@ -14,6 +14,7 @@ from fuseplan.compat.cudnn import views as views
 from fuseplan.compat.cudnn.datatypes import THEIRS, _library_type
 from fuseplan.compat.cudnn.description import Description
 from fuseplan.compat.cudnn.errors import cudnnGraphNotSupportedError, translated
+from fuseplan.compat.cudnn.keywords import also_named
 from fuseplan.compat.cudnn.operations import DECLARED, Operation
 from fuseplan.compat.cudnn.tensors import Tensor, integers
 from fuseplan.layout import dense_strides
@@ -28,6 +29,8 @@ UNCOVERED = {
     "mixture-of-experts": "moe_grouped_matmul moe_grouped_matmul_bwd",
     "block scaling": "block_scale_quantize block_scale_dequantize",
 }
+# The results that out_dims knows by other names.
+SHORT_PORTS = {"INV_VARIANCE": "inv_var", "_sum_output": "sum", "_sq_sum_output": "sq_sum"}
 
 
 class Builder:
@@ -56,10 +59,12 @@ class Builder:
         self._description.add(found.set_reordering_type(reordering_type))
         return found if uid in (None, -1) else found.set_uid(uid)
 
-    def tensor_like(self, input: Any, name: str = "") -> Tensor:
+    @also_named(template="input")
+    def tensor_like(self, input: Any, name: str = "", is_virtual: bool = False) -> Tensor:
         """Beside a GPU, one element in host memory is pass-by-value."""
         if isinstance(input, Tensor):
-            return self._description.add(dataclasses.replace(input, name=name, uid_assigned=False))
+            copy = dataclasses.replace(input, name=name, uid_assigned=False, is_virtual=is_virtual)
+            return self._description.add(copy)
 
         with translated("tensor_like"):
             form = buffers.read("the array", input).form
@@ -70,7 +75,8 @@ class Builder:
         dtype = getattr(input, "dtype", None)
         word = _library_type(dtype) if dtype is not None else THEIRS[form.dtype]
         by_value = is_number and not devices.why_no_gpu()
-        return self.tensor(form.shape or [1], form.strides or [1], word, False, by_value, name=name)
+        dim, stride = form.shape or [1], form.strides or [1]
+        return self.tensor(dim, stride, word, is_virtual, by_value, name=name)
 
     def tensor_scalar(self, value: float, scalar_type: Any, name: str = "") -> Tensor:
         """A number that is stored in the graph, and needs no buffer."""
@@ -100,6 +106,7 @@ class Builder:
 
     def _record(self, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operation:
         declared, operations = DECLARED[kind], self._description.operations
+        out_dims = _by_place(kwargs.pop("out_dims", None), declared.ports)
         if kind in contractions.CONVOLUTIONS:
             args, kwargs = contractions.with_two_paddings(args, kwargs)
         try:
@@ -129,11 +136,25 @@ class Builder:
             self._description.add(Tensor(each, is_virtual=True)) if place < count else None
             for place, each in enumerate(names)
         ]
+        for place, result in enumerate(results):
+            if result and place in out_dims:
+                result.set_dim(out_dims[place])
         operations.append(Operation(kind, name, compute, arguments, results))
         return operations[-1]
 
     def __repr__(self) -> str:
         return json.dumps(self._description.to_json(), indent=1)
+
+
+def _by_place(out_dims: Any, ports: tuple[str, ...]) -> dict[int, Any]:
+    """The dims of the first result, or a dict of them by the results' names."""
+    if not isinstance(out_dims, dict):
+        return {} if out_dims is None else {0: out_dims}
+    places = {SHORT_PORTS.get(port, port).lower(): place for place, port in enumerate(ports)}
+    places["out_0"] = 0
+    if unknown := [port for port in out_dims if port.lower() not in places]:
+        raise TypeError(f"out_dims has {unknown}, but the results are {list(places)}.")
+    return {places[port.lower()]: dims for port, dims in out_dims.items()}
 
 
 def _method(kind: str) -> Callable[..., Any]:

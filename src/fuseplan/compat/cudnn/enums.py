@@ -39,6 +39,7 @@ convolution_mode = _words("convolution_mode", "CONVOLUTION CROSS_CORRELATION", 1
 tensor_reordering = _words("tensor_reordering", "NONE INT8x32 F16x16 F8_128x4")
 moe_grouped_matmul_mode = _words("moe_grouped_matmul_mode", "NONE GATHER SCATTER")
 diagonal_alignment = _words("diagonal_alignment", "TOP_LEFT BOTTOM_RIGHT")
+cuda_graph_retention = _words("cuda_graph_retention", "PER_GRAPH NONE")
 attention_implementation = _words("attention_implementation", "AUTO COMPOSITE UNIFIED")
 resample_mode = _words(
     "resample_mode", "AVGPOOL_EXCLUDE_PADDING AVGPOOL_INCLUDE_PADDING BILINEAR NEAREST MAXPOOL", 1
@@ -61,7 +62,7 @@ knob_type = _words(
     """NOT_SET SWIZZLE TILE_SIZE EDGE MULTIPLY SPLIT_K_BUF TILEK STAGES REDUCTION_MODE SPLIT_K_SLC
     IDX_MODE SPECFILT KERNEL_CFG WORKSPACE TILE_CGA_M TILE_CGA_N BLOCK_SIZE OCCUPANCY
     ARRAY_SIZE_PER_THREAD SPLIT_COLS TILE_ROWS TILE_COLS LOAD_SIZE CTA_COUNT STREAM_K SPLIT_P_SLC
-    TILE_M TILE_N WARP_SPEC_CFG""",
+    TILE_M TILE_N WARP_SPEC_CFG SWAP_AB INPUT_TMA_ENABLE OUTPUT_TMA_ENABLE TILE_CGA""",
 )
 
 

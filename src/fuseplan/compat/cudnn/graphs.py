@@ -11,6 +11,7 @@ from fuseplan.compat.cudnn.datatypes import _library_type
 from fuseplan.compat.cudnn.description import Description
 from fuseplan.compat.cudnn.enums import behavior_note, build_plan_policy, heur_mode, numerical_note
 from fuseplan.compat.cudnn.errors import cudnnGraphNotSupportedError, translated
+from fuseplan.compat.cudnn.keywords import also_named
 from fuseplan.compat.cudnn.lowering import Lowered, Override, Variant
 from fuseplan.compat.cudnn.plans import Plan
 from fuseplan.compat.cudnn.tensors import Tensor, integers
@@ -37,6 +38,9 @@ class pygraph(Builder):
         device_property: handles.DeviceProperties | None = None,
         is_dynamic_shape_enabled: bool = False,
         is_override_shape_enabled: bool = False,
+        cuda_graph_retention: Any = None,
+        *,
+        is_cuda_graph_replay_expected: bool = False,
     ) -> None:
         types = map(_library_type, (io_data_type, intermediate_data_type, compute_data_type))
         super().__init__(Description(name, *types))
@@ -76,10 +80,10 @@ class pygraph(Builder):
     def get_knobs_for_engine(self, engine: int) -> list[plans.knob]:
         return plans.knobs_of(_at(plans.by_engine(*self._planning()), engine, "engine"))
 
-    def create_execution_plan(self, engine: int, knobs: Mapping[Any, int]) -> None:
+    def create_execution_plan(self, engine_id: int, knobs: Mapping[Any, int]) -> None:
         if others := set(knobs) - {enums.knob_type.KERNEL_CFG}:
-            raise RuntimeError(f"engine {engine} has only the knob KERNEL_CFG, not {others}.")
-        found = _at(plans.by_engine(*self._planning()), engine, "engine")
+            raise RuntimeError(f"engine {engine_id} has only the knob KERNEL_CFG, not {others}.")
+        found = _at(plans.by_engine(*self._planning()), engine_id, "engine")
         self.plans.append(_at(found, knobs.get(enums.knob_type.KERNEL_CFG, 0), "KERNEL_CFG"))
 
     def get_engine_and_knobs_at_index(self, index: int) -> tuple[int, dict[Any, int]]:
@@ -107,12 +111,12 @@ class pygraph(Builder):
         self._selection.barred |= _notes(notes, behavior_note)
         return self
 
-    def deselect_workspace_greater_than(self, workspace: int) -> "pygraph":
-        self._selection.workspace = workspace
+    def deselect_workspace_greater_than(self, workspace_limit: int) -> "pygraph":
+        self._selection.workspace = workspace_limit
         return self
 
-    def deselect_engines(self, names: Iterable[str]) -> "pygraph":
-        self._selection.names += names
+    def deselect_engines(self, engine_names: Iterable[str]) -> "pygraph":
+        self._selection.names += engine_names
         return self
 
     def _allowed(self, listed: list[Plan]) -> list[Plan]:
@@ -197,6 +201,7 @@ class pygraph(Builder):
 
     # Running
 
+    @also_named(tensor_to_device_buffer="tensor_dict")
     def execute(
         self,
         tensor_dict: Any,
@@ -205,28 +210,52 @@ class pygraph(Builder):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """Queues the work on the handle's stream. The further arguments override shapes."""
-        self.execute_plan_at_index(tensor_dict, workspace, None, handle, *args, **kwargs)
+        """Queues the work on the handle's stream. `_run` has the further parameters."""
+        if self._current is None or not self._current.is_built:
+            self.build_plans()
+        self._run(self._built(None), tensor_dict, workspace, handle, *args, **kwargs)
 
+    @also_named(tensor_to_device_buffer="tensor_dict")
     def execute_plan_at_index(
         self,
         tensor_dict: Any,
         workspace: Any = None,
-        index: int | None = 0,
+        index: int = 0,
         handle: int | None = None,
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        plan, handle = self._built(index), handle or self._handle
-        stream = handles.get_stream(handle) if handle else 0
+        self._run(self._built(index), tensor_dict, workspace, handle, *args, **kwargs)
+
+    def _run(
+        self,
+        plan: Plan,
+        pack: Any,
+        workspace: Any,
+        handle: int | None,
+        override_uids: Any = None,
+        override_shapes: Any = None,
+        override_strides: Any = None,
+        tensor_uids: Any = None,
+    ) -> None:
+        """With `tensor_uids`, the pack is a list of their buffers."""
+        if tensor_uids is not None:
+            pack = _paired(tensor_uids, pack)
+        handle = handle or self._handle
+        stream = handles.get_stream(handle) if handle else None
+        overrides = _overrides(override_uids, override_shapes, override_strides)
         with translated("execute"):
-            plan.run(tensor_dict, workspace, stream, _overrides(*args, **kwargs))
+            plan.run(pack, workspace, stream, overrides)
 
-    def populate_cuda_graph(self, handle: int, pack: Any, workspace: Any, cuda_graph: int) -> None:
-        self._capture(pack, workspace, int(cuda_graph), replaces=False)
+    def populate_cuda_graph(
+        self, handle: int, variant_pack: Any, workspace: Any, cuda_graph: int
+    ) -> None:
+        self._capture(variant_pack, workspace, int(cuda_graph), replaces=False)
 
-    def update_cuda_graph(self, handle: int, pack: Any, workspace: Any, cuda_graph: int) -> None:
-        self._capture(pack, workspace, int(cuda_graph), replaces=True)
+    def update_cuda_graph(
+        self, handle: int, variant_pack: Any, workspace: Any, cuda_graph: int
+    ) -> None:
+        self._capture(variant_pack, workspace, int(cuda_graph), replaces=True)
 
     def _capture(self, pack: Any, workspace: Any, cuda_graph: int, replaces: bool) -> None:
         plan, device = self._built(None), self._planning()[1]
@@ -238,11 +267,13 @@ class pygraph(Builder):
             translated("cuda_graph"),
             driver.capturing(device.ordinal, cuda_graph, replaces) as stream,
         ):
-            plan.run(pack, workspace, stream, ())
+            plan.run(pack, workspace, stream)
 
     # Storing
 
-    def serialize(self, *, as_bytes: bool = False) -> bytes | list[int]:
+    def serialize(
+        self, *, as_bytes: bool = False, include_kernels: bool = True
+    ) -> bytes | list[int]:
         """The description and the chosen plan's name. There is no machine code in it."""
         plan = self._built(None)
         rounds = numerical_note.DOWN_CONVERT_INPUTS in plan.notes
@@ -250,11 +281,18 @@ class pygraph(Builder):
         data = json.dumps(stored).encode()
         return data if as_bytes else list(data)
 
-    def deserialize(self, *args: Any, enforce_precompiled: bool = False) -> None:
+    def deserialize(
+        self, handle_: Any = None, pyobj: Any = None, enforce_precompiled: bool = False
+    ) -> None:
         """Takes (data) or (handle, data). A string is a description alone, as repr gives it."""
-        if not 1 <= len(args) <= 2:
+        handle, data = (None, handle_) if pyobj is None else (handle_, pyobj)
+        if data is None or isinstance(data, int):
             raise TypeError("deserialize takes (data) or (handle, data).")
-        *handle, data = args
+        if enforce_precompiled and isinstance(data, str):
+            raise RuntimeError(
+                "enforce_precompiled requires plan serialization, and a string has no plan."
+                " Pass what serialize() gave."
+            )
         try:
             stored = (
                 {"graph": json.loads(data)} if isinstance(data, str) else json.loads(bytes(data))
@@ -265,7 +303,7 @@ class pygraph(Builder):
             raise RuntimeError(f"this is no graph that fuseplan serialized: {error!r}.") from None
 
         self._description, self._lowered, self._current, self.plans = description, lowered, None, []
-        self._handle = handle[0] if handle else self._handle
+        self._handle = handle or self._handle
         if lowered:
             with translated("deserialize"):
                 found = plans.ranked(*self._planning(), allow=["tf32"] * bool(stored.get("tf32")))
@@ -284,9 +322,19 @@ def _notes(notes: Iterable[Any], kind: Any) -> set[Any]:
     return {enums.checked(note, kind, "a filter") for note in notes}
 
 
+def _paired(uids: Any, buffers: Any) -> dict[int, Any]:
+    if not len(set(uids)) == len(uids) == len(buffers):
+        raise ValueError(
+            f"tensor_uids is {uids}, but needs one for each of {len(buffers)} buffers."
+        )
+    return dict(zip(uids, buffers, strict=True))
+
+
 def _overrides(
     override_uids: Any = None, override_shapes: Any = None, override_strides: Any = None
 ) -> tuple[Override, ...]:
+    if override_uids is override_shapes is override_strides is None:
+        return ()
     lists = [each or () for each in (override_uids, override_shapes, override_strides)]
     if len({len(each) for each in lists}) > 1:
         raise ValueError("override_uids, override_shapes and override_strides differ in length.")

@@ -1,12 +1,14 @@
 """A graph's list of execution plans, which are our candidates."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fuseplan.compat.cudnn import buffers
+from fuseplan.compat.cudnn.buffers import Buffer
 from fuseplan.compat.cudnn.enums import behavior_note, heur_mode, knob_type, numerical_note
 from fuseplan.compat.cudnn.lowering import Lowered, Override, Variant
+from fuseplan.compat.cudnn.packs import Call, Ports
 from fuseplan.engines.contract import vendors_for
 from fuseplan.planning.candidates import Candidate
 from fuseplan.runtime.devices import CPU, Device
@@ -15,6 +17,7 @@ from fuseplan.runtime.locks import Recent
 
 MOST_LISTED = 6  # of the ranked candidates; programs build all that are listed
 MOST_VARIANTS = 64
+MOST_CALLS = 256  # sets of buffers that need no checking again
 NOTES = {
     "tensor_core": numerical_note.TENSOR_CORE,
     "tf32": numerical_note.DOWN_CONVERT_INPUTS,
@@ -40,6 +43,8 @@ class Plan:
         self.is_built = False
         self._candidate, self._lowered, self._device = candidate, lowered, device
         self._ready: Recent[Any, tuple[Lowered, Executable]] = Recent(MOST_VARIANTS)
+        self._calls: Recent[Any, Call] = Recent(MOST_CALLS)
+        self._ports = Ports(lowered)
 
     @property
     def engine(self) -> str:
@@ -64,13 +69,20 @@ class Plan:
             candidate = next(alike, None) or next(plain, found[0])
         return lowered, candidate.build()._executable({})
 
-    def run(self, given: Any, workspace: Any, stream: int, overrides: tuple[Override, ...]) -> None:
-        pack = buffers.Pack(given, self._lowered)
-        device = pack.device(self._device)
-        lowered, executable = self.variant(pack.variant(overrides), device)
+    def run(
+        self, pack: Any, workspace: Any, stream: int | None, overrides: tuple[Override, ...] = ()
+    ) -> None:
+        given = self._ports.by_uid(pack)
+        key = (self._ports.read(given), overrides)
+        call = self._calls.get(key) or self._calls.put(key, self._checked(*key))
+        call.run(given, workspace, stream)
+
+    def _checked(self, buffers: tuple[Buffer, ...], overrides: tuple[Override, ...]) -> Call:
+        found = dict(zip(self._ports.arrays, buffers, strict=True))
+        device = self._ports.device(found, self._device)
+        lowered, executable = self.variant(self._ports.variant(found, overrides), device)
         promised = self.workspace_size if not overrides and device == self._device else 0
-        address = buffers.workspace_address(workspace, promised, executable.workspace_size, device)
-        pack.run(lowered, executable, address, 0 if device == CPU else stream)
+        return Call(lowered, executable, found, promised)
 
 
 def ranked(lowered: Lowered, device: Device, **filters: Any) -> list[Candidate]:
@@ -90,12 +102,14 @@ def listed(lowered: Lowered, device: Device, mode: Any, known: Sequence[str]) ->
     if mode is heur_mode.FALLBACK:
         return _distinct([*cached(general), general[0], *lean])
 
-    found = ranked(lowered, device)
-    rounding: list[Candidate] = []
-    if device != CPU and not any("tensor_core" in each.notes for each in found):
-        rounding = [c for c in ranked(lowered, device, allow=["tf32"])[:1] if "tf32" in c.notes]
+    # As in cuDNN, FLOAT runs in TF32 unless the program or the environment bars that.
+    rounds = os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    found = ranked(lowered, device, allow=["tf32"] if rounds else [])
+    best = [*cached(found), *found[:MOST_LISTED]]
+    if any("tf32" in each.notes for each in best):
+        best += ranked(lowered, device)[:1]
     no_workspace = [each for each in found if not each.workspace_size][:1]
-    return _distinct([*cached(found), *found[:MOST_LISTED], *rounding, *no_workspace, *lean])
+    return _distinct([*best, *no_workspace, *lean])
 
 
 def _distinct(candidates: Iterable[Candidate]) -> list[Candidate]:

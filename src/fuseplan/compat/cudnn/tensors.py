@@ -8,6 +8,7 @@ from typing import Any
 
 from fuseplan.compat.cudnn import enums
 from fuseplan.compat.cudnn.datatypes import _library_type
+from fuseplan.compat.cudnn.keywords import also_named
 
 
 def integers(values: Iterable[Any]) -> list[int]:
@@ -19,6 +20,7 @@ def _accessors(name: str, convert: Callable[[Any], Any]) -> tuple[Any, Any]:
         value = getattr(self, name)
         return list(value) if isinstance(value, list) else value
 
+    @also_named(**{name: "value"}, dtype="value")
     def setter(self: "Tensor", value: Any) -> "Tensor":
         setattr(self, name, convert(value))
         return self
@@ -71,8 +73,8 @@ class Tensor:
             self.on_claim(self)
         return self
 
-    def set_output(self, is_output: bool) -> "Tensor":
-        self.is_virtual = not is_output
+    def set_output(self, value: bool) -> "Tensor":
+        self.is_virtual = not value
         return self
 
     def set_vector_count_and_dimension(self, count: int, dimension: int) -> "Tensor":

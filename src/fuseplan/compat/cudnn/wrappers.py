@@ -35,8 +35,10 @@ def graph(
     io_data_type: Any = data_type.HALF,
     intermediate_data_type: Any = data_type.FLOAT,
     compute_data_type: Any = data_type.FLOAT,
+    **options: Any,
 ) -> Iterator[tuple[pygraph, list[Tensor]]]:
-    yield pygraph(name, io_data_type, intermediate_data_type, compute_data_type, handle), []
+    types = io_data_type, intermediate_data_type, compute_data_type
+    yield pygraph(name, *types, handle, **options), []
 
 
 def jit(heur_modes: Any = heur_mode.A, **options: Any) -> Decorator:
@@ -208,7 +210,7 @@ class Graph:
                 _keeps_alive, workspace = form.framework.workspace(
                     plan.workspace_size, device, stream
                 )
-            plan.run(pack | made, workspace, stream, ())
+            plan.run(pack | made, workspace, stream)
         return made
 
 

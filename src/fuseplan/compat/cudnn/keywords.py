@@ -1,0 +1,21 @@
+"""Releases of the frontend differ on the names of some parameters."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def also_named(**aliases: str) -> Callable[[F], F]:
+    """Each keyword is another name for the parameter that is its value."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def renamed(*args: Any, **kwargs: Any) -> Any:
+            others = {aliases[key]: kwargs.pop(key) for key in aliases.keys() & kwargs.keys()}
+            return function(*args, **kwargs, **others)
+
+        return cast(F, renamed)
+
+    return decorate
