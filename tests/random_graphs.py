@@ -364,7 +364,9 @@ class Drawing:
     def contract(self, ours, theirs, *operands):
         """Each one multiplies the candidates to try, so a graph gets few."""
         require(self.contractions < 1 + self.chance(0.1))
-        value = self.apply(ours, theirs, *operands)
+        is_wide = operands[0].tensor.dtype.is_half and self.chance(0.3)
+        dtype = "float32" if is_wide else None
+        value = self.apply(lambda a, b: ours(a, b, dtype), theirs, *operands)
         self.contractions += 1
         return value
 
@@ -408,17 +410,17 @@ class Drawing:
 
         kind = self.random.choice(["forward", "forward", "data", "filter"])
         if kind == "forward":
-            return self.contract(lambda a, b: fp.conv(a, b, *geometry), forward, x, w)
+            return self.contract(lambda a, b, t: fp.conv(a, b, *geometry, t), forward, x, w)
         dy = self.fresh(forward(x.data, w.data).shape, x.tensor.dtype)
         if kind == "data":
             return self.contract(
-                lambda d, b: fp.conv_dgrad(d, b, x.shape, *geometry),
+                lambda d, b, t: fp.conv_dgrad(d, b, x.shape, *geometry, t),
                 lambda d, b: gradient(lambda a: forward(a, b), x.shape, d),
                 dy,
                 w,
             )
         return self.contract(
-            lambda a, d: fp.conv_wgrad(a, d, w.shape, *geometry),
+            lambda a, d, t: fp.conv_wgrad(a, d, w.shape, *geometry, t),
             lambda a, d: gradient(lambda b: forward(a, b), w.shape, d),
             x,
             dy,

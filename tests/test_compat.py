@@ -51,6 +51,15 @@ def test_a_program_gives_nvidias_result(gpu, name):
         assert_close(result, their_result.double(), roundings=3)
 
 
+def test_a_float_intermediate_keeps_every_bit(device):
+    case = Case(cudnn, device)
+    (a, left), (b, right) = (case.given(torch.randint(20, 60, (2, 64, 64))) for _ in "ab")
+    sums = case.graph.reduction(case.graph.matmul(a, b), cudnn.reduction_mode.ADD)
+    case.output(sums, (left @ right).sum(1, keepdim=True), FLOAT)
+    for result, expected in case.run():
+        assert torch.equal(result.double(), expected)
+
+
 def test_the_programs_cover_every_operation():
     cases = [Case(cudnn, "cpu") for _ in PROGRAMS]
     for case, program in zip(cases, PROGRAMS.values(), strict=True):

@@ -19,6 +19,7 @@ from support import (
     each_result,
     exact,
     normal,
+    numpy_type,
     rounding,
     sum_slack,
     trace,
@@ -100,6 +101,34 @@ def test_integer_matmul_is_exact(device, dtype, result, k):
     a, b = (numbers.integers(-128, 128, shape).astype(dtype) for shape in ((70, k), (40, k)))
     assert trace(lambda a, b: a @ b.T, a, b)[0].outputs["y0"].dtype == result
     check_exactly(device, lambda a, b: a @ b.T, (a, b), a.astype(np.int64) @ b.T.astype(np.int64))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("wanted", ["float32", "int32"])
+@pytest.mark.parametrize("kind", ["matmul", "conv", "conv_transpose", "conv_wgrad"])
+def test_a_wide_result_stays_wide_between_kernels(device, dtype, wanted, kind):
+    """The sums need more than 11 bits, and pass float16's greatest number."""
+    a, b, more, theirs = {
+        "matmul": ((72, 64), (64, 40), (), torch.matmul),
+        "conv": ((2, 16, 9, 9), (24, 16, 2, 2), (), F.conv2d),
+        "conv_transpose": ((2, 16, 9, 9), (16, 24, 2, 2), (), F.conv_transpose2d),
+        "conv_wgrad": (
+            (2, 16, 7, 7),
+            (2, 24, 6, 6),
+            [(24, 16, 2, 2)],
+            lambda x, dy: torch.nn.grad.conv2d_weight(x, (24, 16, 2, 2), dy),
+        ),
+    }[kind]
+    numbers = np.random.default_rng(0)
+    a, b = (numbers.integers(20, 60, shape).astype(numpy_type(dtype)) for shape in (a, b))
+
+    def ours(a, b):
+        y = getattr(fp, kind)(a, b, *more, dtype=wanted)
+        return y[1:] - y[:-1], y.max(1)
+
+    y = theirs(exact(a), exact(b))
+    assert y.max() > 2**16
+    check_exactly(device, ours, (a, b), (y[1:] - y[:-1], y.amax(1)))
 
 
 @pytest.mark.parametrize("turned", [False, True])

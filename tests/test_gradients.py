@@ -94,6 +94,14 @@ def test_a_product_with_zeros():
     assert x.grad.tolist() == [[0, 6, 0], [0, 0, 0], [8, 4, 2]]
 
 
+def test_the_gradients_of_a_wide_product(device):
+    values = [torch.randint(-4, 5, shape).half() for shape in ((24, 40), (40, 16), (24, 16))]
+    a, b, dy = (x.to(device) for x in values)
+    y = fp.matmul(a.requires_grad_(), b.requires_grad_(), dtype="float32")
+    y.backward(dy.float())
+    assert torch.equal(a.grad, dy @ b.T) and torch.equal(b.grad, a.T @ dy)
+
+
 def test_a_layer_in_half_precision_with_every_kind_of_argument(device):
     def layer(x, weights, *, gain, approximate, gelu=fp.gelu):
         y = gelu(x @ weights["w"] + weights["b"], approximate=approximate) * gain

@@ -59,6 +59,8 @@ def _propagate(
     for node in reversed(nodes):
         if node in totals and node.inputs and 0 not in node.shape:
             operands, g = map(Tensor, node.inputs), totals[node]
+            if node.op.kind is Kind.CONTRACTION:  # 16-bit operands keep the tensor cores
+                g = retype(g, node.inputs[0].dtype)
             if node.op.kind is Kind.POINTWISE:
                 found = derivatives.RULES[node.op.name](g, Tensor(node), *operands, **node.attrs)
             else:

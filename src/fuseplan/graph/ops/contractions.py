@@ -71,6 +71,9 @@ def contract(op: Op, a: Node, b: Node, shape: Shape, dtype: Any, attrs: dict[str
     if wanted.bits == 64 and wanted.category >= natural.category:
         # A 64-bit result promises a 64-bit sum.
         common = natural = FLOAT64 if wanted.is_float else wanted
+    if natural.is_half and wanted is not natural:
+        # Sums of a 16-bit type could be stored in it, on their way to the type that is wanted.
+        natural = natural.compute
     operands = (retype(a, common).node, retype(b, common).node)
     order = tuple(range(len(shape))) if op is MATMUL else channels_last(len(shape))
     return retype(Node(op, operands, checks.shape(shape), natural, attrs, order=order), wanted)
