@@ -227,9 +227,19 @@ def product(case, a=(2, 64, 96), b=(2, 96, 48), dtype=HALF):
     return case.graph.matmul(A=a, B=b), left @ right
 
 
-@each({"float16": HALF, "bfloat16": BRAIN, "float32": FLOAT})
+@each({"float16": HALF, "bfloat16": BRAIN})
 def matmul(case, name, dtype):
     case.output(*product(case, dtype=dtype), dtype)
+
+
+@program
+def matmul_of_float32(case):
+    """Its values fit TF32, in which a GPU may compute."""
+    (a, left), (b, right) = (
+        case.given(torch.randn(shape, generator=case.random).half(), FLOAT)
+        for shape in ((2, 64, 96), (2, 96, 48))
+    )
+    case.output(case.graph.matmul(a, b), left @ right, FLOAT)
 
 
 @program
@@ -272,6 +282,13 @@ def matmul_and_row_sums(case):
     c, expected = product(case)
     sums = case.graph.reduction(input=c, mode=case.cudnn.reduction_mode.ADD)
     case.output(sums, expected.sum(2, keepdim=True), FLOAT)
+
+
+@program
+def matmul_and_products_over_the_batch(case):
+    c, expected = product(case, (4, 16, 32), (4, 32, 16))
+    products = case.graph.reduction(input=c, mode=case.cudnn.reduction_mode.MUL)
+    case.output(products, expected.prod(0, keepdim=True), FLOAT)
 
 
 # Convolution
@@ -387,6 +404,13 @@ def slice_and_matmul(case):
 
 
 @program
+def slice_with_steps(case):
+    x, values = case.normal((4, 48, 80))
+    part = case.graph.slice(x, [slice(0, 4, 2), slice(8, 40, 2), slice(16, 80)])
+    case.output(part, values[::2, 8:40:2, 16:])
+
+
+@program
 def reshape_as_a_view(case):
     c, expected = product(case)
     c.set_dim([2, 64, 48]).set_stride([3072, 48, 1]).set_data_type(case.cudnn.data_type.HALF)
@@ -417,8 +441,14 @@ def transpose(case):
 
 
 @program
+def concatenate(case):
+    (a, left), (b, right) = case.normal((4, 32, 64)), case.normal((4, 16, 64))
+    case.output(case.graph.concatenate(inputs=[a, b], axis=1), torch.cat([left, right], 1))
+
+
+@program
 def conv_and_concatenate(case):
-    """cuDNN runs this form alone, and expects the in-place part to be in the output already."""
+    """cuDNN expects the in-place part to be in the output already."""
     (x, image), (b, right) = case.normal((4, 64, 8, 8)), case.normal((4, 64, 8, 8))
     w, weight = case.normal((64, 64, 1, 1), scale=0.125)
     left = case.graph.conv_fprop(x, w, **SAME | {"padding": [0, 0]})

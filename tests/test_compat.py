@@ -46,7 +46,7 @@ def test_a_program_gives_nvidias_result(gpu, name):
     except (nvidia.cudnnGraphNotSupportedError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "CUDNN_STATUS_NOT_SUPPORTED" not in str(error):
             raise
-        pytest.skip(f"cuDNN {nvidia.backend_version()} has no engine for it")
+        pytest.skip(f"cuDNN {nvidia.backend_version()} has no engine for {name}")
     for (result, _), (their_result, _) in zip(results(cudnn, "cuda", name), theirs, strict=True):
         assert_close(result, their_result.double(), roundings=3)
 
