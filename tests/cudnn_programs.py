@@ -212,13 +212,6 @@ def indices(case):
     case.output(case.graph.add(x, index), values + torch.arange(8)[:, None])
 
 
-def causal(case, x):
-    g, types = case.graph, case.cudnn.data_type
-    row, column = (g.gen_index(input=x, axis=axis).set_data_type(types.INT32) for axis in (1, 2))
-    mask = g.cmp_ge(input=row, comparison=column, compute_data_type=types.BOOLEAN)
-    return g.binary_select(x, case.number(0.0, rank=3), mask.set_data_type(types.BOOLEAN))
-
-
 # Matmul
 
 
@@ -264,10 +257,15 @@ def matmul_of_int8_and_bfloat16(case):
     case.output(case.graph.matmul(widened, b), left @ right, BRAIN)
 
 
-@program
-def matmul_with_a_causal_mask(case):
-    c, expected = product(case)
-    case.output(causal(case, c), expected.tril())
+@each({"mask": (1, "FLOAT"), "mask over a batch, in BOOLEAN": (2, "BOOLEAN")})
+def matmul_with_a_causal(case, name, form):
+    """After a matmul, cuDNN's own row indices are right in the first of a batch only."""
+    g, types, (batch, compute) = case.graph, case.cudnn.data_type, form
+    c, expected = product(case, (batch, 64, 96), (batch, 96, 48))
+    row, column = (g.gen_index(input=c, axis=axis).set_data_type(types.INT32) for axis in (1, 2))
+    mask = g.cmp_ge(input=row, comparison=column, compute_data_type=getattr(types, compute))
+    mask.set_data_type(types.BOOLEAN)
+    case.output(g.binary_select(c, case.number(0.0, rank=3), mask), expected.tril())
 
 
 @program
