@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from random_graphs import CONVS, gradient
 from support import (
+    CHECKS_VENDORS,
     FLOATS,
     assert_within,
     channels_last,
@@ -145,6 +146,18 @@ def test_tf32_runs_when_allowed(gpu, turned):
         every=True,
         filters={"require": ["tf32"]},
     )
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_tf32_rounds_as_float16_does(gpu, swapped):
+    """Both have 10 bits of fraction. A quarter of these values are ties."""
+    if CHECKS_VENDORS or torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("it holds for our own kernels, from Hopper on")
+    steps = np.arange(136 * 136, dtype="float32").reshape(136, 136) % 4096
+    values = np.sign(normal((136, 136))) * (1 + steps / 4096)
+    operands = (values, np.eye(136, dtype="float32"))[:: -1 if swapped else 1]
+    expected, filters = values.astype("float16"), {"require": ["tf32"]}
+    check_exactly("cuda", fp.matmul, operands, expected, every=True, filters=filters)
 
 
 def test_tf32_convolution(gpu):

@@ -7,6 +7,17 @@ constexpr int SIZE = sizeof(Stored), MMA_DEPTH = 32 / SIZE;
 constexpr int WARP_ROWS = TILE_ROWS / WARPS_DOWN;
 constexpr int WARP_COLUMNS = TILE_COLUMNS / (THREADS / 32 / WARPS_DOWN);
 
+// Ties go to even, as in the TMA and in cuDNN. Before Hopper they can only go away from zero.
+DEV u32 rounded_to_tf32(u32 bits) {
+  u32 rounded;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(__uint_as_float(bits)));
+#endif
+  return rounded;
+}
+
 // An operand's tile in shared memory, in the direction of its vectors. Padding spreads the banks.
 template <int LINES, bool BY_LINE, int SIZE = sizeof(Stored)> struct Staged {
   static constexpr int PITCH = BY_LINE ? TILE_DEPTH * SIZE + (SIZE == 8 ? 32 : 16)
@@ -40,9 +51,7 @@ template <int LINES, bool BY_LINE, int SIZE = sizeof(Stored)> struct Staged {
       }
     }
     if constexpr (SIZE == 4) {
-      UNROLL for (int i = 0; i < 4; ++i) {
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(values[i]) : "f"(__uint_as_float(values[i])));
-      }
+      UNROLL for (int i = 0; i < 4; ++i) values[i] = rounded_to_tf32(values[i]);
     }
     return values;
   }
