@@ -36,7 +36,8 @@ from fuseplan.runtime.vendor import cudnn_backend
 from fuseplan.runtime.vendor.cudnn_backend import Descriptor
 from fuseplan.runtime.vendor.cudnn_constants import KINDS, TYPES, WORDS
 
-ROUGH = ["reduced_precision_reduction", "drops_nan", "nondeterministic"]
+EXACT_SUMS = ["drops_nan", "nondeterministic"]  # of small integers
+ROUGH = ["reduced_precision_reduction", *EXACT_SUMS]
 
 
 @pytest.fixture
@@ -185,7 +186,7 @@ def test_a_convolution_is_right_or_declined_in_every_layout(gpu, op, varied, usu
     for array in layouts(operands[varied]):
         operands[varied] = array
         graph, values = trace(function, *operands)
-        found = filter(is_vendors, graph.candidates("cuda", allow=ROUGH))
+        found = filter(is_vendors, graph.candidates("cuda", allow=EXACT_SUMS))
         for candidate in first_of_each_engine(found):
             result = run(candidate.build(), graph, values, "cuda")["y0"]
             outcomes[candidate.name, array.strides] = np.array_equal(result, expected)
