@@ -26,6 +26,7 @@ from test_cli import SIZES, facts  # noqa: F401
 
 import fuseplan as fp
 from fuseplan.engines.contract import NUMERIC_NOTES, Engine, register, vendors_for
+from fuseplan.engines.vendor import cudnn_graphs
 from fuseplan.frontends.cli import flags, problems
 from fuseplan.frontends.cli.main import main
 from fuseplan.fusion.work import split
@@ -163,6 +164,24 @@ def layouts(array):
     doubled = np.concatenate([array, array], axis=1)
     found += [each[:, : array.shape[1]] for each in (doubled, channels_last(doubled))]
     return {tuple(np.array(x.strides)[np.array(x.shape) > 1]): x for x in found}.values()
+
+
+@pytest.mark.parametrize(
+    "function, count",
+    [
+        (lambda x, other: fp.conv(x, other), 4),
+        (lambda w, other: fp.conv(other, w), 2),  # a filter may have no gaps
+        (lambda x, other: fp.max_pool(x, 2), 4),
+        (lambda x, other: fp.avg_pool(x, 2), 4),
+    ],
+)
+def test_cudnn_is_offered_the_usual_layouts_only(function, count):
+    array, offered = normal((4, 8, 6, 6)), []
+    for each in layouts(array):
+        (task,) = split(trace(function, each, array)[0]).tasks
+        if any(cudnn_graphs.graphs(*task.problems)):
+            offered.append(tuple(np.argsort(each.strides)[::-1]))
+    assert offered == [(0, 1, 2, 3), (0, 2, 3, 1)] * (count // 2)
 
 
 @pytest.mark.parametrize("side, taps", [(1, 1), (6, 1), (6, 3)])
