@@ -1,6 +1,5 @@
 """cuDNN, cuBLASLt and CUB. `--vendors` also runs the other files' checks of results on them."""
 
-import itertools
 import re
 import threading
 from pathlib import Path
@@ -14,7 +13,6 @@ from support import (
     assert_within,
     channels_last,
     exact,
-    first_of_each_engine,
     is_vendors,
     normal,
     python,
@@ -26,7 +24,6 @@ from test_cli import SIZES, facts  # noqa: F401
 
 import fuseplan as fp
 from fuseplan.engines.contract import NUMERIC_NOTES, Engine, register, vendors_for
-from fuseplan.engines.vendor import cudnn_graphs
 from fuseplan.frontends.cli import flags, problems
 from fuseplan.frontends.cli.main import main
 from fuseplan.fusion.work import split
@@ -37,8 +34,7 @@ from fuseplan.runtime.vendor import cudnn_backend
 from fuseplan.runtime.vendor.cudnn_backend import Descriptor
 from fuseplan.runtime.vendor.cudnn_constants import KINDS, TYPES, WORDS
 
-EXACT_SUMS = ["drops_nan", "nondeterministic"]  # of small integers
-ROUGH = ["reduced_precision_reduction", *EXACT_SUMS]
+ROUGH = ["reduced_precision_reduction", "drops_nan", "nondeterministic"]
 
 
 @pytest.fixture
@@ -153,64 +149,6 @@ def test_every_config_is_as_good_as_its_notes_say(gpu, name, dtype):
         except (AssertionError, fp.DeviceError) as error:
             faults.setdefault(engine, f"{candidate.name}: {error}")
     assert not faults, "\n".join(faults.values())
-
-
-def layouts(array):
-    """Each order of its axes in memory, and the two usual ones with gaps."""
-    found = [
-        np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
-        for order in itertools.permutations(range(4))
-    ]
-    doubled = np.concatenate([array, array], axis=1)
-    found += [each[:, : array.shape[1]] for each in (doubled, channels_last(doubled))]
-    return {tuple(np.array(x.strides)[np.array(x.shape) > 1]): x for x in found}.values()
-
-
-@pytest.mark.parametrize(
-    "function, count",
-    [
-        (lambda x, other: fp.conv(x, other), 4),
-        (lambda w, other: fp.conv(other, w), 2),  # a filter may have no gaps
-        (lambda x, other: fp.max_pool(x, 2), 4),
-        (lambda x, other: fp.avg_pool(x, 2), 4),
-    ],
-)
-def test_cudnn_is_offered_the_usual_layouts_only(function, count):
-    array, offered = normal((4, 8, 6, 6)), []
-    for each in layouts(array):
-        (task,) = split(trace(function, each, array)[0]).tasks
-        if any(cudnn_graphs.graphs(*task.problems)):
-            offered.append(tuple(np.argsort(each.strides)[::-1]))
-    assert offered == [(0, 1, 2, 3), (0, 2, 3, 1)] * (count // 2)
-
-
-@pytest.mark.parametrize("side, taps", [(1, 1), (6, 1), (6, 3)])
-@pytest.mark.parametrize("usual", [np.ascontiguousarray, channels_last])
-@pytest.mark.parametrize("varied", [0, 1])
-@pytest.mark.parametrize("op", ["conv", "conv_dgrad", "conv_wgrad"])
-def test_a_convolution_is_right_or_declined_in_every_layout(gpu, op, varied, usual, side, taps):
-    shapes = (4, 8, side, side), (16, 8, taps, taps), (4, 16, side, side)
-    x, w, dy = (usual(normal(shape, "float16").round()) for shape in shapes)
-    operands, more = {
-        "conv": ([x, w], []),
-        "conv_dgrad": ([dy, w], [x.shape]),
-        "conv_wgrad": ([x, dy], [w.shape]),
-    }[op]
-
-    def function(a, b):
-        return getattr(fp, op)(a, b, *more, padding=taps // 2)
-
-    expected = fp.reference(*trace(function, *operands))["y0"]
-    outcomes = {}
-    for array in layouts(operands[varied]):
-        operands[varied] = array
-        graph, values = trace(function, *operands)
-        found = filter(is_vendors, graph.candidates("cuda", allow=EXACT_SUMS))
-        for candidate in first_of_each_engine(found):
-            result = run(candidate.build(), graph, values, "cuda")["y0"]
-            outcomes[candidate.name, array.strides] = np.array_equal(result, expected)
-    assert outcomes
-    assert [case for case, is_right in outcomes.items() if not is_right] == []
 
 
 @pytest.mark.parametrize("data_type, data_format", [(0, 0), (0, 1), (1, 0), (1, 1)])

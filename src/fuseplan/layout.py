@@ -24,6 +24,10 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))
 
 
+def usual_orders(rank: int) -> tuple[Order, Order]:
+    return tuple(range(rank)), channels_last(rank)
+
+
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
     """The strides of a gapless array, row-major unless `order` says otherwise."""
     strides = [0] * len(shape)
@@ -43,7 +47,7 @@ def memory_order(shape: Shape, strides: Strides) -> Order | None:
     ordered = sorted(telling, key=lambda axis: -abs(strides[axis]))
 
     # An axis of size 1 has no place of its own, so the two usual layouts get the first claim.
-    usual = [tuple(range(rank)), channels_last(rank)]
+    usual = usual_orders(rank)
     for order in usual:
         if strides == dense_strides(shape, order):
             return order
