@@ -1,5 +1,6 @@
 """cuDNN, cuBLASLt and CUB. `--vendors` also runs the other files' checks of results on them."""
 
+import functools
 import re
 import threading
 from pathlib import Path
@@ -24,6 +25,7 @@ from test_cli import SIZES, facts  # noqa: F401
 
 import fuseplan as fp
 from fuseplan.engines.contract import NUMERIC_NOTES, Engine, register, vendors_for
+from fuseplan.engines.vendor import cudnn_graphs
 from fuseplan.frontends.cli import flags, problems
 from fuseplan.frontends.cli.main import main
 from fuseplan.fusion.work import split
@@ -149,6 +151,36 @@ def test_every_config_is_as_good_as_its_notes_say(gpu, name, dtype):
         except (AssertionError, fp.DeviceError) as error:
             faults.setdefault(engine, f"{candidate.name}: {error}")
     assert not faults, "\n".join(faults.values())
+
+
+def weighted_sum(x, count):
+    """Two operations for each of its branches, less one."""
+    return functools.reduce(fp.add, (x * (branch + 2) for branch in range(count)))
+
+
+@pytest.mark.parametrize(
+    "function, sizes",
+    [
+        (lambda a: weighted_sum(a, 8), [15]),
+        (lambda a: weighted_sum(a, 9), []),
+        (lambda a: weighted_sum(a @ a, 8), [16, 1]),
+        (lambda a: weighted_sum(a @ a, 9), [1]),
+    ],
+)
+def test_cudnn_is_offered_no_large_graph(function, sizes):
+    (task,) = split(trace(function, normal((64, 64)))[0]).tasks
+    assert [len(graph.operations) for graph in cudnn_graphs.graphs(*task.problems)] == sizes
+
+
+@pytest.mark.parametrize("count", [8, 40])
+def test_cudnn_runs_a_matmul_with_many_branches(gpu, count):
+    a = normal((64, 64)).round()
+    graph, values = trace(lambda a, b: weighted_sum(a @ b, count), a, a)
+    found = graph.candidates("cuda", engines=["cudnn"], allow=["tf32"])
+    assert found
+    for candidate in found:
+        y = run(candidate.build(), graph, values, "cuda")["y0"]
+        assert_within(y, a @ a * sum(range(2, count + 2)), label=candidate.name)
 
 
 @pytest.mark.parametrize("data_type, data_format", [(0, 0), (0, 1), (1, 0), (1, 1)])
