@@ -162,3 +162,17 @@ def test_explain_names_the_nodes_and_the_cut():
     assert [kernel.nodes for kernel in plan.kernels] == [("matmul", "add", "gelu"), ("softmax",)]
     assert "cut: it reads a result of kernel 0" in plan.explain()
     assert "; gelu" in plan.kernels[0].source
+
+
+def test_a_node_is_listed_under_the_kernel_that_computes_it():
+    """The softmax widens its operand, which happens after the trip through memory."""
+    g = fp.Graph()
+    x, w = g.input("x", (64, 256), "float16"), g.input("w", (256, 128), "float16")
+    g.output("y", fp.softmax(fp.gelu(x @ w)))
+    g.output("z", fp.max_pool(fp.relu(x).reshape(1, 4, 64, 64), 2).astype("float32").sum(3) * 2)
+    assert [kernel.nodes for kernel in g.build("cpu").kernels] == [
+        ("matmul", "gelu"),
+        ("softmax",),
+        ("relu", "reshape", "max_pool"),
+        ("cast", "sum", "multiply"),
+    ]

@@ -336,5 +336,5 @@ def _mover(
 def _made_by(node: Node, value: Value, *operands: Value) -> Value:
     """The value, credited with the node's call and with all that its operands depend on."""
     sources = (value, *operands)
-    credit = Credit(node.call, tuple([each.credit for each in sources]))
+    credit = Credit(node.call, tuple([each.credit for each in sources]), value.term)
     return value._replace(credit=credit, after=max(each.after for each in sources))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,6 +22,22 @@ class Credit:
 
     call: Call | None = None
     earlier: tuple[Credit, ...] = ()
+    term: Term | None = None  # the value's, as it was then
+
+    def history(self, known: Container[Credit] = ()) -> list[Credit]:
+        """This credit and the earlier ones, the latest first. It stops at those that are known."""
+        found, seen = [self], {self}
+        for credit in found:
+            new = [each for each in dict.fromkeys(credit.earlier) if each not in seen]
+            seen.update(new)
+            found += (each for each in new if each not in known)
+        return found
+
+    def split(self, cut: Term) -> tuple[Credit, Credit]:
+        """What made a term that this value passes through, and all else that made the value."""
+        before = next(credit for credit in self.history() if credit.term is cut)
+        others = (each for each in self.history({before}) if each is not before)
+        return before, Credit(None, tuple(Credit(each.call) for each in others))
 
 
 @dataclass(eq=False)
@@ -45,11 +62,7 @@ class Group:
         return {credit.call for credit in self.credits if credit.call}
 
     def take_credit(self, value: Value) -> None:
-        pending = [value.credit]
-        while pending:
-            if (credit := pending.pop()) not in self.credits:
-                self.credits.add(credit)
-                pending += credit.earlier
+        self.credits.update(value.credit.history(self.credits))
 
     @property
     def kept(self) -> Shape:

@@ -127,9 +127,10 @@ class Schedule:
         if rest is None:
             return self.store(value, order)
         # Whatever widens a value is done after its trip through memory, not before it.
-        narrow = self.store(value._replace(term=cut), order)
+        before, after = value.credit.split(cut)
+        narrow = self.store(value._replace(term=cut, credit=before), order)
         term = self.terms.swap(rest, hole, narrow.term)
-        return Value(term, value.shape, value.credit, max(narrow.after, value.after))
+        return Value(term, value.shape, after, max(narrow.after, value.after))
 
     def fold(self, value: Value, order: Order | None) -> Value:
         """A free value, made of constants, as a load of what is computed once."""
