@@ -10,6 +10,7 @@ from fuseplan.layout import ceil_div, dense_strides
 from fuseplan.runtime.steps import Step, Target
 
 MOST_UNROLLED = 27  # taps
+BLOCK = 128  # the most taps, or sums of taps, that are added one after another
 
 
 def turns(problem: Windowed) -> list[int]:
@@ -27,6 +28,18 @@ def unrolled_turns(problem: Windowed) -> list[int]:
         if math.prod(count or 1 for count in counts) > MOST_UNROLLED:
             counts[axis] = 0
     return counts
+
+
+def leaps(problem: Windowed) -> list[int]:
+    """The step of the outermost loop over each window's turns. Each loop within it steps BLOCK
+    times less, down to 1, and has a sum of its own, so that a long window stays accurate."""
+    found = []
+    for count in turns(problem):
+        leap = 1
+        while leap * BLOCK < count:
+            leap *= BLOCK
+        found.append(leap)
+    return found
 
 
 class WindowEngine(Engine):

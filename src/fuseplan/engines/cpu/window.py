@@ -29,6 +29,7 @@ class Slide(NamedTuple):
     stride: int
     dilation: int
     turns: int  # 0 if the count comes with the call
+    leap: int
 
 
 class Knobs(NamedTuple):
@@ -66,8 +67,8 @@ class Window(windows.WindowEngine):
         if run > 1:
             along = problem.axes.index(len(problem.shape) - 2)
             unrolled[along] = turns[along]
-        triples = zip(problem.axes, problem.windows, unrolled, strict=True)
-        slides = tuple(Slide(axis, w.stride, w.dilation, count) for axis, w, count in triples)
+        each = zip(problem.axes, problem.windows, unrolled, windows.leaps(problem), strict=True)
+        slides = tuple(Slide(axis, w.stride, w.dilation, n, leap) for axis, w, n, leap in each)
         sweeps = programs.window_sweeps(problem)
         knobs = Knobs(len(problem.shape), slides, problem.transposed, sweeps, run)
         return launch.step(self.name, _write, knobs, tasks, target)
@@ -167,12 +168,22 @@ class Taps:
             for turn in range(turns):
                 self._turn(tap, window, turn, running)
             return None
-        line = running if turns else self._states()  # on its own, a long line stays accurate
-        with self.kernel.f.loop(0, self.kernel.numbers("turns")[window]) as counter:
-            self._turn(tap, window, counter, line)
-        for total, parts in zip(running, line, strict=True) if line is not running else ():
+        end = self.kernel.numbers("turns")[window]
+        if not turns:
+            return self._block(tap, 0, end, self.knobs.slides[window].leap, running)
+        with self.kernel.f.loop(0, end) as counter:
+            return self._turn(tap, window, counter, running)
+
+    def _block(self, tap: Tap, begin: Integer, end: Value, leap: int, running: States) -> None:
+        """These turns of the next window, folded on their own. See `windows.leaps`."""
+        f, block = self.kernel.f, self._states()
+        with f.loop(begin, end, leap) as turn:
+            if leap == 1:
+                self._turn(tap, self.order[len(tap.sources)], turn, block)
+            else:
+                self._block(tap, turn, f.least(turn + leap, end), leap // windows.BLOCK, block)
+        for total, parts in zip(running, block, strict=True):
             self.folds.absorb(total, [part.get() for part in parts])
-        return None
 
     def _turn(self, tap: Tap, window: int, turn: Integer, running: States) -> None:
         kernel, f = self.kernel, self.kernel.f

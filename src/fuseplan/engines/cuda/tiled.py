@@ -14,6 +14,9 @@ from fuseplan.fusion.problems import Access, Body, Contraction, Problem
 from fuseplan.layout import Strides, ceil_div, dense_strides, reach, round_up
 from fuseplan.runtime.steps import Step, Target
 
+LONGEST_SUM = 1 << 14  # float32 products in one accumulator; a longer sum is made in blocks
+BLOCK = 1 << 10
+
 
 class Tile(NamedTuple):
     rows: int
@@ -129,6 +132,8 @@ class Tiled(Engine):
         _add_operand(launch, "a", view.a, view.guards)
         _add_operand(launch, "b", view.b, ())
         span = round_up(ceil_div(problem.depth, pieces), tile.depth)
+        is_long = span > LONGEST_SUM and problem.accumulator is FLOAT32
+        launch.constants["BLOCK_STEPS"] = BLOCK // tile.depth if is_long else 0
         launch.numbers(depth=problem.depth, span=span)
         launch.divisors(
             column_tiles=ceil_div(problem.columns, tile.columns),

@@ -47,6 +47,8 @@ class Window(windows.WindowEngine):
             STRIDE=[window.stride for window in problem.windows],
             DILATION=[window.dilation for window in problem.windows],
             TURNS=windows.unrolled_turns(problem),
+            LEAP=windows.leaps(problem),
+            BLOCK=windows.BLOCK,
             PHASE=[w.before % w.stride if w else 0 for w in phased],
             TAPS=[w.taps if w else 0 for w in phased],
         )

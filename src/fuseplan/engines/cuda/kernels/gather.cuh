@@ -82,3 +82,35 @@ template <class Source, int LINES, bool ALONG_DEPTH, int WIDTH> struct Loader {
 
 using LoaderA = Loader<decltype(Params::a), TILE_ROWS, A_ALONG_DEPTH, A_WIDTH>;
 using LoaderB = Loader<decltype(Params::b), TILE_COLUMNS, B_ALONG_DEPTH, B_WIDTH>;
+
+// The total of a very long sum's finished blocks, so that no accumulator takes more than
+// BLOCK_STEPS steps. It is seldom touched, and volatile keeps it out of the registers.
+template <class T, int ROWS, int COLUMNS> struct BlockedSum {
+  volatile T totals[BLOCK_STEPS ? ROWS : 1][BLOCK_STEPS ? COLUMNS : 1];
+  int steps = 0;
+
+  DEV BlockedSum() {
+    each([&](int i, int j) { totals[i][j] = 0; });
+  }
+
+  DEV void after_step(T (&sums)[ROWS][COLUMNS]) {
+    if (BLOCK_STEPS == 0 || ++steps < BLOCK_STEPS) return;
+    steps = 0;
+    each([&](int i, int j) {
+      totals[i][j] = totals[i][j] + sums[i][j];
+      sums[i][j] = 0;
+    });
+  }
+
+  DEV void finish(T (&sums)[ROWS][COLUMNS]) {
+    each([&](int i, int j) { sums[i][j] += totals[i][j]; });
+  }
+
+  template <class Visit> DEV void each(Visit visit) {
+    if constexpr (BLOCK_STEPS > 0) {
+      UNROLL for (int i = 0; i < ROWS; ++i) {
+        UNROLL for (int j = 0; j < COLUMNS; ++j) visit(i, j);
+      }
+    }
+  }
+};

@@ -99,6 +99,7 @@ void kernel(const __grid_constant__ Params p) {
   const int warp_row = warp % WARPS_DOWN * WARP_ROWS;
   const int warp_column = warp / WARPS_DOWN * WARP_COLUMNS;
   Sum sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};
+  BlockedSum<Sum, WARP_ROWS / 16, WARP_COLUMNS / 2> blocks;
 
   wait_for_earlier_kernels();
   // Step s is copied STAGES - 1 turns before it is multiplied.
@@ -129,7 +130,9 @@ void kernel(const __grid_constant__ Params p) {
         }
       }
     }
+    blocks.after_step(sums);
   }
+  blocks.finish(sums);
 
   __syncthreads();  // the stages now serve the epilogue
   // The rows move up each turn, so the epilogue is compiled once and stays in registers.

@@ -78,6 +78,7 @@ void kernel(const __grid_constant__ Params p) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int down = warp / 2 * 4 + lane / 8, across = warp % 2 * 8 + lane % 8;
   Value sums[MY_ROWS][MY_COLUMNS] = {};
+  BlockedSum<Value, MY_ROWS, MY_COLUMNS> blocks;
 
   wait_for_earlier_kernels();
   a.fetch(tile.depth_begin, tile.depth_end);
@@ -99,7 +100,9 @@ void kernel(const __grid_constant__ Params p) {
         }
       }
     }
+    blocks.after_step(sums);
   }
+  blocks.finish(sums);
 
   // The rows move up by one each turn, so the epilogue is compiled once and stays in registers.
   ROLLED for (int i = 0; i < MY_ROWS; ++i) {

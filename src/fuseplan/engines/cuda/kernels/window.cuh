@@ -135,12 +135,24 @@ struct Patch {
         fold<W + 1>(advance<W>(tap, turn), total, body);
       }
     } else {
-      Total line;  // summed on its own, which keeps a large window accurate
-      _Pragma("unroll 2") for (Index turn = 0; turn < Index(p.turns[W]); ++turn) {
-        fold<W + 1>(advance<W>(tap, turn), line, body);
-      }
-      total.merge(line);
+      fold_block<W, LEAP[W]>(tap, 0, Index(p.turns[W]), total, body);
     }
+  }
+
+  // These turns of window W, folded on their own, which keeps a large window accurate.
+  template <int W, Index STEP, class Total, class Body>
+  DEV void fold_block(const Tap& tap, Index begin, Index end, Total& total, Body& body) const {
+    Total block;
+    if constexpr (STEP == 1) {
+      _Pragma("unroll 2") for (Index turn = begin; turn < end; ++turn) {
+        fold<W + 1>(advance<W>(tap, turn), block, body);
+      }
+    } else {
+      ROLLED for (Index turn = begin; turn < end; turn += STEP) {
+        fold_block<W, STEP / BLOCK>(tap, turn, least(turn + STEP, end), block, body);
+      }
+    }
+    total.merge(block);
   }
 };
 
