@@ -4,7 +4,8 @@
 ; the caller never waits for a worker that is asleep, only for tasks that have been started.
 ; A claim is met from the thread's own share of the tasks while that lasts. So a thread reads one
 ; stream, and meets the same data, still in its caches, in the next kernel and the next call.
-; Hot counters have a cache line each. pool.py mirrors these layouts and defines @relax.
+; Hot counters have a cache line each. pool.py mirrors these layouts. Each family of processors
+; has a file that defines @relax and the functions on the float mode.
 
 %Job = type { ptr, ptr, i64 }                        ; kernel, arguments, tasks
 %Pool = type {
@@ -20,6 +21,24 @@
 ; CPython's own locks put a thread to sleep on every platform, and need no interpreter lock.
 declare i32 @PyThread_acquire_lock(ptr, i32)
 declare void @PyThread_release_lock(ptr)
+
+; Whether subnormals are flushed, and how results round, are settings of each thread. Any thread
+; may take any task, so each runs with IEEE's defaults.
+define internal void @run_task(ptr %kernel, ptr %arguments, i64 %task, ptr %scratch) nounwind {
+entry:
+  %mode = call i64 @float_mode()
+  %default = call i64 @default_float_mode(i64 %mode)
+  %is_default = icmp eq i64 %mode, %default
+  br i1 %is_default, label %plain, label %switch
+plain:
+  call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
+  ret void
+switch:
+  call void @set_float_mode(i64 %default)
+  call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
+  call void @set_float_mode(i64 %mode)
+  ret void
+}
 
 define internal i64 @share_count(ptr %pool, i64 %tasks) nounwind {
   %workers_at = getelementptr %Pool, ptr %pool, i32 0, i32 6
@@ -97,7 +116,7 @@ work:
   %arguments = extractvalue %Job %job, 1
   %tasks = extractvalue %Job %job, 2
   %task = call i64 @pick(ptr %pool, i64 %tasks, i64 %thread)
-  call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
+  call void @run_task(ptr %kernel, ptr %arguments, i64 %task, ptr %scratch)
   %ignored = atomicrmw sub ptr %unfinished, i64 1 seq_cst
   br label %look
 done:
@@ -210,7 +229,7 @@ take:
   br i1 %free, label %publish, label %alone
 alone:
   %task = phi i64 [ 0, %entry ], [ 0, %take ], [ %next, %alone ]
-  call void %kernel(ptr %arguments, i64 %task, ptr %scratch)
+  call void @run_task(ptr %kernel, ptr %arguments, i64 %task, ptr %scratch)
   %next = add i64 %task, 1
   %more = icmp ult i64 %next, %tasks
   br i1 %more, label %alone, label %done

@@ -14,15 +14,13 @@ from ctypes import c_int64, c_void_p
 from pathlib import Path
 from typing import Any
 
+from fuseplan.errors import DeviceError
 from fuseplan.runtime import binaries, devices
 from fuseplan.runtime.cpu import compiler
 from fuseplan.runtime.locks import llvm_lock
 from fuseplan.runtime.steps import CPU_SCRATCH
 
-RELAX = {
-    "x86_64": ("void @llvm.x86.sse2.pause()", "void @llvm.x86.sse2.pause()"),
-    "aarch64": ("void @llvm.aarch64.isb(i32)", "void @llvm.aarch64.isb(i32 15)"),
-}
+FAMILIES = {"x86_64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 FORKED_WITHOUT_EXEC = 0x40  # a flag in Linux's /proc/self/stat
 
 
@@ -62,13 +60,9 @@ class CallerScratch(Scratch, threading.local):
 
 
 def source(triple: str) -> str:
-    nothing = "void @llvm.donothing()"
-    family = triple.split("-")[0].replace("arm64", "aarch64")
-    declared, called = RELAX.get(family, (nothing, nothing))
-    relax = (
-        f"declare {declared}\ndefine internal void @relax() {{\n  call {called}\n  ret void\n}}\n"
-    )
-    return (Path(__file__).parent / "pool.ll").read_text() + relax
+    family = FAMILIES.get(triple.split("-")[0], "other")
+    files = ("pool.ll", f"pool_{family}.ll")
+    return "".join(Path(__file__).with_name(name).read_text() for name in files)
 
 
 def _link(trusted: Mapping[str, bytes]) -> Any:
@@ -167,6 +161,11 @@ _pools: list[Pool] = []
 def shared_pool(trusted: Mapping[str, bytes]) -> Pool:
     """`trusted` may hold the pool's own binary, by its source."""
     if not _pools:
+        if os.name != "posix":
+            raise DeviceError(
+                f"CPU kernels need a Unix, such as Linux, and this is {sys.platform}. On Windows,"
+                " use WSL."
+            )
         library = _link(trusted)  # takes a file lock, which must not wait under LLVM's
         with llvm_lock:
             if not _pools:
