@@ -101,3 +101,21 @@ def test_an_array_on_the_other_device(gpu):
         trace(fp.relu, iota(4))[0].build("cuda")(x0=iota(4))
     with pytest.raises(fp.BindError, match="Move one"):
         fp.add(torch.ones(4), torch.ones(4, device="cuda"))
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        [0, 2],
+        [1],
+        ([0, 2], 1),
+        (slice(None), [0]),
+        np.array([1]),
+        torch.tensor([1]),
+        torch.tensor(True),
+    ],
+    ids=str,
+)
+def test_an_index_that_picks_several_elements_is_never_read_as_another(index):
+    with pytest.raises(fp.GraphError, match=r"picks several|must not be a bool"):
+        fp.fuse(lambda x: x[index])(np.ones((3, 4, 5)))

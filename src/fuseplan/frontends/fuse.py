@@ -1,15 +1,20 @@
 """`@fuse`, and ops called directly on arrays. Both trace a graph once for each kind of call."""
 
+import contextlib
 import functools
 import inspect
 import itertools
+import operator
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, overload
 
+import numpy as np
+
 from fuseplan.errors import BindError, GraphError
+from fuseplan.frontends import numbers
 from fuseplan.frontends.arguments import (
     Arguments,
     Fixed,
@@ -20,7 +25,7 @@ from fuseplan.frontends.arguments import (
     unused_name,
 )
 from fuseplan.frontends.graph import Graph
-from fuseplan.graph.calls import PublicOp, Registry, Tensor
+from fuseplan.graph.calls import PublicOp, Registry, Tensor, is_array
 from fuseplan.planning.filters import check_build_options
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
@@ -53,6 +58,17 @@ class Fused:
         self._function, self._options = function, options
         self._plans: Recent[Hashable, Traced] = Recent(MOST_PLANS)
 
+    def __reduce__(self) -> Any:
+        """By name if it has taken its function's, as a function is. Plans stay behind."""
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError, KeyError):
+            if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
+                return name
+        return object.__new__, (Fused,), (self._function, self._options)
+
+    def __setstate__(self, state: tuple[Callable[..., Any], dict[str, Any]]) -> None:
+        Fused.__init__(self, *state)
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
@@ -83,7 +99,7 @@ class Fused:
         )
         executable = traced.executable
         if out is not None:
-            executable.run_into(call.seen, call.words, None, None)
+            executable.run_into(call.seen, call.words, call.arrays, call.arrays[count:])
             return out
         if needs_gradients:
             results = self._differentiably(executable, call, args, kwargs)
@@ -126,6 +142,7 @@ class Fused:
         if not count:
             raise GraphError(
                 f"{self._name} was called with no array, so there is no device to run on."
+                " Pass a number as an array with no axes, as np.asarray gives."
             )
         graph, arrays = Graph(), iter(call.arrays)
         names = self._parameter_names()
@@ -135,7 +152,7 @@ class Fused:
         )
         container = type(returned) if isinstance(returned, list | tuple) else None
         results = [returned] if container is None else list(returned)
-        if not results or not all(isinstance(result, Tensor) for result in results):
+        if not results or not all(isinstance(result, Tensor | np.generic) for result in results):
             raise GraphError(
                 f"{self._name} must return a tensor or a tuple of tensors, computed from its"
                 f" arguments; got {returned!r:.80}."
@@ -206,11 +223,19 @@ def _fused_op(op: PublicOp) -> tuple[Fused, list[bool]]:
     return Fused(op.function, {}), [name in op.operands for name in op.signature.parameters]
 
 
+def _has_arrays(arguments: Any) -> bool:
+    found: list[bool] = []
+    mapped(arguments, lambda value: found.append(is_array(value)))
+    return any(found)
+
+
 def _run_on_arrays(op: PublicOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An attribute is never a run-time scalar, even if it is a float."""
     torch = sys.modules.get("torch")
     if torch and torch.compiler.is_dynamo_compiling():
         return torch.compiler.disable(_run_on_arrays)(op, args, kwargs)
+    if not (args and is_array(args[0])) and not _has_arrays((args, kwargs)):
+        return numbers.call(op, args, kwargs)
     fused, is_operand = _fused_op(op)
     if not all(is_operand[: len(args)]):
         args = tuple(a if all(is_operand[i : i + 1]) else Fixed(a) for i, a in enumerate(args))

@@ -12,7 +12,7 @@ import numpy as np
 
 from fuseplan.dtypes import BOOL, FLOAT64, INT64, DType
 from fuseplan.errors import GraphError
-from fuseplan.graph.node import NUMBER, Call, Node, current_call, fail
+from fuseplan.graph.node import NUMBER, Call, Node, current_call, fail, serials
 from fuseplan.graph.sizes import Dim, Probe, Size, axis_size, evaluated, leaves
 from fuseplan.layout import Shape
 
@@ -53,8 +53,7 @@ def public(*ports: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
                 return _as_tensors(function(*args, **kwargs), None)
             if _runs_at_once(*args, *kwargs.values()):
                 return Registry.run_on_arrays(op, args, kwargs)
-            frozen = {key: _frozen(value) for key, value in kwargs.items()}
-            return _probed(_record(Call(name, _frozen(args), frozen)))
+            return recorded(op, args, kwargs)
 
         signature = inspect.signature(function)
         parameters = signature.parameters.values()
@@ -64,6 +63,12 @@ def public(*ports: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
         return wrapper
 
     return register
+
+
+def recorded(op: PublicOp, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """The results of a call, as tensors."""
+    frozen = {key: _frozen(value) for key, value in kwargs.items()}
+    return _probed(_record(Call(op.name, _frozen(args), frozen)))
 
 
 def _record(call: Call) -> Any:
@@ -119,17 +124,18 @@ def _as_tensors(result: Any, call: Call | None) -> Any:
 
 
 def is_array(value: object) -> bool:
-    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    has_memory = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
+    return has_memory and not isinstance(value, np.generic)
 
 
 def _runs_at_once(*values: Any) -> bool:
-    """Whether there are arrays among these arguments, and no tensors."""
+    """Whether there are arrays or NumPy scalars among these arguments, and no tensors."""
     arrays = False
     for value in values:
         for item in value if isinstance(value, list | tuple) else (value,):
             if isinstance(item, Tensor):
                 return False
-            arrays = arrays or is_array(item)
+            arrays = arrays or is_array(item) or isinstance(item, np.generic)
     return arrays
 
 
@@ -213,6 +219,14 @@ class Tensor:
     def __repr__(self) -> str:
         return f"Tensor(shape={self.node.shape}, dtype={self.dtype!r})"
 
+    def __getstate__(self) -> tuple[Any, ...]:
+        # The graph goes first, since it lists its calls in an order that needs no deep recursion.
+        return self.node.graph, serials.take(), self.node, self.call, self.port, self.probes
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, serial, self.node, self.call, self.port, self.probes = state
+        serials.skip_past(serial)
+
     def _has_no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise GraphError(
             f"{self!r} has no value while a graph is described, so Python cannot test, convert"
@@ -224,6 +238,14 @@ class Tensor:
 
     def __iter__(self) -> Iterator[Tensor]:
         self._has_no_value()
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, list):  # the record would take it for a tuple
+            raise GraphError(
+                f"slice: the index {index!r:.60} is a list, which picks several elements of one"
+                " axis. Concatenate slices for that, or write a tuple to index several axes."
+            )
+        return Registry.ops["slice"].function(self, index)
 
     def __pos__(self) -> Tensor:
         return self
@@ -245,6 +267,5 @@ class Tensor:
     __ne__ = _method("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
     __neg__, __abs__, __invert__ = _method("negative"), _method("abs"), _method("invert")
-    __getitem__ = _method("slice")
     astype, transpose = _method("cast"), _method("transpose")
     sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")

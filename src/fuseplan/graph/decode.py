@@ -14,7 +14,7 @@ import numpy as np
 
 from fuseplan.errors import GraphError, suggest
 from fuseplan.graph import values
-from fuseplan.graph.calls import PublicOp, Registry, Tensor
+from fuseplan.graph.calls import PublicOp, Registry, Tensor, recorded
 from fuseplan.graph.encode import FORMAT, VERSION
 from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import MAX_NODES
@@ -197,7 +197,7 @@ def _call(entry: Mapping[str, Any], wires: Wires) -> tuple[Tensor, ...]:
             place = "inputs" if name in op.operands else "attrs"
             raise GraphError(f"{op.name} needs {name!r} among its {place}.")
 
-    returned = op.function(**arguments)
+    returned = recorded(op, (), arguments)
     first, *rest = returned if isinstance(returned, tuple) else (returned,)
     first.call.name = entry["name"]
     if entry.get("dtype") is not None:
@@ -239,7 +239,7 @@ def _scaled(operands: dict[str, Any], factors: Any) -> dict[str, Any]:
     def scale(operand: Any) -> Any:
         factor = next(remaining, 1)
         is_one = isinstance(factor, int | float) and factor == 1
-        return operand if is_one else Registry.ops["multiply"].function(operand, factor)
+        return operand if is_one else recorded(Registry.ops["multiply"], (operand, factor), {})
 
     return {key: [*map(scale, v)] if _is_list(v) else scale(v) for key, v in operands.items()}
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from fuseplan.graph.node import Op
 from fuseplan.graph.ops import activations
 from fuseplan.graph.ops.activations import CUBIC, DENSITY_AT_ZERO, LINEAR, sigmoid, sigmoid_backward
 from fuseplan.graph.ops.arithmetic import where
@@ -16,9 +17,9 @@ from fuseplan.graph.ops.elementary import cos, exp, log, sin
 Rule = Callable[..., tuple[Any, ...]]
 
 
-def _chosen(g: Any, wins: Any, ties: Any) -> tuple[Any, Any]:
-    first = where(wins, g, where(ties, g / 2, 0))
-    return first, g - first
+def _chosen(g: Any, first_wins: Any, second_wins: Any, ties: Any) -> tuple[Any, Any]:
+    share = where(ties, g / 2, g)
+    return where(second_wins, 0, share), where(first_wins, 0, share)
 
 
 def _power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
@@ -67,8 +68,8 @@ RULES: dict[str, Rule] = {
     "remainder": lambda g, y, a, b: (g, -g * (a // b)),
     "fmod": lambda g, y, a, b: (g, g * (y - a) / b),
     "pow": _power,
-    "maximum": lambda g, y, a, b: _chosen(g, a > b, a == b),
-    "minimum": lambda g, y, a, b: _chosen(g, a < b, a == b),
+    "maximum": lambda g, y, a, b: _chosen(g, a > b, a < b, a == b),
+    "minimum": lambda g, y, a, b: _chosen(g, a < b, a > b, a == b),
     "where": lambda g, y, condition, a, b: (None, where(condition, g, 0), where(condition, 0, g)),
     "floor_divide": lambda g, y, a, b: (None, None),
     "floor": lambda g, y, x: (None,),
@@ -94,3 +95,15 @@ RULES: dict[str, Rule] = {
     ),
     **{op: rule for name in CURVATURES for op, rule in _activation(name).items()},
 }
+
+# At a corner, these take the subgradient that PyTorch takes.
+VARIANTS: dict[str, Rule] = {
+    "at_least": lambda g, y, x, low: (where(x >= low, g, 0), where(x < low, g, 0)),
+    "at_most": lambda g, y, x, high: (where(x <= high, g, 0), where(x > high, g, 0)),
+    "norm_sqrt": lambda g, y, x: (where(y == 0, 0, g / (2 * y)),),
+    "norm_root": lambda g, y, x, power: (where(y == 0, 0, g * power * y / x), None),
+}
+
+
+def rule_of(op: Op) -> Rule:
+    return VARIANTS[op.variant] if op.variant else RULES[op.name]

@@ -62,7 +62,7 @@ def _propagate(
             if node.op.kind is Kind.CONTRACTION:  # 16-bit operands keep the tensor cores
                 g = retype(g, node.inputs[0].dtype)
             if node.op.kind is Kind.POINTWISE:
-                found = derivatives.RULES[node.op.name](g, Tensor(node), *operands, **node.attrs)
+                found = derivatives.rule_of(node.op)(g, Tensor(node), *operands, **node.attrs)
             else:
                 found = RULES[node.op](g, node, *operands)
             for operand, gradient in zip(node.inputs, found, strict=False):

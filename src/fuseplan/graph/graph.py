@@ -11,8 +11,9 @@ from fuseplan.dtypes import FLOAT64, DType, as_dtype
 from fuseplan.errors import GraphError, suggest
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Tensor, node_of
-from fuseplan.graph.node import INPUT, SCALAR, Call, Node
+from fuseplan.graph.node import INPUT, SCALAR, Call, Node, Owner
 from fuseplan.graph.ops.conversion import retype
+from fuseplan.graph.ops.sources import full
 from fuseplan.graph.sizes import Dim, Size, leaves
 from fuseplan.layout import Order, Shape, Strides
 
@@ -49,6 +50,18 @@ class Graph:
         self.constants: dict[str, np.ndarray[Any, Any]] = {}
         self.outputs: dict[str, Port] = {}
         self.dims: dict[str, Dim] = {}
+        self._owner = Owner(self)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        """Pickle would follow a long chain of calls by recursion, and lose an array's strides."""
+        constants = {name: (x.ravel("K"), x.shape, x.strides) for name, x in self.constants.items()}
+        return list(self.call_names()), vars(self) | {"constants": {}}, constants
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, fields, constants = state
+        vars(self).update(fields)
+        for name, (memory, shape, strides) in constants.items():
+            self.constants[name] = np.ndarray(shape, memory.dtype, memory, strides=strides)
 
     def input(
         self,
@@ -78,7 +91,7 @@ class Graph:
 
     def _source(self, name: str, shape: Shape, dtype: DType, order: Order | None) -> Tensor:
         node = Node(INPUT, (), shape, dtype, {"name": name}, order=order)
-        node.graph = self
+        node.graph = self._owner
         return Tensor(node)
 
     def _adopt(self, where: str, shape: Any) -> list[Dim]:
@@ -102,7 +115,7 @@ class Graph:
         where = self._claim("scalar", name)
         dtype = FLOAT64 if dtype is None else as_dtype(dtype, where)
         node = Node(SCALAR, (), (), dtype, {"name": name}, weak=True)
-        node.graph = self
+        node.graph = self._owner
         self.scalars[name] = Tensor(node)
         return self.scalars[name]
 
@@ -118,13 +131,15 @@ class Graph:
     ) -> None:
         """Declare a result. By default its layout follows the first input of its rank."""
         where = self._claim("output", name)
+        if isinstance(tensor, np.generic):  # as an op on NumPy scalars gives
+            tensor = full((), tensor, tensor.dtype)
         if not isinstance(tensor, Tensor):
             raise GraphError(
                 f"{where} must be a tensor of this graph, got {type(tensor).__name__}."
                 " Use fp.full for a number, and pass arrays in as inputs."
             )
         node = node_of(tensor)
-        if node.graph not in (None, self):
+        if node.graph not in (None, self._owner):
             raise GraphError(f"{where} was computed from the inputs of another graph.")
         if dtype is not None:
             node = retype(node, as_dtype(dtype, where)).node

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from fuseplan.dtypes import DType
+from fuseplan.dtypes import FLOAT32, DType
 from fuseplan.errors import GraphError
 from fuseplan.layout import Order, Shape
 
@@ -35,12 +36,42 @@ class Op:
     """A primitive. `reference` takes NumPy arrays and the node's attributes.
 
     `lower` is what fusion needs: a pointwise op's scalar formula, or a view's map of strides.
+    A `variant` computes the same values as the op of its name, and has a derivative of its own.
     """
 
     name: str
     kind: Kind
     reference: Callable[..., Any] | None = None
     lower: Callable[..., Any] | None = None
+    variant: str = ""
+
+    def __post_init__(self) -> None:
+        _ops[self.name, self.variant] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _op_named, (self.name, self.variant)  # ops are compared by identity
+
+
+_ops: dict[tuple[str, str], Op] = {}
+
+
+def _op_named(name: str, variant: str) -> Op:
+    return _ops[name, variant]
+
+
+class Serials:
+    """Numbers nodes and calls as they are made, which puts each after its operands."""
+
+    def __init__(self) -> None:
+        self.take = itertools.count().__next__
+
+    def skip_past(self, serial: int) -> None:
+        """For what another process has numbered."""
+        if serial >= self.take():
+            self.take = itertools.count(serial + 1).__next__
+
+
+serials = Serials()
 
 
 @dataclass(eq=False, slots=True)
@@ -51,7 +82,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     name: str | None = None
-    serial: int = field(default_factory=itertools.count().__next__)
+    serial: int = field(default_factory=lambda: serials.take())
 
     @property
     def arguments(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
@@ -59,13 +90,26 @@ class Call:
 
 
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
-_serials = itertools.count()
 
 
 def fail(problem: str) -> GraphError:
     """The error for bad arguments to the op that is being called."""
     call = current_call.get()
     return GraphError(problem if call is None else f"{call.op}: {problem}")
+
+
+class Owner:
+    """Stands for a graph in its nodes. With the graph itself they would form a cycle, and its
+    constants would wait for the collector."""
+
+    def __init__(self, graph: object) -> None:
+        self._graph = weakref.ref(graph)
+
+    def __getstate__(self) -> tuple[object]:
+        return (self._graph(),)
+
+    def __setstate__(self, state: tuple[object]) -> None:
+        self._graph = weakref.ref(state[0] or self)
 
 
 class Node:
@@ -77,7 +121,9 @@ class Node:
         "call",
         "dtype",
         "graph",
+        "in_float64",
         "inputs",
+        "is_defaulted",
         "op",
         "operand_types",
         "order",
@@ -109,9 +155,12 @@ class Node:
         self.operand_types = operand_types  # what a pointwise op converts its operands to
         self.order = order  # the memory order to prefer, should the value be stored
         self.after_matmul: bool = op.name == "matmul"
-        self.graph: object = None  # None as long as no input or scalar takes part
+        self.graph: Owner | None = None  # None as long as no input or scalar takes part
         self.call = current_call.get()
-        self.serial = next(_serials)
+        self.serial = serials.take()
+        # See `precision`.
+        self.is_defaulted: bool = dtype is FLOAT32 and bool(inputs) and op.name != "cast"
+        self.in_float64: Node | None = None
         for operand in inputs:
             self._inherit(operand)
 
@@ -124,6 +173,8 @@ class Node:
             self.order = operand.order
         if operand.after_matmul and self.op.kind is not Kind.CONTRACTION:
             self.after_matmul = True
+        if self.is_defaulted and operand.dtype.is_float:
+            self.is_defaulted = operand.weak or operand.is_defaulted
 
 
 def ancestors(roots: Iterable[Node]) -> list[Node]:

@@ -1,6 +1,6 @@
 """Runs a graph in plain NumPy: float64, exact integers, and rounding only at casts."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,21 @@ from fuseplan.graph.ops.conversion import cast_array
 
 def evaluate(graph: Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
     """The outputs, from NumPy arrays and numbers that the caller has checked."""
-    results: dict[Node, Any] = {}
-    with np.errstate(all="ignore"):
-        for node in ancestors(output.node for output in graph.outputs.values()):
-            operands = [results[operand] for operand in node.inputs]
-            results[node] = _widen(_compute(node, operands, values), node.dtype)
+    results = values_of([output.node for output in graph.outputs.values()], values)
     return {
         name: np.array(results[out.node], np.float64 if out.dtype.is_float else out.dtype.numpy)
         for name, out in graph.outputs.items()
     }
+
+
+def values_of(roots: Iterable[Node], values: Mapping[str, Any]) -> dict[Node, Any]:
+    """Those of these nodes, and of all that they depend on."""
+    results: dict[Node, Any] = {}
+    with np.errstate(all="ignore"):
+        for node in ancestors(roots):
+            operands = [results[operand] for operand in node.inputs]
+            results[node] = _widen(_compute(node, operands, values), node.dtype)
+    return results
 
 
 def _compute(node: Node, operands: list[Any], values: Mapping[str, Any]) -> Any:

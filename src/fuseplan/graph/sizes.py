@@ -95,6 +95,9 @@ class Dim(Size):
         self.name = name
         Dim.exists = True
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dim, (self.name, self.max)
+
     @property
     def max(self) -> int:
         return self.largest

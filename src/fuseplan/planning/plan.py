@@ -98,6 +98,14 @@ class Plan:
 
         return views.summary(self._coverage)
 
+    def __deepcopy__(self, memo: Any) -> "Plan":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle can run any code, so its binaries are trusted as well."""
+        device = self._coverage.planner.device
+        return Plan.from_bytes, (self.to_bytes(), True, str(device or self._target.arch))
+
     def to_bytes(self) -> bytes:
         """The graph, the choices and the binaries, as a plan file holds them."""
         from fuseplan.planning import files

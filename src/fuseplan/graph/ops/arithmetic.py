@@ -15,6 +15,7 @@ from fuseplan.graph.ops.declare import (
     pointwise,
     same,
     selection,
+    variant,
 )
 from fuseplan.scalar import expr, functions
 from fuseplan.scalar.expr import Expr, primitive
@@ -142,11 +143,15 @@ def minimum(a: Expr, b: Expr) -> Expr:
     return expr.minimum(a, b)
 
 
+_at_least = variant("at_least", "maximum", same)
+_at_most = variant("at_most", "minimum", same)
+
+
 @public()
 def clip(x: Operand, min: Operand = None, max: Operand = None) -> Any:
     """x limited to [min, max]; None leaves that side open."""
-    x = x if min is None else maximum(x, min)
-    return x if max is None else minimum(x, max)
+    x = x if min is None else _at_least(x, min)
+    return x if max is None else _at_most(x, max)
 
 
 def _whole(op: str, x: Expr) -> Expr:

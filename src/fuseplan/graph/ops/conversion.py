@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuseplan.dtypes import BFLOAT16, BOOL, DType
-from fuseplan.graph import checks
+from fuseplan.graph import checks, precision
 from fuseplan.graph.calls import Operand, Tensor, node_of, public
 from fuseplan.graph.node import Node
 from fuseplan.graph.ops.declare import declare
@@ -51,13 +51,14 @@ RETYPE = declare(_retype, lambda x, dtype: x.astype(np.float64))
 @public()
 def cast(x: Operand, dtype: Any) -> Node:
     """To a float type, round to nearest even. To an integer type, truncate and saturate."""
-    node, dtype = node_of(x), checks.dtype(dtype)
+    dtype = checks.dtype(dtype)
+    node = precision.as_operand(node_of(x), dtype)
     return Node(CAST, (node,), node.shape, dtype, {"dtype": dtype}, operand_types=(node.dtype,))
 
 
 def retype(x: Operand, dtype: DType) -> Tensor:
     """Give `x` another type. Unlike a cast, a float stays wide until it is stored."""
-    node = node_of(x)
+    node = precision.as_operand(node_of(x), dtype)
     if node.dtype is dtype and not node.weak:
         return Tensor(node)
     op = RETYPE if dtype.is_float else CAST

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from fuseplan.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, promote
-from fuseplan.graph import checks
-from fuseplan.graph.calls import node_of, public
+from fuseplan.graph import checks, precision
+from fuseplan.graph.calls import Tensor, node_of, public
 from fuseplan.graph.node import NUMBER, Kind, Node, Op, fail
 from fuseplan.scalar.expr import Expr
 
@@ -81,6 +82,12 @@ def declare(formula: Callable[..., Expr], reference: Callable[..., Any]) -> Op:
     return POINTWISE_OPS[name]
 
 
+def variant(name: str, of: str, rule: Rule) -> Callable[..., Tensor]:
+    """The pointwise op `of`, with the derivative that `derivatives.VARIANTS` has under `name`."""
+    op = replace(POINTWISE_OPS[of], variant=name)
+    return lambda *operands: Tensor(apply(op, rule, operands, {}))
+
+
 def pointwise(
     reference: Callable[..., Any], rule: Rule = floating, **choices: tuple[str, ...]
 ) -> Callable[[Callable[..., Expr]], Callable[..., Any]]:
@@ -134,5 +141,7 @@ def apply(op: Op, rule: Rule, operands: Sequence[Any], attrs: dict[str, Any]) ->
                     f"the number {node.attrs['value']} does not fit beside {held}."
                     " Cast the tensor to int64."
                 )
+    if FLOAT64 in types:
+        nodes = tuple(map(precision.as_operand, nodes, types))
     weak = all(node.weak for node in nodes)
     return Node(op, nodes, shape, dtype, attrs, weak=weak, operand_types=types)

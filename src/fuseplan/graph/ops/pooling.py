@@ -224,7 +224,8 @@ def pad(x: Operand, pad_width: Any, value: Operand = 0) -> Any:
         if window.is_padded:
             source = _coordinate(window.count, axis, x.ndim) - Size(window.before)
             inside = (source >= 0) & (source < Size(window.size)) & inside
-    return where(inside, _largest(windows, x), cast(value, x.dtype))
+    border = retype(value, x.dtype) if x.node.is_defaulted else cast(value, x.dtype)
+    return where(inside, _largest(windows, x), border)
 
 
 def pad_axis(x: Any, axis: int, before: int, after: int, value: Any = 0) -> Any:

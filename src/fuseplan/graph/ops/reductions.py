@@ -11,8 +11,9 @@ from fuseplan.dtypes import BOOL, FLOAT32, INT32, INT64, DType
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Operand, Tensor, public, tensor_of
 from fuseplan.graph.node import Kind, Node, Op, fail
-from fuseplan.graph.ops.arithmetic import maximum
+from fuseplan.graph.ops.arithmetic import maximum, pow
 from fuseplan.graph.ops.conversion import cast, retype
+from fuseplan.graph.ops.declare import floating, numeric, variant
 from fuseplan.graph.ops.elementary import sqrt
 from fuseplan.graph.ops.sources import positions
 from fuseplan.graph.ops.views import broadcast_to, reshape
@@ -45,6 +46,10 @@ def _fold(x: Any, position: Any = None, *, combiner: str, axes: Axes) -> Any:
 
 
 REDUCE = Op("reduce", Kind.REDUCTION, _fold)
+
+# A norm has a corner at zero, where the slope of its root is infinite.
+_norm_sqrt = variant("norm_sqrt", sqrt.__name__, floating)
+_norm_root = variant("norm_root", pow.__name__, numeric)
 
 
 def _reduce(combiner: str, x: Tensor, axes: Axes) -> Tensor:
@@ -144,7 +149,7 @@ def std(
     """The square root of the variance."""
     x, axes = _operand(x, axis)
     x, wanted = widened(x, dtype)
-    return _finish(sqrt(_variance(x, axes, ddof)), axes, keepdims, wanted)
+    return _finish(_norm_sqrt(_variance(x, axes, ddof)), axes, keepdims, wanted)
 
 
 @public()
@@ -159,7 +164,7 @@ def norm(x: Operand, ord: float = 2, axis: Any = None, keepdims: bool = False) -
     elif ord == 0:
         result = _reduce("sum", retype(x != 0, INT64), axes)
     else:
-        result = _reduce("sum", abs(x) ** ord, axes) ** (1 / ord)
+        result = _norm_root(_reduce("sum", abs(x) ** ord, axes), 1 / ord)
     return _finish(result, axes, keepdims, wanted)
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fuseplan.dtypes import BOOL, FLOAT32, INT64
-from fuseplan.graph import checks
+from fuseplan.dtypes import FLOAT32, INT64
+from fuseplan.graph import checks, precision
 from fuseplan.graph.calls import Operand, Tensor, node_of, public
 from fuseplan.graph.node import INDEX, Node, fail
 from fuseplan.graph.ops.conversion import cast, retype
@@ -28,8 +28,9 @@ def positions(shape: Shape) -> Tensor:
 def full(shape: Any, value: Operand, dtype: Any = None) -> Any:
     """A tensor filled with a number or a run-time scalar."""
     node = node_of(value)
-    default = (BOOL, INT64, FLOAT32)[node.dtype.category] if node.weak else node.dtype
-    return broadcast_to(cast(node, default if dtype is None else dtype), shape)
+    if dtype is None and node.weak:
+        return broadcast_to(node, shape)
+    return broadcast_to(cast(node, node.dtype if dtype is None else dtype), shape)
 
 
 def _plain(number: Any) -> Any:
@@ -54,5 +55,10 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any 
         values = cast(values, "float64")
     if (start, step) != (0, 1):
         values = values * bounds[2] + bounds[0]
-    default = INT64 if exact else FLOAT32
-    return retype(values, default if dtype is None else checks.dtype(dtype))
+    if dtype is not None:
+        return retype(values, checks.dtype(dtype))
+    if exact:
+        return values
+    rounded = retype(values, FLOAT32)
+    precision.mark_defaulted(rounded.node, values.node)
+    return rounded

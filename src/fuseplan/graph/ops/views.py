@@ -124,8 +124,13 @@ def _slice(x: Operand, index: Any) -> Any:
             ranges.append(range(size)[slice(*whole)])
             shape.append(len(ranges[-1]))
             continue
-        if isinstance(entry, bool):
+        if "bool" in str(getattr(entry, "dtype", type(entry))):
             raise fail("an index must not be a bool. Use fp.where to mask a tensor.")
+        if isinstance(entry, tuple) or getattr(entry, "shape", None):
+            raise fail(
+                f"the index {entry!r:.60} picks several elements of axis {len(ranges)}."
+                " Concatenate slices for that."
+            )
         position = checks.integer(entry, "an index that is no slice, None or ellipsis")
         if not -size <= position < size:
             raise fail(f"index {position} is out of range on axis {len(ranges)} of {node.shape}.")
