@@ -1,13 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-# The CUDA extra that fits the NVIDIA driver; empty if there is none. CUDA 13 needs driver 580.
+# The CUDA extra must fit PyTorch's build, if .venv has a CUDA one.
+TORCH_CUDA := $(shell [ -x $(BIN)/python ] && $(BIN)/python -P src/fuseplan/extras.py)
+# Or else it fits the NVIDIA driver, and is empty if there is none. CUDA 13 needs driver 580.
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
 	| sed -n '1s/^\([0-9][0-9]*\)\..*/\1/p')
-CUDA := $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo cu13 || echo cu12))
-# The tests compile the CUDA kernels even with no GPU, wherever NVRTC exists, and they check
-# our constants against cuDNN's header.
-TEST_CUDA := $(or $(CUDA),$(if $(filter Linux,$(shell uname -s)),cu13))
+CUDA := $(if $(DRIVER),$(or $(TORCH_CUDA),$(shell [ $(DRIVER) -ge 580 ] && echo cu13 || echo cu12)))
+# The tests install PyTorch, whose default build is for CUDA 13. They compile the CUDA kernels even
+# with no GPU, wherever NVRTC exists, and they check our constants against cuDNN's header.
+TEST_CUDA := $(or $(TORCH_CUDA),$(if $(filter Linux,$(shell uname -s)),cu13))
 
 .PHONY: demo test lint
 

@@ -1,4 +1,6 @@
+import importlib
 import os
+import shutil
 import tempfile
 
 import pytest
@@ -14,6 +16,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="test only this device")
     parser.addoption("--vendors", action="store_true", help="check their engines, and not ours")
     parser.addoption("--graphs", type=int, default=120, help="random graphs to draw")
+    parser.addoption("--opinfo", action="store_true", help="all of PyTorch's ops, not a sample")
 
 
 def pytest_configure(config):
@@ -33,6 +36,33 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--device") == "cuda":
         items[:] = [item for item in items if {"device", "gpu"} & set(item.fixturenames)]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """With --vendors, a test for which no library has an engine has not passed."""
+    from support import CHECKED
+
+    CHECKED.clear()
+    yield
+    if CHECKED["nothing"] and not CHECKED["results"]:
+        pytest.skip("no vendor's engine takes it")
+
+
+@pytest.fixture
+def needs(request):
+    """Gives a module, or a program's path. A run that asked for the GPU fails without it."""
+
+    def find(name, is_program=False):
+        if request.config.getoption("--device") != "cuda":
+            if is_program and not shutil.which(name):
+                pytest.skip(f"{name} is not on the PATH")
+            return shutil.which(name) if is_program else pytest.importorskip(name)
+        if is_program:
+            return shutil.which(name) or pytest.fail(f"{name} is not on the PATH")
+        return importlib.import_module(name)
+
+    return find
 
 
 @pytest.fixture

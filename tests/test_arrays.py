@@ -46,8 +46,8 @@ def test_pytorch(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3])
-def test_jax(device, dtype):
-    jax = pytest.importorskip("jax")
+def test_jax(device, dtype, needs):
+    jax = needs("jax")
     where = jax.devices(device)[0]
     x, w = (jax.device_put(a.astype(numpy_type(dtype)), where) for a in (X, W))
     y = layer(x, w, 0.5)
@@ -69,8 +69,8 @@ def test_jax(device, dtype):
         jax.jit(fp.relu)(x)
 
 
-def test_cupy(gpu):
-    cupy = pytest.importorskip("cupy")
+def test_cupy(gpu, needs):
+    cupy = needs("cupy")
     x, w = cupy.asarray(X), cupy.asarray(W)
     with cupy.cuda.Stream(non_blocking=True):
         cupy.cuda.Device().synchronize()
@@ -278,9 +278,9 @@ def test_importing_loads_no_framework_compiler_or_driver():
 
 
 @pytest.mark.parametrize("framework", ["torch", "cupy"])
-def test_a_call_in_a_loop_still_notices_each_change(gpu, framework):
+def test_a_call_in_a_loop_still_notices_each_change(gpu, framework, needs):
     """From its third time, such a call is recognized, and skips the usual checks."""
-    wrap = pytest.importorskip("cupy").from_dlpack if framework == "cupy" else lambda x: x
+    wrap = needs("cupy").from_dlpack if framework == "cupy" else lambda x: x
     x, y, other = (torch.full((4, 4), value, device="cuda") for value in (1.0, 0.0, 5.0))
     graph = fp.Graph()
     graph.output("y", graph.input_like("x", x) * 2)

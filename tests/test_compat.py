@@ -40,8 +40,8 @@ def test_a_program_gives_pytorchs_result(device, name):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_a_program_gives_nvidias_result(gpu, name):
-    nvidia = pytest.importorskip("cudnn")
+def test_a_program_gives_nvidias_result(gpu, name, needs):
+    nvidia = needs("cudnn")
     try:
         theirs = results(nvidia, "cuda", name)
     except (nvidia.cudnnGraphNotSupportedError, RuntimeError) as error:

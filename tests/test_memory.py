@@ -1,6 +1,5 @@
 """No kernel strays outside its arrays, and a long life leaves memory bounded."""
 
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -25,12 +24,16 @@ def test_cpu_kernels_stay_between_guard_pages(dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_cuda_kernels_pass_the_sanitizer(gpu, tool, dtype):
+def test_cuda_kernels_pass_the_sanitizer(gpu, tool, dtype, needs):
     import torch
 
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("compute-sanitizer, of the CUDA toolkit, is not on the PATH")
-    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    sanitizer = [
+        needs("compute-sanitizer", is_program=True),
+        "--tool",
+        tool,
+        "--error-exitcode",
+        "9",
+    ]
     printed = output_of([*sanitizer, "--report-api-errors", "no", *RAGGED, "cuda", dtype])
     is_hopper = torch.cuda.get_device_capability() == (9, 0)
     assert "not run:\n" in printed or dtype != "float16" or not is_hopper

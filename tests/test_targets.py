@@ -15,7 +15,7 @@ from fuseplan.runtime.binaries import binary
 from fuseplan.runtime.cpu.compiler import LIBRARY_SYMBOLS
 from fuseplan.runtime.steps import Target
 
-GPUS = ("sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120")
+GPUS = ("sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_110", "sm_120")
 X86 = {
     "x86-64": "+sse2",
     "haswell": "+avx2,+fma,+f16c",

@@ -1,6 +1,7 @@
 """Interrupts, kills, full disks and missing parts leave the process and the cache usable."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -8,11 +9,14 @@ import sys
 import pytest
 from support import python
 
+import fuseplan as fp
 from fuseplan import settings
 
 PRELUDE = """
     import os, signal, threading, time
     import numpy as np, fuseplan as fp
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 
     def product(size, device="cpu", **options):
         g = fp.Graph()
@@ -154,3 +158,47 @@ def test_a_missing_part_gives_one_message_with_the_remedy(case):
     """
     message, status, facts, fallback = python(program).splitlines()
     assert remedy in message and (status, fallback) == ("2", "0") and '"device": "cpu"' in facts
+
+
+@pytest.mark.parametrize("cuda, extra", [("'12.8'", "cu12"), ("'13.0'", "cu13"), ("None", None)])
+def test_a_remedy_names_the_extra_that_fits_pytorch(cuda, extra, tmp_path):
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/__init__.py").write_text("raise AssertionError('it was imported')")
+    (tmp_path / "torch/version.py").write_text(f"cuda = {cuda}")
+    program = "from fuseplan import extras; print(extras.remedy('vendors-'))"
+    named = re.findall(r"vendors-(cu1\d)", python(program, PYTHONPATH=tmp_path))
+    assert named == ([extra] if extra else ["cu13", "cu12"])
+
+
+def test_doctor_blames_the_driver_and_not_the_libraries_that_are_there():
+    pytest.importorskip("nvmath")
+    program = """
+        from cuda.bindings import driver as cu
+        from nvmath.bindings import cublasLt
+        cu.cuInit = cublasLt.get_version = lambda *_: 1 / 0
+        from fuseplan.frontends.cli.main import main
+        main(["doctor"])
+    """
+    (line,) = (line for line in python(program).splitlines() if line.startswith("cublaslt"))
+    assert "no NVIDIA driver" in line and "pip install" not in line
+
+
+def test_a_compiler_that_is_too_old_for_the_gpu_names_the_one_that_is_needed(monkeypatch):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    monkeypatch.setattr(nvrtc, "nvrtcGetSupportedArchs", lambda: (0, [75, 80, 90, 100, 120]))
+    g = fp.Graph()
+    g.output("y", g.input("x", (4,)) * 0.103)
+    with pytest.raises(fp.DeviceError, match=r"sm_103, which needs 12\.9\. Run: pip install"):
+        g.build("sm_103")
+
+
+def test_tuning_needs_no_more_than_a_driver_for_cuda_12_0(gpu, monkeypatch):
+    from fuseplan.runtime.cuda import driver
+
+    monkeypatch.delattr(driver.cu, "cuStreamBeginCaptureToGraph")
+    monkeypatch.setattr(driver, "version", lambda: 12000)
+    g, before = fp.Graph(), fp.stats().tunings
+    g.output("y", g.input("a", (120, 328), "float16") @ g.input("b", (328, 200), "float16"))
+    assert g.build("cuda", tune=True, engines=["cuda"]).kernels and fp.stats().tunings > before
+    with pytest.raises(fp.DeviceError, match="545 or later"), driver.capturing(0, 0, False):
+        pass

@@ -3,10 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-VENDORS_REMEDY = (
-    "In fuseplan's checkout, run: pip install '.[vendors-cu13]' (or '.[vendors-cu12]')."
-)
-
 
 class Error(Exception):
     """The base of every fuseplan exception."""

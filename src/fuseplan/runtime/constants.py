@@ -78,6 +78,7 @@ def _slots(steps: Sequence[Step]) -> Iterator[int]:
 def _run_once(launcher: launchers.Launcher, slots: Sequence[int], device: Device) -> None:
     launcher.launch(launcher.prepare(slots), 0)
     if device != CPU:  # calls may come on any stream
-        from fuseplan.runtime.cuda import driver
+        from fuseplan.runtime.cuda import driver, streams
 
         driver.finish(device.ordinal)
+        streams.release_finished()  # such as the constants of graphs that are gone

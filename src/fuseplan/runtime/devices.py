@@ -4,12 +4,11 @@ import functools
 import re
 from typing import NamedTuple
 
-from fuseplan import settings
+from fuseplan import extras, settings
 from fuseplan.errors import DeviceError
 from fuseplan.runtime.steps import Target
 
 OLDEST_CAPABILITY = 75
-LEGACY_STREAM = 1  # the default stream, as DLPack and the CUDA array interface number it
 
 # For planning with no GPU: the multiprocessors of a typical card, and a block's shared memory.
 KNOWN_GPUS = {
@@ -21,6 +20,7 @@ KNOWN_GPUS = {
     "sm_90": (132, 227),
     "sm_100": (148, 227),
     "sm_103": (148, 227),
+    "sm_110": (20, 227),
     "sm_120": (170, 99),
     "sm_121": (48, 99),
 }
@@ -102,8 +102,5 @@ def why_no_gpu() -> str | None:
     try:
         from fuseplan.runtime.cuda import driver
     except ImportError:
-        return (
-            "the GPU needs fuseplan's CUDA extra. In its checkout, run: pip install '.[cu13]'"
-            " (or '.[cu12]' with a driver older than 580). Or use the device 'cpu'."
-        )
+        return f"the GPU needs fuseplan's CUDA extra. {extras.remedy()} Or use the device 'cpu'."
     return driver.start()

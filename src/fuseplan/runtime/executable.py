@@ -1,22 +1,20 @@
 """Steps loaded on a device, with the three ways to call them."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fuseplan.dtypes import UINT8
 from fuseplan.errors import BindError
-from fuseplan.runtime import binder
+from fuseplan.runtime import binder, ordering
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.foreign import FOREIGN
-from fuseplan.runtime.arrays.form import Form, Framework, make_form
+from fuseplan.runtime.arrays.foreign import FOREIGN, HIDDEN
+from fuseplan.runtime.arrays.form import Form, Framework
 from fuseplan.runtime.binder import Parameter, Seen, Signature
-from fuseplan.runtime.devices import CPU, Device
-from fuseplan.runtime.launchers import Launcher
+from fuseplan.runtime.devices import Device
+from fuseplan.runtime.launchers import Launch, Launcher
 from fuseplan.runtime.repeats import Repeat
 
 REMEMBERED = 8  # sets of addresses; a framework's allocator hands out the same ones again and again
-# The form of a constant, which no caller's array can overlap.
-HIDDEN = make_form(FOREIGN, (0,), (1,), UINT8, CPU)
 
 
 class Held(NamedTuple):
@@ -42,6 +40,7 @@ class Executable:
         self.device = device
         self._launcher, self._held = launcher, held
         self._on_gpu = device.kind == "cuda"
+        self._launch = self._keeping(launcher.launch, held.owner)
         self.workspace_size = workspace_size
         self._constants = {name: (address, HIDDEN) for name, address in held.inputs.items()}
         self._arrays = signature.inputs + signature.outputs
@@ -49,7 +48,9 @@ class Executable:
         self._lead = given[0] if given else 0  # the array whose framework the call follows
         scalars = [name for name, _ in signature.scalars]
         self._call_names = [p.name for p in signature.inputs if p.name not in held.inputs] + scalars
-        self._execute_names = self._call_names + [p.name for p in signature.outputs]
+        self._output_names = [p.name for p in signature.outputs]
+        self._first_output = len(signature.inputs)
+        self._execute_names = self._call_names + self._output_names
         # The last form that passed each parameter's checks, and recent launches by their slots.
         self._passed: dict[str, Form] = dict.fromkeys(held.inputs, HIDDEN)
         self._prepared: dict[tuple[int, ...], list[Any]] = {}
@@ -64,31 +65,59 @@ class Executable:
     def execute(self, given: Mapping[str, Any], workspace: Any, stream: Any) -> None:
         repeat = self._repeat
         if repeat and repeat.matches(given):
+            framework = repeat.framework
             if stream is None:
-                return self._launcher.launch(repeat.prepared, repeat.current_stream(self.device))
-            return self._launcher.launch(repeat.prepared, binder.stream_handle(stream))
+                handle = framework.current_stream(self.device)
+            else:
+                handle = binder.stream_handle(stream)
+            for name in self._output_names:
+                framework.will_write(given[name])
+            return self._launch(repeat.prepared, handle)
         seen, words = self._read(given, self._execute_names, self._arrays)
-        prepared = self.run_into(seen, words, workspace, stream)
+        outputs = [given[name] for name in self._output_names]
+        prepared = self.run_into(seen, words, [*given.values()], outputs, workspace, stream)
         if self._on_gpu and not words and not self.workspace_size and prepared is self._last:
             self._repeat = Repeat.of(given, self._framework(seen), prepared)
         self._last = prepared
 
     def bind(self, given: Mapping[str, Any], workspace: Any) -> Callable[..., None]:
         seen, words = self._read(given, self._execute_names, self._arrays)
-        framework = self._framework(seen)
-        workspace, address = self._workspace(workspace, framework, None, seen)
-        prepared = self._prepare((*(address for address, _ in seen), *words, address), seen)
-        launch, choose = self._launcher.launch, self._stream
-        producers = [item for item in seen if item[1].stream is not None]
-        current, device = framework.current_stream, self.device
-        is_plain = self._on_gpu and not producers
+        framework, device, arrays = self._framework(seen), self.device, (dict(given), workspace)
+        writes = [
+            functools.partial(form.framework.will_write, given[name])
+            for name, (_, form) in zip(self._output_names, seen[self._first_output :], strict=True)
+        ]
+        is_ordered = self._on_gpu and ordering.is_needed(framework, seen)
+
+        @functools.lru_cache(REMEMBERED)
+        def launch_on(stream: int | None) -> Callable[[int], None]:
+            owner, address = self._workspace(workspace, framework, stream, seen)
+            prepared = self._prepare((*(address for address, _ in seen), *words, address), seen)
+            launch = self._keeping(self._launch, owner if workspace is None else None)
+            bound = functools.partial(launch, prepared)
+            bound.__dict__["keeps_alive"] = owner
+            return bound
+
+        # A framework reuses freed memory in one stream's order, so each stream takes its own.
+        is_per_stream = self._on_gpu and framework.has_streams and self.workspace_size
+        is_per_stream = is_per_stream and workspace is None
+        first = launch_on(framework.current_stream(device) if is_per_stream else None)
+        current, choose = framework.current_stream, self._stream
+        on_gpu = self._on_gpu
 
         def run(stream: Any = None) -> None:
-            if stream is None and is_plain:
-                return launch(prepared, current(device))
-            return launch(prepared, choose(stream, framework, producers))
+            if stream is None:
+                handle = current(device) if on_gpu else 0
+            else:
+                handle = choose(stream, framework)
+            launch = launch_on(handle) if is_per_stream else first
+            for will_write in writes:
+                will_write()
+            if not is_ordered:
+                return launch(handle)
+            queue = functools.partial(launch, handle)
+            return ordering.launch(queue, device, handle, stream is not None, seen, arrays)
 
-        run.__dict__["keeps_alive"] = (dict(given), workspace)
         return run
 
     def run_new(self, seen: list[Seen], words: list[int], arrays: Any) -> list[Any]:
@@ -100,32 +129,66 @@ class Executable:
             array, address = framework.empty(output.shape, output.strides, output.dtype, device)
             results.append(array)
             addresses.append(address)
-        stream = self._stream(None, framework, seen)
+        stream = framework.current_stream(device) if self._on_gpu else 0
         _keeps_alive, address = self._workspace(None, framework, stream, seen)
-        self.run_at((*addresses, *words, address), stream)
-        return framework.finish(results, device, arrays)
+        slots = (*addresses, *words, address)
+        prepared = self._prepared.get(slots) or self._prepare(slots, ())
+        self._queue(prepared, stream, False, framework, seen, (arrays, results))
+        return framework.finish(results, device)
 
-    def run_into(self, seen: list[Seen], words: list[int], workspace: Any, stream: Any) -> Any:
+    def run_into(
+        self,
+        seen: list[Seen],
+        words: list[int],
+        arrays: Any,
+        outputs: Sequence[Any],
+        workspace: Any = None,
+        stream: Any = None,
+    ) -> Any:
         """Run into the caller's outputs. Each array is known to fit."""
         framework = self._framework(seen)
-        stream = self._stream(stream, framework, seen)
-        _keeps_alive, address = self._workspace(workspace, framework, stream, seen)
+        handle = self._stream(stream, framework)
+        _keeps_alive, address = self._workspace(workspace, framework, handle, seen)
         slots = (*[address for address, _ in seen], *words, address)
         prepared = self._prepared.get(slots) or self._prepare(slots, seen)
-        self._launcher.launch(prepared, stream)
+        for slot, output in enumerate(outputs, self._first_output):
+            seen[slot][1].framework.will_write(output)
+        self._queue(prepared, handle, stream is not None, framework, seen, (arrays, workspace))
         return prepared
 
     def run_at(self, slots: tuple[int, ...], stream: int) -> None:
         """Run on bare addresses, which the caller has checked."""
-        self._launcher.launch(self._prepared.get(slots) or self._prepare(slots, ()), stream)
+        self._launch(self._prepared.get(slots) or self._prepare(slots, ()), stream)
+
+    def _queue(
+        self,
+        prepared: list[Any],
+        stream: int,
+        is_chosen: bool,
+        framework: Framework,
+        seen: Sequence[Seen],
+        arrays: Any,
+    ) -> None:
+        if not self._on_gpu or not ordering.is_needed(framework, seen):
+            return self._launch(prepared, stream)
+        queue = functools.partial(self._launch, prepared, stream)
+        return ordering.launch(queue, self.device, stream, is_chosen, seen, arrays)
 
     def _prepare(self, slots: tuple[int, ...], seen: Sequence[Seen]) -> list[Any]:
         """Shapes and strides are the plan's, so any overlap depends on the slots alone."""
         binder.check_overlap(self.signature, seen)
         if len(self._prepared) >= REMEMBERED:
             self._prepared.clear()
+        slots = tuple(map(int, slots))  # a lent address would keep its array
         prepared = self._prepared[slots] = self._launcher.prepare(slots + self._held.kept)
         return prepared
+
+    def _keeping(self, launch: Launch, memory: Any) -> Launch:
+        if memory is None or not self._on_gpu:
+            return launch
+        from fuseplan.runtime.cuda import streams
+
+        return streams.keeping(launch, self.device.ordinal, memory)
 
     def _read(
         self, given: Mapping[str, Any], names: list[str], parameters: Sequence[Parameter]
@@ -156,20 +219,14 @@ class Executable:
     def _framework(self, seen: Sequence[Seen]) -> Framework:
         return seen[self._lead][1].framework if self._lead < len(seen) else FOREIGN
 
-    def _stream(self, given: Any, framework: Framework, seen: Sequence[Seen]) -> int:
-        """The stream to launch on, made to wait for the producers of foreign arrays."""
+    def _stream(self, given: Any, framework: Framework) -> int:
         if not self._on_gpu:
             if given is not None and given != 0:
                 raise BindError(f"the plan runs on the CPU, which has no stream; got {given!r}.")
             return 0
-        device = self.device
-        stream = framework.current_stream(device) if given is None else binder.stream_handle(given)
-        for _, form in seen:
-            if form.stream is not None:
-                from fuseplan.runtime.cuda import driver
-
-                driver.order(device.ordinal, form.stream, stream)
-        return stream
+        if given is None:
+            return framework.current_stream(self.device)
+        return binder.stream_handle(given)
 
     def _workspace(
         self, given: Any, framework: Framework, stream: int | None, seen: Sequence[Seen]

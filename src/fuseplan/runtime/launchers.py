@@ -1,11 +1,13 @@
 """Loads steps on a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from fuseplan.runtime.arguments import Template
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.steps import Step, Target
+
+Launch = Callable[[list[Any], int], None]  # as `Launcher.launch`
 
 
 class Launcher(Protocol):

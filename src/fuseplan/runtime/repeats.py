@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.form import Framework
-from fuseplan.runtime.devices import Device
 
 
 class Repeat(NamedTuple):
@@ -13,7 +12,7 @@ class Repeat(NamedTuple):
 
     keys: list[Any]
     recognize: Callable[..., bool]
-    current_stream: Callable[[Device], int]
+    framework: Framework
     prepared: Any  # what the checks led to
 
     @staticmethod
@@ -22,7 +21,7 @@ class Repeat(NamedTuple):
         if any(adapters.framework_of(array) is not framework for array in arrays):
             return None
         recognize = framework.recognizer(arrays)
-        return recognize and Repeat(list(given), recognize, framework.current_stream, prepared)
+        return recognize and Repeat(list(given), recognize, framework, prepared)
 
     def matches(self, given: Any) -> bool:
         try:

@@ -53,6 +53,7 @@ class TensorMap(NamedTuple):
 # Each fills 64 bits of the one structure that a kernel takes; a tensor map fills 128 bytes.
 Argument = int | Address | Scalar | TensorMap
 
+LEGACY_STREAM = 1  # the default stream, as DLPack and the CUDA array interface number it
 CPU_SCRATCH = 2 << 20  # bytes that each CPU thread's task may use
 PACKING = "packing"  # the purpose of a step that reads constants alone, and so runs just once
 

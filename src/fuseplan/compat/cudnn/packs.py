@@ -1,8 +1,9 @@
 """Checks a variant pack against a graph, and runs a plan on it."""
 
 import ctypes
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fuseplan.compat.cudnn import buffers
@@ -13,7 +14,7 @@ from fuseplan.compat.cudnn.overrides import Override
 from fuseplan.compat.cudnn.tensors import Tensor
 from fuseplan.dtypes import BOOL
 from fuseplan.layout import alignment_of, ceil_div, reach
-from fuseplan.runtime import binder
+from fuseplan.runtime import binder, ordering
 from fuseplan.runtime.arrays.foreign import FOREIGN
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.executable import Executable
@@ -87,11 +88,15 @@ class Call:
         """`promised` is the size of workspace that the program was told to bring."""
         signature, tensors = executable.signature, lowered.tensors
         self._executable, self._promised = executable, promised
-        forms = (buffer.form for buffer in found.values() if buffer.form)
-        self.framework = next((form.framework for form in forms), FOREIGN)
+        seen = [(address, form) for address, form in found.values() if form]
+        self.framework = next((form.framework for _, form in seen), FOREIGN)
+        on_gpu = executable.device != CPU
+        self._is_ordered = bool(seen) and on_gpu and ordering.is_needed(self.framework, seen)
+        outputs = (tensors[each.name].uid for each in signature.outputs)
+        self._written = [(uid, form.framework) for uid in outputs if (form := found[uid].form)]
 
         scalars = ((tensors[name], dtype) for name, dtype in signature.scalars)
-        self.scalars = [(tensor.uid, tensor.label, dtype) for tensor, dtype in scalars]
+        self._scalars = [(tensor.uid, tensor.label, dtype) for tensor, dtype in scalars]
         spans = [
             _span(tensors[each.name], found[tensors[each.name].uid], each)
             for each in signature.inputs + signature.outputs
@@ -107,16 +112,25 @@ class Call:
             if any(_clashes(span, out, (slot, at) in signature.in_place) for at, out in written)
         ]
 
-    def run(self, given: dict[int, Any], workspace: Any, stream: int | None) -> None:
+    def run(
+        self, given: dict[int, Any], places: Sequence[Place], workspace: Any, stream: int | None
+    ) -> None:
         """With no stream it takes the arrays' current one, and with no workspace its own."""
-        device, size = self._executable.device, self._executable.workspace_size
+        device, is_chosen = self._executable.device, stream is not None
         if device == CPU:
             stream = 0
         elif stream is None:
             stream = self.framework.current_stream(device)
+        if not self._is_ordered:
+            return self._launch(given, workspace, stream)
+        seen = [(address, form) for address, form in places if form]
+        queue = functools.partial(self._launch, given, workspace, stream)
+        return ordering.launch(queue, device, stream, is_chosen, seen, (given, workspace))
 
+    def _launch(self, given: dict[int, Any], workspace: Any, stream: int) -> None:
+        device, size = self._executable.device, self._executable.workspace_size
         slots = self._addresses.copy()
-        for uid, label, dtype in self.scalars:
+        for uid, label, dtype in self._scalars:
             slots.append(binder.scalar_word(label, dtype, buffers.number(label, dtype, given[uid])))
 
         owners = []  # of memory that must outlive the launch
@@ -127,6 +141,8 @@ class Call:
         for slot, span in self._overlapped:
             owner, slots[slot] = _copied(span, device, stream)
             owners.append(owner)
+        for uid, framework in self._written:
+            framework.will_write(given[uid])
         self._executable.run_at((*slots, address), stream)
 
 

@@ -12,7 +12,6 @@ from fuseplan.compat.cudnn.overrides import Override
 from fuseplan.compat.cudnn.packs import Call, Ports
 from fuseplan.engines.contract import vendors_for
 from fuseplan.planning.candidates import Candidate
-from fuseplan.runtime.arrays.foreign import FOREIGN
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.executable import Executable
 from fuseplan.runtime.locks import Recent
@@ -79,24 +78,25 @@ class Plan:
     ) -> None:
         repeat = self._repeat
         if repeat and not overrides and repeat.matches(pack):
-            call = repeat.prepared
-            call.run(self._ports.by_uid(pack) if call.scalars else {}, workspace, stream)
+            call, uids = repeat.prepared
+            call.run(dict(zip(uids, pack.values(), strict=True)), (), workspace, stream)
             return
 
         given = self._ports.by_uid(pack)
-        key = (self._ports.locate(given), overrides)
-        call = self._calls.get(key) or self._calls.put(key, self._checked(*key))
-        call.run(given, workspace, stream)
-        if call is self._last and not overrides and call.framework is not FOREIGN:
-            self._repeat = Repeat.of(pack, call.framework, call)
+        places = self._ports.locate(given)
+        call = self._calls.get((places, overrides)) or self._checked(places, overrides)
+        call.run(given, places, workspace, stream)
+        if call is self._last and not overrides and len(given) == len(pack):
+            self._repeat = Repeat.of(pack, call.framework, (call, list(given)))
         self._last = call
 
     def _checked(self, places: tuple[Place, ...], overrides: tuple[Override, ...]) -> Call:
+        places = tuple((int(address), form) for address, form in places)  # none stays lent
         found = dict(zip(self._ports.arrays, map(Buffer._make, places), strict=True))
         device = self._ports.device(found, self._device)
         lowered, executable = self.variant(self._ports.variant(found, overrides), device)
         promised = self.workspace_size if not overrides and device == self._device else 0
-        return Call(lowered, executable, found, promised)
+        return self._calls.put((places, overrides), Call(lowered, executable, found, promised))
 
 
 def ranked(lowered: Lowered, device: Device, **filters: Any) -> list[Candidate]:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 
 import fuseplan as fp
-from fuseplan import settings
+from fuseplan import extras, settings
 from fuseplan.engines.contract import vendors_for
 from fuseplan.planning import records
 from fuseplan.runtime import binaries, devices
@@ -15,7 +15,7 @@ from fuseplan.runtime.devices import CPU, Device
 FOLDERS = (binaries.folder, records.folder)
 OPTIONAL = {  # by the name to import
     "torch": ("PyTorch tensors", "torch"),
-    "cupy": ("CuPy arrays", "cupy-cuda13x"),
+    "cupy": ("CuPy arrays", "cupy-cuda13x (or cupy-cuda12x, to match the CUDA extra)"),
     "jax": ("JAX arrays", "jax"),
     "safetensors": (".safetensors files", "safetensors"),
 }
@@ -34,7 +34,7 @@ def cache(action: str) -> None:
 
 def doctor() -> None:
     _print(iter([("fuseplan", f"{fp.__version__} on Python {platform.python_version()}")]))
-    for section in (_devices, _compilers, _vendors, _libraries, _cache):
+    for section in (_devices, _compilers, _vendors, _libraries, _conflicts, _cache):
         _print(section())
 
 
@@ -81,7 +81,7 @@ def _vendors() -> Iterator[tuple[str, str]]:
         try:
             yield vendor.name, vendor.version()
         except fp.DeviceError as error:
-            yield vendor.name, f"missing, and needed only for its engines: {error}"
+            yield vendor.name, f"unusable, and needed only for its engines: {error}"
 
 
 def _libraries() -> Iterator[tuple[str, str]]:
@@ -91,6 +91,18 @@ def _libraries() -> Iterator[tuple[str, str]]:
             yield module, importlib.metadata.version(installed[module][0])
         else:
             yield module, f"missing, and needed only for {purpose}: pip install {package}"
+
+
+def _conflicts() -> Iterator[tuple[str, str]]:
+    """Both builds of cuDNN install the same files, so the later one replaces the other's."""
+    names = {
+        each.name.replace("_", "-") for each in importlib.metadata.distributions() if each.name
+    }
+    if {"nvidia-cudnn-cu12", "nvidia-cudnn-cu13"} <= names:
+        kept = extras.of_pytorch() or "cu13"
+        other = "cu12" if kept == "cu13" else "cu13"
+        repair = f"pip uninstall nvidia-cudnn-{other}, then reinstall nvidia-cudnn-{kept}"
+        yield "conflict", f"cuDNN is installed for both CUDA 12 and 13, in the same files: {repair}"
 
 
 def _cache() -> Iterator[tuple[str, str]]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fuseplan.dtypes import UINT8
 from fuseplan.errors import BindError
-from fuseplan.runtime.arrays.foreign import FOREIGN
+from fuseplan.runtime.arrays.foreign import FOREIGN, DeviceArray, download
 from fuseplan.runtime.arrays.form import Form, Framework
 from fuseplan.runtime.arrays.host import NUMPY, address_of, view_of
 from fuseplan.runtime.devices import CPU, Device
@@ -32,8 +32,9 @@ def _find(array: object) -> Framework | None:
     if isinstance(array, np.ndarray):
         return NUMPY
     if is_a("torch", "Tensor"):
-        from fuseplan.runtime.arrays.pytorch import PYTORCH
+        from fuseplan.runtime.arrays.pytorch import PYTORCH, check_class
 
+        check_class(type(array))
         return PYTORCH
     if is_a("cupy", "ndarray"):
         from fuseplan.runtime.arrays.cupy_arrays import CUPY
@@ -66,36 +67,32 @@ def to_numpy(name: str, array: object) -> np.ndarray[Any, Any]:
     """Any array in NumPy. A host array is viewed, and a GPU array is copied."""
     address, form = read(name, array)
     if form.device == CPU:
-        return np.asarray(view_of(address, form, owner=array).view(form.dtype.numpy))
-    from fuseplan.runtime.cuda import driver
-
-    copy, first = NUMPY.empty(form.shape, form.strides, form.dtype, CPU)
-    if size := form.high - form.low:
-        driver.download(form.device.ordinal, first + form.low, address + form.low, size)
-    return np.asarray(copy)
+        return np.asarray(view_of(address, form, owner=(array, address)).view(form.dtype.numpy))
+    return np.asarray(download(address, form)[0])
 
 
 def from_numpy(array: np.ndarray[Any, Any], device: Device) -> Any:
-    """The array on a device, with the same strides, and with no framework's help."""
+    """The array on a device, with the same strides, for any stream and with no framework's help."""
     if device == CPU:
         return array
     from fuseplan.runtime.cuda import driver
 
     _, form = NUMPY.read(array)
-    copy, first = FOREIGN.empty(form.shape, form.strides, form.dtype, device)
+    copy = DeviceArray(form.shape, form.strides, form.dtype, device, any_stream=True)
     if array.size:
         source = address_of(array) + form.low
-        driver.upload(device.ordinal, first + form.low, source, form.high - form.low)
+        driver.upload(device.ordinal, copy.address + form.low, source, form.high - form.low)
     return copy
 
 
 def filled(size: int, byte: int, device: Device) -> Any:
     """An array of this many equal bytes, likewise."""
-    array, address = FOREIGN.empty((size,), (1,), UINT8, device)
     if device == CPU:
+        array = NUMPY.empty((size,), (1,), UINT8, device)[0]
         array.fill(byte)
         return array
     from fuseplan.runtime.cuda import driver
 
-    driver.fill(device.ordinal, address, size, byte)
+    array = DeviceArray((size,), (1,), UINT8, device, any_stream=True)
+    driver.fill(device.ordinal, array.address, size, byte)
     return array

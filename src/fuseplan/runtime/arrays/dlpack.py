@@ -6,6 +6,7 @@ from typing import Any
 
 from fuseplan.dtypes import BFLOAT16, BOOL, UINT8, DType
 
+VERSION = (1, 0)
 HOST_DEVICES = (1, 3)  # plain and pinned memory
 CUDA_DEVICES = (2, 13)  # plain and managed memory
 TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
@@ -51,8 +52,21 @@ def contents(capsule: Any) -> tuple[Tensor, int]:
     address = _pointer_in(capsule, name)
     if name == b"dltensor":
         return Tensor.from_address(address), 0
+    if name != b"dltensor_versioned":
+        raise BufferError(f"its capsule is named {name!r}, so it is used up or holds no tensor.")
     versioned = Versioned.from_address(address)
+    if versioned.version[0] != VERSION[0]:  # the other fields may have moved
+        raise BufferError(
+            f"it is of version {versioned.version[0]}, and fuseplan reads version {VERSION[0]}."
+            " Convert it to a NumPy, PyTorch or CuPy array."
+        )
     return versioned.tensor, versioned.flags
+
+
+def mark_copied(capsule: Any) -> None:
+    """Only a versioned capsule has flags."""
+    if (name := _name_of(capsule)) == b"dltensor_versioned":
+        Versioned.from_address(_pointer_in(capsule, name)).flags |= COPIED
 
 
 def type_name(tensor: Tensor) -> str:

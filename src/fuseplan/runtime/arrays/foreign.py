@@ -2,27 +2,38 @@
 
 from typing import Any
 
-from fuseplan.dtypes import BFLOAT16, DType, find_dtype
+import numpy as np
+
+from fuseplan.dtypes import BFLOAT16, UINT8, DType, find_dtype
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides, dense_strides
 from fuseplan.runtime import devices
 from fuseplan.runtime.arrays import dlpack
-from fuseplan.runtime.arrays.form import Form, Framework, make_form
+from fuseplan.runtime.arrays.form import Form, Framework, Lent, make_form
 from fuseplan.runtime.arrays.host import NUMPY, view_of
-from fuseplan.runtime.devices import CPU, LEGACY_STREAM, Device
+from fuseplan.runtime.devices import CPU, Device
+from fuseplan.runtime.steps import LEGACY_STREAM
+
+NUMPY_HAS_DLPACK_1 = np.lib.NumpyVersion(np.__version__) >= "2.1.0"
 
 
 class DeviceArray:
     """A GPU result for a caller with no framework that we know. Hand it to any library through
-    DLPack or the CUDA array interface."""
+    DLPack or the CUDA array interface.
 
-    def __init__(self, shape: Shape, strides: Strides, dtype: DType, device: Device) -> None:
+    It is freed in the default stream's order. One for `any_stream` waits for the device instead.
+    """
+
+    def __init__(
+        self, shape: Shape, strides: Strides, dtype: DType, device: Device, any_stream: bool = False
+    ) -> None:
         from fuseplan.runtime.cuda import driver
 
         self.shape, self.dtype = shape, dtype
         self.form = make_form(FOREIGN, shape, strides, dtype, device, True, LEGACY_STREAM)
         lead = -self.form.low + self.form.low % 256
-        self._memory = driver.Memory(device.ordinal, lead + self.form.high, LEGACY_STREAM)
+        stream = None if any_stream else LEGACY_STREAM
+        self._memory = driver.Memory(device.ordinal, lead + self.form.high, stream)
         self.address = self._memory.address + lead
 
     @property
@@ -39,23 +50,67 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA_DEVICES[0], self.form.device.ordinal
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
         from fuseplan.runtime.cuda import driver
 
-        if stream not in (None, -1):
-            driver.order(self.form.device.ordinal, LEGACY_STREAM, stream or 0)
+        here, form = self.__dlpack_device__(), self.form
+        place = here if dl_device is None else tuple(map(int, dl_device))
+        if place == here:
+            owner = self._copy() if copy else self
+            address = owner.address
+            if stream not in (None, -1):
+                driver.order(form.device.ordinal, LEGACY_STREAM, stream or 0)
+        elif place == (dlpack.HOST_DEVICES[0], 0) and copy is not False:
+            owner, address = download(self.address, form)
+        else:
+            raise BufferError(
+                f"the array is on {form.device}, and cannot be exported to the DLPack device"
+                f" {place} with copy={copy}. It can only be copied, and only to the CPU."
+            )
+
         # NumPy builds the capsule and its deleter, and never reads the memory.
-        capsule = view_of(self.address, self.form, owner=self).__dlpack__()
+        view: Any = view_of(address, form, owner)
+        versioned = {"max_version": max_version} if max_version and NUMPY_HAS_DLPACK_1 else {}
+        capsule = view.__dlpack__(**versioned)
         tensor, _ = dlpack.contents(capsule)
-        tensor.device_type, tensor.device_id = self.__dlpack_device__()
+        tensor.device_type, tensor.device_id = place
         tensor.code = dlpack.type_code(self.dtype)
+        if owner is not self:
+            dlpack.mark_copied(capsule)
         return capsule
+
+    def _copy(self) -> "DeviceArray":
+        from fuseplan.runtime.cuda import driver
+
+        form = self.form
+        other = DeviceArray(form.shape, form.strides, form.dtype, form.device)
+        target, source = other.address + form.low, self.address + form.low
+        driver.copy(form.device.ordinal, target, source, form.high - form.low, LEGACY_STREAM)
+        return other
+
+
+def download(address: int, form: Form) -> tuple[Any, int]:
+    """A GPU array's copy in NumPy, with the same strides, and its address."""
+    from fuseplan.runtime.cuda import driver
+
+    copy, first = NUMPY.empty(form.shape, form.strides, form.dtype, CPU)
+    if size := form.high - form.low:
+        driver.download(form.device.ordinal, first + form.low, address + form.low, size)
+    return copy, first
 
 
 class Foreign(Framework):
-    """Kernels go on the default stream, after the work that each producer has queued."""
+    """Kernels go on the default stream, in order with each array's own."""
 
     name = "DLPack"
+    has_streams = False
 
     def read(self, array: Any) -> tuple[int, Form]:
         if isinstance(array, DeviceArray):
@@ -71,13 +126,13 @@ class Foreign(Framework):
                 raise BindError(f"it is on DLPack device type {kind}. Move it to CPU or CUDA.")
             stream = LEGACY_STREAM if kind in dlpack.CUDA_DEVICES else None
             try:
-                capsule = array.__dlpack__(stream=stream, max_version=(1, 0))
+                capsule = array.__dlpack__(stream=stream, max_version=dlpack.VERSION)
             except TypeError:  # a producer from before DLPack 1.0
                 capsule = array.__dlpack__(stream=stream) if stream else array.__dlpack__()
+            tensor, flags = dlpack.contents(capsule)
         except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
             raise BindError(f"it cannot be exported through DLPack: {error}") from error
 
-        tensor, flags = dlpack.contents(capsule)
         if flags & dlpack.COPIED:
             raise BindError("it exports only a copy of itself. Convert it to an array first.")
         shape = tuple(tensor.shape[: tensor.ndim])
@@ -90,11 +145,11 @@ class Foreign(Framework):
         device = Device("cuda", ordinal) if stream else CPU
         writable = not (flags & dlpack.READ_ONLY or self.is_immutable)
         form = make_form(self, shape, strides, dlpack.type_name(tensor), device, writable, stream)
-        return (tensor.data or 0) + tensor.byte_offset, form
+        address = Lent((tensor.data or 0) + tensor.byte_offset)
+        address.owner = capsule
+        return address, form
 
     def _read_interface(self, interface: dict[str, Any]) -> tuple[int, Form]:
-        import numpy as np
-
         if reason := devices.why_no_gpu():
             raise BindError(f"it is a GPU array, but {reason}")
         from fuseplan.runtime.cuda import driver
@@ -129,3 +184,5 @@ class Foreign(Framework):
 
 
 FOREIGN = Foreign()
+# The form of a plan's constant, which no caller's array can overlap.
+HIDDEN = make_form(FOREIGN, (0,), (1,), UINT8, CPU)

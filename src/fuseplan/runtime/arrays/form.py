@@ -53,11 +53,18 @@ def make_form(
     return Form(framework, shape, strides, known, device, writable, stream, low, high)
 
 
+class Lent(int):
+    """An address that is valid only while its `owner` lives, as a DLPack capsule's is."""
+
+    owner: Any
+
+
 class Framework(ABC):
     """An adapter. Results are of the kind of the call's first array."""
 
     name: str
     is_immutable = False
+    has_streams = True  # a current one, in whose order it reuses the memory that is freed
 
     @abstractmethod
     def read(self, array: Any) -> tuple[int, Form]:
@@ -81,6 +88,10 @@ class Framework(ABC):
     def current_stream(self, device: Device) -> int:
         return 0
 
-    def finish(self, results: list[Any], device: Device, used: Any) -> list[Any]:
+    def will_write(self, array: Any) -> None:
+        """Called for each of the caller's outputs, just before the launch."""
+        return None
+
+    def finish(self, results: list[Any], device: Device) -> list[Any]:
         """The arrays from `empty` as the caller gets them, once their kernels are launched."""
         return results

@@ -1,6 +1,5 @@
 """JAX arrays. They are immutable, so results are written first and imported afterwards."""
 
-from collections import deque
 from typing import Any
 
 import jax
@@ -12,8 +11,8 @@ from fuseplan.layout import Shape, Strides, is_dense
 from fuseplan.runtime.arrays.foreign import Foreign
 from fuseplan.runtime.arrays.form import Form
 from fuseplan.runtime.arrays.host import NUMPY
-from fuseplan.runtime.devices import CPU, LEGACY_STREAM, Device
-from fuseplan.runtime.locks import state_lock
+from fuseplan.runtime.devices import CPU, Device
+from fuseplan.runtime.steps import LEGACY_STREAM
 
 
 class Result:
@@ -51,10 +50,6 @@ class Jax(Foreign):
     name = "JAX"
     is_immutable = True
 
-    def __init__(self) -> None:
-        # JAX would reuse an input's memory without regard to our stream, so we hold on to it.
-        self._in_use: deque[tuple[Any, Any]] = deque()
-
     def read(self, array: Any) -> tuple[int, Form]:
         if isinstance(array, jax.core.Tracer):
             raise BindError("it is a JAX tracer. Call fuseplan outside jit, grad and vmap.")
@@ -71,19 +66,11 @@ class Jax(Foreign):
         if device == CPU:
             return NUMPY.empty(shape, strides, dtype, device)
         result = Result(shape, strides, dtype, device)
-        return result, self.read(result.memory)[0]
+        return result, int(self.read(result.memory)[0])
 
-    def finish(self, results: list[Any], device: Device, used: Any) -> list[Any]:
+    def finish(self, results: list[Any], device: Device) -> list[Any]:
         if device == CPU:
             return [jax.device_put(result, jax.devices("cpu")[0]) for result in results]
-        from fuseplan.runtime.cuda import driver
-
-        with state_lock:
-            while self._in_use and self._in_use[0][0].is_reached():
-                self._in_use.popleft()
-            self._in_use.append(
-                (driver.Event(device.ordinal).record(LEGACY_STREAM), (used, results))
-            )
         return [result.imported() for result in results]
 
 

@@ -5,15 +5,31 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 
 from fuseplan.dtypes import UINT8, DType
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides
-from fuseplan.runtime.arrays import pages
+from fuseplan.runtime.arrays import pages, torch_internals
 from fuseplan.runtime.arrays.form import Form, Framework, make_form
 from fuseplan.runtime.devices import CPU, Device
 
 _TYPES = {dtype: getattr(torch, dtype) for dtype in DType}
+
+# A tensor without memory gives its offset as its address. Real memory is seldom so low.
+LOW_ADDRESSES = 1 << 40
+RECORDED = (
+    "PyTorch is tracing, and its trace would leave our kernels out. Call fuseplan outside"
+    " torch.jit.trace, make_fx and torch.export, or use torch.compile."
+)
+
+
+def check_class(kind: Any) -> None:
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise BindError(
+            f"it is a {kind.__name__}, a subclass of Tensor that gives its memory a meaning of its"
+            " own. Pass a plain tensor."
+        )
 
 
 @functools.cache
@@ -29,6 +45,10 @@ def _form(shape: Any, strides: Strides, dtype: Any, device: Any) -> Form:
     return make_form(PYTORCH, shape, strides, dtype, where)
 
 
+def _has_no_memory(array: Any) -> bool:
+    return bool(array.data_ptr() in (0, array.storage_offset() * array.element_size()))
+
+
 class PyTorch(Framework):
     name = "PyTorch"
 
@@ -36,9 +56,18 @@ class PyTorch(Framework):
         try:
             if array.is_neg():
                 raise BindError("it is a lazily negated view. Pass tensor.resolve_neg().")
-            return array.data_ptr(), _form(array.shape, array.stride(), array.dtype, array.device)
+            address = array.data_ptr()
+            form = _form(array.shape, array.stride(), array.dtype, array.device)
         except RuntimeError as error:
             raise BindError(f"it has no plain memory ({error}). Pass a dense tensor.") from error
+        if address < LOW_ADDRESSES and form.high and _has_no_memory(array):
+            raise BindError("it has a shape, but no memory. Pass a tensor that holds its values.")
+        if torch_internals.has_tangent(array):
+            raise BindError(
+                "it has a forward-mode tangent, which would be lost. Use reverse mode, or pass its"
+                " primal."
+            )
+        return address, form
 
     def recognizer(self, arrays: Sequence[Any]) -> Callable[..., bool]:
         """Dynamo's guard compares types, devices, flags, shapes and strides in one native call."""
@@ -51,6 +80,8 @@ class PyTorch(Framework):
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device
     ) -> tuple[Any, int]:
+        if torch_internals.is_recording():
+            raise BindError(RECORDED)
         try:
             array = torch.empty_strided(
                 shape, strides, dtype=_TYPES[dtype], device=_torch_device(device)
@@ -59,9 +90,20 @@ class PyTorch(Framework):
             if min(strides, default=0) >= 0:
                 raise
             raise BindError(f"PyTorch cannot hold a result with strides {strides}.") from error
+        address = array.data_ptr() if type(array) is torch.Tensor else 0
+        if not address and 0 not in shape:
+            raise BindError(
+                "PyTorch makes tensors without memory here, as under FakeTensorMode or"
+                " functionalize. Call fuseplan outside that."
+            )
         if device.kind == "cpu" and array.nbytes >= pages.WORTHWHILE:
-            pages.prefer_huge(array.data_ptr(), array.nbytes)
-        return array, array.data_ptr()
+            pages.prefer_huge(address, array.nbytes)
+        return array, address
+
+    def will_write(self, array: Any) -> None:
+        if torch_internals.is_recording():
+            raise BindError(RECORDED)
+        increment_version(array)  # so that autograd notices, if it has saved the old values
 
     def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:
         if device == CPU or stream is None or stream == self.current_stream(device):
@@ -75,8 +117,7 @@ class PyTorch(Framework):
             return self.empty((size,), (1,), UINT8, device)
 
     def current_stream(self, device: Device) -> int:
-        stream: int = torch._C._cuda_getCurrentRawStream(device.ordinal)
-        return stream
+        return torch_internals.current_stream(device.ordinal)
 
 
 PYTORCH = PyTorch()

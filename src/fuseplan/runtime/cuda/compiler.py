@@ -5,13 +5,11 @@ import re
 from pathlib import Path
 from typing import Any
 
-from fuseplan import settings
-from fuseplan.errors import VENDORS_REMEDY, DeviceError
+from fuseplan import extras, settings
+from fuseplan.errors import DeviceError
 from fuseplan.runtime.steps import Target
 
-REMEDY = (
-    "Install fuseplan's CUDA extra. In its checkout, run: pip install '.[cu13]' (or '.[cu12]')."
-)
+FIRST_NVRTC = {"sm_103": "12.9", "sm_110": "13.0", "sm_121": "12.9"}  # where 12.8 is not enough
 OLDEST_CUB = 200800
 
 
@@ -22,7 +20,7 @@ def _nvrtc() -> Any:
 
         nvrtc.nvrtcVersion()
     except Exception as error:  # the loader's exceptions vary with its version
-        raise DeviceError(f"NVRTC, the GPU compiler, is missing. {REMEDY}") from error
+        raise DeviceError(f"NVRTC, the GPU compiler, is missing. {extras.remedy()}") from error
     return nvrtc
 
 
@@ -41,9 +39,11 @@ def cccl() -> tuple[tuple[str, ...], str]:
         text = Path(folders[0], "cub", "version.cuh").read_text()
         (number,) = re.findall(r"#define CUB_VERSION (\d+)", text)
     except Exception as error:  # the finder's exceptions vary with its version
-        raise DeviceError(f"CCCL's headers were not found. {VENDORS_REMEDY}") from error
+        raise DeviceError(f"CCCL's headers were not found. {extras.remedy('vendors-')}") from error
     if None in folders or int(number) < OLDEST_CUB:
-        raise DeviceError(f"CUB needs CCCL 2.8 and the CUDA runtime's headers. {VENDORS_REMEDY}")
+        raise DeviceError(
+            f"CUB needs CCCL 2.8 and the CUDA runtime's headers. {extras.remedy('vendors-')}"
+        )
     return folders, number
 
 
@@ -52,6 +52,18 @@ def _options(target: Target) -> list[str]:
     # Contracting a * b + c on its own could make x * x - x * x negative.
     common = ["-std=c++17", "--minimal", "-default-device", "--ptxas-options=-v"]
     return [f"-arch={arch}", "--fmad=false", *common]
+
+
+def _check_target(target: Target) -> None:
+    if target.capability not in _nvrtc().nvrtcGetSupportedArchs()[1]:
+        major, minor = version()
+        needed = FIRST_NVRTC.get(target.arch, "a later one")
+        package = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
+        raise DeviceError(
+            f"NVRTC {major}.{minor} cannot compile for {target.arch}, which needs {needed}."
+            f" Run: pip install --upgrade {package}. For CUDA 13, install fuseplan's extra 'cu13',"
+            " with a PyTorch that is built for it if you use one."
+        )
 
 
 def identity(target: Target) -> str:
@@ -67,6 +79,7 @@ def compile_source(source: str, target: Target) -> bytes:
 def compile_with_report(source: str, target: Target) -> tuple[bytes, str]:
     """The binary, and the compiler's report on registers and spills."""
     nvrtc = _nvrtc()
+    _check_target(target)
     words = _options(target)
     if "#include <cub/" in source:  # it needs the runtime's types, which --minimal leaves out
         words = [word for word in words if word != "--minimal"] + [f"-I{f}" for f in cccl()[0]]

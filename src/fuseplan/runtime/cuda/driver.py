@@ -11,8 +11,10 @@ from typing import Any
 from cuda.bindings import driver as cu
 
 from fuseplan.errors import DeviceError
-from fuseplan.runtime.devices import LEGACY_STREAM
-from fuseplan.runtime.steps import Target
+from fuseplan.runtime.steps import LEGACY_STREAM, Target
+
+CAPTURES_INTO_GRAPHS = 12030  # the first driver version that has cuStreamBeginCaptureToGraph
+RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 _started_in = os.getpid()
 
@@ -42,13 +44,18 @@ def start() -> str | None:
         return "no NVIDIA driver was found. Install one, or use the device 'cpu'."
     if status:
         return f"no GPU can be used: {failure(status)} Use the device 'cpu'."
-    have, need = check(cu.cuDriverGetVersion()) // 1000, cu.CUDA_VERSION // 1000
+    have, need = version() // 1000, cu.CUDA_VERSION // 1000
     if have < need:
         return (
             f"the NVIDIA driver supports CUDA {have}, but cuda-bindings is built for CUDA {need}."
             f" Update the driver, or install fuseplan's extra 'cu{have}'."
         )
     return None
+
+
+def version() -> int:
+    """The latest CUDA that the driver supports: 12030 for 12.3."""
+    return int(check(cu.cuDriverGetVersion()))
 
 
 @functools.cache
@@ -106,6 +113,16 @@ def using(ordinal: int) -> Iterator[None]:
         cu.cuCtxPopCurrent()
 
 
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """For a call that would otherwise spoil a stream capture that is under way elsewhere."""
+    before = check(cu.cuThreadExchangeStreamCaptureMode(RELAXED))
+    try:
+        yield
+    finally:
+        cu.cuThreadExchangeStreamCaptureMode(before)
+
+
 class Event:
     """A point in a stream."""
 
@@ -122,7 +139,8 @@ class Event:
         return self
 
     def is_reached(self) -> bool:
-        return not cu.cuEventQuery(self.handle)[0]
+        with _beside_captures():
+            return not cu.cuEventQuery(self.handle)[0]
 
     def seconds_since(self, earlier: "Event") -> float:
         check(cu.cuEventSynchronize(self.handle))
@@ -146,14 +164,15 @@ class Memory:
     def __init__(self, ordinal: int, size: int, stream: int | None = None) -> None:
         self.ordinal, self.size = ordinal, size
         room = max(size, 1)
-        with using(ordinal):
+        with using(ordinal), _beside_captures():
             found = cu.cuMemAlloc(room) if stream is None else cu.cuMemAllocAsync(room, stream)
             self.address = int(check(found))
         weakref.finalize(self, _free, ordinal, self.address, stream).atexit = False
 
 
 def _free(ordinal: int, address: int, stream: int | None) -> None:
-    with contextlib.suppress(DeviceError), using(ordinal):  # a forked child has no context
+    # A forked child has no context.
+    with contextlib.suppress(DeviceError), using(ordinal), _beside_captures():
         check(cu.cuMemFree(address) if stream is None else cu.cuMemFreeAsync(address, stream))
 
 
@@ -169,23 +188,33 @@ def copy(ordinal: int, target: int, source: int, size: int, stream: int) -> None
 
 
 @contextlib.contextmanager
+def _new_stream(ordinal: int) -> Iterator[Any]:
+    with using(ordinal):
+        stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        try:
+            yield stream
+        finally:
+            cu.cuStreamDestroy(stream)
+
+
+@contextlib.contextmanager
 def capturing(ordinal: int, graph: int, replaces: bool) -> Iterator[int]:
     """A stream whose work is added to a CUDA graph, or takes the place of all that it had."""
-    with using(ordinal):
+    if (have := version()) < CAPTURES_INTO_GRAPHS:
+        raise DeviceError(
+            f"filling a given CUDA graph needs CUDA 12.3, and the NVIDIA driver supports"
+            f" {have // 1000}.{have % 1000 // 10}. Update it to 545 or later, or capture the stream"
+            " that `execute` runs on."
+        )
+    with _new_stream(ordinal) as stream:
         count = cu.cuGraphGetNodes(graph, 0)[2] if replaces else 0
         for node in check(cu.cuGraphGetNodes(graph, count)) if count else ():
             check(cu.cuGraphDestroyNode(node))
-
-        stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        check(cu.cuStreamBeginCaptureToGraph(stream, graph, None, None, 0, RELAXED))
         try:
-            mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-            check(cu.cuStreamBeginCaptureToGraph(stream, graph, None, None, 0, mode))
-            try:
-                yield int(stream)
-            finally:
-                check(cu.cuStreamEndCapture(stream))
+            yield int(stream)
         finally:
-            cu.cuStreamDestroy(stream)
+            check(cu.cuStreamEndCapture(stream))
 
 
 class Recording:
@@ -193,14 +222,14 @@ class Recording:
 
     def __init__(self, ordinal: int, work: Callable[[int], None]) -> None:
         self._ordinal = ordinal
-        with using(ordinal):
-            graph = check(cu.cuGraphCreate(0))
+        with _new_stream(ordinal) as stream, contextlib.ExitStack() as cleanup:
+            check(cu.cuStreamBeginCapture(stream, RELAXED))
             try:
-                with capturing(ordinal, int(graph), replaces=False) as stream:
-                    work(stream)
-                self._instance = check(cu.cuGraphInstantiate(graph, 0))
+                work(int(stream))
             finally:
-                cu.cuGraphDestroy(graph)
+                graph = check(cu.cuStreamEndCapture(stream))
+                cleanup.callback(cu.cuGraphDestroy, graph)
+            self._instance = check(cu.cuGraphInstantiate(graph, 0))
         weakref.finalize(self, cu.cuGraphExecDestroy, self._instance).atexit = False
 
     def replay(self, stream: int) -> None:

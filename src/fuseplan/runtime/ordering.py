@@ -1,0 +1,42 @@
+"""Launches on arrays that the stream of the call's own framework does not look after."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fuseplan.runtime.arrays.foreign import HIDDEN
+from fuseplan.runtime.arrays.form import Framework
+from fuseplan.runtime.binder import Seen
+from fuseplan.runtime.devices import Device
+
+
+def is_needed(framework: Framework, seen: Sequence[Seen]) -> bool:
+    """Whether a GPU call has arrays of several frameworks, or of one with no current stream."""
+    for _, form in seen:
+        if form.framework is not framework and form is not HIDDEN:
+            return True
+    return not framework.has_streams
+
+
+def launch(
+    queue: Callable[[], None],
+    device: Device,
+    stream: int,
+    is_chosen: bool,
+    seen: Sequence[Seen],
+    arrays: Any,
+) -> None:
+    """Call `queue` in order with each array's stream, and keep foreign arrays until it has run.
+
+    A caller who has chosen the stream has seen to the frameworks' current ones.
+    """
+    from fuseplan.runtime.cuda import streams
+
+    forms = [form for _, form in seen if form is not HIDDEN]
+    frameworks = {form.framework for form in forms}
+    others = [form.stream for form in forms if form.stream is not None]
+    if not is_chosen:
+        others += [each.current_stream(device) for each in frameworks if each.has_streams]
+    with streams.ordered(device.ordinal, stream, others):
+        queue()
+    if not all(each.has_streams for each in frameworks):
+        streams.keep_until_done(device.ordinal, stream, (seen, arrays))
