@@ -1,11 +1,14 @@
 import json
 import shlex
+import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import iota, trace
 
 import fuseplan as fp
+from fuseplan.frontends.cli.files import read_arrays, write_arrays
 from fuseplan.frontends.cli.flags import GRAPHS
 from fuseplan.frontends.cli.main import main
 
@@ -99,8 +102,6 @@ def test_the_text_report(capsys):
 @pytest.mark.parametrize("suffix", [".npz", ".safetensors"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_run_reads_and_writes_files(device, facts, tmp_path, suffix, dtype):
-    from fuseplan.frontends.cli.files import read_arrays, write_arrays
-
     x = iota(3, 4, dtype=dtype)
     graph, _ = trace(lambda x, k: fp.relu(x - k), x.T, 0.0)
     (tmp_path / "g.json").write_text(graph.to_json(), encoding="utf-16")
@@ -110,6 +111,74 @@ def test_run_reads_and_writes_files(device, facts, tmp_path, suffix, dtype):
     facts(f"run {tmp_path}/g.json {files} --device {device}")
     y = read_arrays(f"{tmp_path}/out{suffix}")["y0"]
     assert y.dtype == x.dtype and (y.astype(float) == np.maximum(x.T.astype(float) - 2, 0)).all()
+
+
+@pytest.fixture
+def run_on(tmp_path, monkeypatch, capsys):
+    """Doubles the array "x" of a file. Gives the status, the result and what was complained of."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, **declared):
+        g = fp.Graph()
+        g.output("y", g.input("x", (2, 3), **declared) * 2)
+        (tmp_path / "g.json").write_text(g.to_json())
+        status = main(["run", "g.json", "--device", "cpu", "--inputs", name, "--outputs", "y.npz"])
+        result = read_arrays("y.npz")["y"].tolist() if (tmp_path / "y.npz").exists() else None
+        return status, result, capsys.readouterr().err
+
+    return run
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("saved", ["<f8", ">f8"])
+def test_float64_is_converted_to_the_declared_type(run_on, dtype, saved):
+    np.savez("x.npz", x=iota(2, 3).astype(saved))
+    note = f"fuseplan: 'x' is converted from float64 to {dtype}.\n"
+    assert run_on("x.npz", dtype=dtype) == (0, (2 * iota(2, 3)).tolist(), note)
+
+
+def test_an_input_whose_elements_share_memory(run_on):
+    np.savez("x.npz", x=np.array([[1, 2, np.inf]] * 2, "float32"))
+    assert run_on("x.npz", strides=(0, 1)) == (0, [[2, 4, np.inf]] * 2, "")
+
+
+def damaged(path):
+    np.savez_compressed(path, x=iota(2, 3), more=iota(99, 99))
+    data = bytearray(Path(path).read_bytes())
+    data[60:200] = bytes(140)
+    Path(path).write_bytes(data)
+
+
+def with_a_note(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("x", "no array")
+
+
+def in_fp8(path):
+    import safetensors.torch
+    import torch
+
+    safetensors.torch.save_file({"x": torch.zeros(2, 3, dtype=torch.float8_e4m3fn)}, path)
+
+
+BAD_INPUTS = {
+    "damaged.npz": (damaged, {}, "is damaged"),
+    "note.npz": (with_a_note, {}, "its member 'x' is no array"),
+    "text.npz": (lambda path: Path(path).write_text("1, 2, 3"), {}, "not an .npz"),
+    "fp8.safetensors": (in_fp8, {}, "'x' is of type F8_E4M3"),
+    "rows.npz": (lambda path: np.savez(path, x=iota(2, 3)), {"strides": (0, 1)}, "share memory"),
+    "windows.npz": (lambda path: np.savez(path, x=iota(2, 3)), {"strides": (1, 1)}, "share memory"),
+    "large.npz": (lambda path: np.savez(path, x=np.full((2, 3), 1e300)), {}, "cannot hold"),
+    "ints.npz": (lambda path: np.savez(path, x=np.ones((2, 3))), {"dtype": "int32"}, "declares"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_INPUTS)
+def test_a_bad_file_of_inputs_is_one_line_and_status_2(run_on, name):
+    write, declared, message = BAD_INPUTS[name]
+    write(name)
+    status, result, complaint = run_on(name, **declared)
+    assert (status, result, complaint.count("\n")) == (2, None, 1) and message in complaint
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The files that `fuseplan run` reads and writes."""
 
 import io
+import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,14 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from fuseplan.dtypes import BFLOAT16
+from fuseplan.dtypes import BFLOAT16, FLOAT64, DType
 from fuseplan.frontends.cli.flags import UsageError
 from fuseplan.frontends.cli.problems import Problem
 from fuseplan.frontends.graph import at_sizes_of
-from fuseplan.graph.graph import Graph
+from fuseplan.graph.graph import Graph, Port
+from fuseplan.graph.ops.conversion import cast_array
+from fuseplan.layout import may_overlap_itself
+from fuseplan.planning.trials import laid_out
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.disk import read_whole, write_atomically
+
+Array = np.ndarray[Any, Any]
+
+SAFETENSORS_TYPES = dict(
+    zip(["BOOL", "U8", "I8", "I32", "I64", "F16", "BF16", "F32", "F64"], DType, strict=True)
+)
 
 
 def read_bytes(name: str) -> bytes:
@@ -49,29 +59,50 @@ def _safetensors() -> Any:
         raise UsageError(
             "that format needs a library: pip install safetensors. Or use .npz."
         ) from None
-    _ = BFLOAT16.numpy  # registers the type with NumPy
     return safetensors
 
 
-def read_arrays(name: str) -> dict[str, np.ndarray[Any, Any]]:
+def read_arrays(name: str) -> dict[str, Array]:
     data = read_bytes(name)
-    if is_safetensors(name):
-        try:
-            return dict(_safetensors().numpy.load_file(name))
-        except (_safetensors().SafetensorError, KeyError, TypeError) as error:
+    return _from_safetensors(name, data) if is_safetensors(name) else _from_npz(name, data)
+
+
+def _from_safetensors(name: str, data: bytes) -> dict[str, Array]:
+    try:
+        entries = _safetensors().deserialize(data)
+    except _safetensors().SafetensorError as error:
+        raise UsageError(f"{name} is not a safetensors file that can be read: {error}") from None
+    arrays = {}
+    for key, entry in entries:
+        if entry["dtype"] not in SAFETENSORS_TYPES:
             raise UsageError(
-                f"{name} is not a safetensors file that can be read: {error}"
-            ) from None
+                f"{name}: {key!r} is of type {entry['dtype']}. Save it as one of:"
+                f" {', '.join(SAFETENSORS_TYPES)}."
+            )
+        dtype = SAFETENSORS_TYPES[entry["dtype"]].numpy
+        arrays[key] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
+    return arrays
+
+
+def _from_npz(name: str, data: bytes) -> dict[str, Array]:
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as archive:
             arrays = dict(archive)
-    except (EOFError, OSError, TypeError, ValueError, zipfile.BadZipFile):
-        raise UsageError(f"{name} is not an .npz archive of plain arrays.") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # each compressor, and NumPy's header parser, has its own
+        raise UsageError(
+            f"{name} is damaged, or is not an .npz archive of plain arrays ({error})."
+            " Save it again with np.savez."
+        ) from None
+    for key, member in arrays.items():
+        if not isinstance(member, np.ndarray):
+            raise UsageError(f"{name}: its member {key!r} is no array. Remove it from the archive.")
     # The format has no name for bfloat16, and keeps it as two opaque bytes.
     return {key: a.view(BFLOAT16.numpy) if a.dtype == "V2" else a for key, a in arrays.items()}
 
 
-def write_arrays(name: str, arrays: Mapping[str, np.ndarray[Any, Any]]) -> None:
+def write_arrays(name: str, arrays: Mapping[str, Array]) -> None:
     compact = {key: np.array(array, order="C") for key, array in arrays.items()}
     if is_safetensors(name):
         return write_bytes(name, _safetensors().numpy.save(compact))
@@ -91,6 +122,9 @@ def stored_problem(name: str, graph: Graph, inputs: str | None) -> Problem:
     binder.check_names(
         arrays, [key for key in (*graph.inputs, *graph.scalars) if key not in graph.constants]
     )
+    for key, port in graph.inputs.items():
+        if key in arrays:
+            arrays[key] = _in_declared_type(port, arrays[key])
     problem.graph = graph = at_sizes_of(graph, arrays)
     for key, array in arrays.items():
         if key in graph.scalars:
@@ -100,5 +134,36 @@ def stored_problem(name: str, graph: Graph, inputs: str | None) -> Problem:
         binder.check_contents(
             binder.Parameter(key, port.shape, (), port.dtype, 1), adapters.read(key, array)[1]
         )
+        _check_shared_elements(port, array)
         problem.given[key] = array
     return problem
+
+
+def _in_declared_type(port: Port, array: Array) -> Array:
+    """NumPy saves float64 unless told otherwise, so that is rounded to a narrower float type."""
+    array = array.astype(array.dtype.newbyteorder("="), copy=False)
+    if array.dtype != np.float64 or port.dtype is FLOAT64 or not port.dtype.is_float:
+        return array
+    with np.errstate(over="ignore"):
+        converted: Array = np.asarray(cast_array(array, port.dtype)).astype(port.dtype.numpy)
+    if (lost := np.isinf(converted) & np.isfinite(array)).any():
+        raise UsageError(
+            f"{port.name!r} holds {array[lost][0]}, which the declared {port.dtype} cannot hold."
+            " Declare a wider type."
+        )
+    print(f"fuseplan: {port.name!r} is converted from float64 to {port.dtype}.", file=sys.stderr)
+    return converted
+
+
+def _check_shared_elements(port: Port, array: Array) -> None:
+    """With a stride of 0, or windows that overlap, several elements are one in memory."""
+    if not may_overlap_itself(port.shape, port.strides):
+        return
+    stored = laid_out(array, port.shape, port.strides, port.dtype)
+    if (differs := (stored != array) & ((stored == stored) | (array == array))).any():
+        at = tuple(map(int, np.argwhere(differs)[0]))
+        raise UsageError(
+            f"{port.name!r} is declared with strides {port.strides}, so that elements share"
+            f" memory, but the file gives those different values: {array[at]} at {at}, and"
+            f" {stored[at]}. Repeat the values, or declare other strides."
+        )
