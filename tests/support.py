@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import textwrap
+from collections import Counter
 
 import ml_dtypes
 import numpy as np
@@ -19,6 +20,7 @@ MARGIN = 256  # bytes of poison on both sides of every array
 POISON = 0xFF  # NaN in every float type
 VENDORS = ("cudnn", "cublaslt", "cub")
 CHECKS_VENDORS = False  # set by --vendors
+CHECKED = Counter()  # in the running test: the checks that had results, and those that had nothing
 
 
 def python(program, **environment):
@@ -138,10 +140,13 @@ def candidates_of(graph, device, **filters):
     """All of ours; or with --vendors, one for each of their engines and each way to use it."""
     if not CHECKS_VENDORS:
         barred = [*VENDORS, *filters.pop("exclude_engines", ())]
-        return graph.candidates(device, exclude_engines=barred, **filters)
+        ours = graph.candidates(device, exclude_engines=barred, **filters)
+        assert ours, "there is no candidate, so nothing would be checked"
+        return ours
     found = {}
     for candidate in filter(is_vendors, graph.candidates(device, **filters)):
         found.setdefault(re.sub(r"_(?!rest)[a-z0-9]+=-?\d+", "", candidate.name), candidate)
+    CHECKED["results" if found else "nothing"] += 1
     return list(found.values())
 
 

@@ -9,34 +9,12 @@ import models
 import pytest
 import torch
 import torch.nn.functional as F
+from compiling import compiled, fresh, left_to_pytorch, plans  # noqa: F401
 from torch import nn
 
 import fuseplan as fp
 import fuseplan.torch
 from fuseplan.frontends.pytorch import backend
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    backend._compiled.clear()
-    torch.backends.cudnn.allow_tf32 = False
-    yield
-    torch.backends.cudnn.allow_tf32 = True
-
-
-def compiled(model, **options):
-    return torch.compile(model, backend=fuseplan.torch.backend, fullgraph=True, options=options)
-
-
-def left_to_pytorch():
-    lines = fuseplan.torch.report().splitlines()
-    return {line.split()[2] for line in lines if line.startswith("  PyTorch:")}
-
-
-def plans():
-    return [region.latest for _, graph in backend._compiled for region in graph.regions]
 
 
 def assert_same_training(model, *inputs, tolerance=1e-9):
@@ -190,11 +168,18 @@ def test_other_lengths_compile_nothing_twice(device):
 
 
 def test_autocast(device):
-    model, x = models.resnet().to(device), torch.randn(4, 3, 16, 16, device=device)
+    model, x = models.resnet().to(device), torch.randn(16, 3, 16, 16, device=device)
     with torch.autocast(device, torch.bfloat16):
-        ours, theirs = compiled(copy.deepcopy(model))(x), model(x)
+        ours, theirs = compiled(model)(x), model(x)
     torch.testing.assert_close(ours, theirs, rtol=0.05, atol=0.02)
-    ours.sum().backward()
+
+    # 16 bits flip some ReLUs, so each gradient is judged by float32's, beside eager's own error.
+    dy = torch.randn(ours.shape, device=device)
+    results = (ours, theirs, model(x))
+    gradients = (torch.autograd.grad(y, model.parameters(), dy.to(y.dtype)) for y in results)
+    for found, eager, exact in zip(*gradients, strict=True):
+        assert found.dtype is torch.float32
+        assert (found - exact).norm() <= 2 * (eager - exact).norm() + 0.02 * exact.norm()
     assert not left_to_pytorch()
 
 

@@ -1,9 +1,18 @@
-"""Makes a call of a fused function a node of PyTorch's autograd."""
+"""Our kernels as nodes of PyTorch's autograd."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from fuseplan.runtime.arrays.torch_internals import current_autograd_node, is_zero_tensor
+
+
+def in_memory(x: Any) -> Any:
+    """Autograd may pass a gradient whose zeros, or whose sign, are only a flag."""
+    if is_zero_tensor(x):
+        return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
+    return x.resolve_neg()
 
 
 class Differentiable(torch.autograd.Function):  # type: ignore[misc]
@@ -23,5 +32,51 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
         wanted = ctx.needs_input_grad[2:]
+        seeds = tuple(seed if seed is None else in_memory(seed) for seed in seeds)
         found = iter(ctx.backward_function(ctx.saved_tensors, seeds, wanted))
         return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled backward graph, whose results raise an error if they are differentiated.
+
+    PyTorch sees to that only for saved tensors that require a gradient. As to all others, what
+    comes of the results under `create_graph=True` would count as constant.
+    """
+
+    def run(*args: Any) -> Any:
+        def finalize(gradients: Sequence[Any], _: Any) -> Any:
+            hook.remove()
+            if not torch.is_grad_enabled():  # in a hook, that tells of `create_graph`
+                return None
+            leaves = _leaves(current_autograd_node())
+            return tuple(x if x is None else _Final.apply(x, *leaves) for x in gradients)
+
+        if node := current_autograd_node():
+            hook = node.register_hook(finalize)
+        return backward(*args)
+
+    return run
+
+
+def _leaves(node: Any) -> list[Any]:
+    """The tensors that a node's gradients may depend on."""
+    found, seen = [node], {node, None}
+    for each in found:
+        new = {earlier for earlier, _ in each.next_functions} - seen
+        seen |= new
+        found += new
+    return [each.variable for each in found if hasattr(each, "variable")]
+
+
+class _Final(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, gradient: Any, *leaves: Any) -> Any:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Any) -> Any:
+        raise RuntimeError(
+            "torch.compile with aot_autograd does not support double backward. Run the part of the"
+            " model whose gradient is differentiated without torch.compile."
+        )

@@ -10,9 +10,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._guards import TracingContext
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fuseplan import settings
 from fuseplan.frontends.pytorch import nodes, upsampling
+from fuseplan.frontends.pytorch.autograd import once_differentiable
 from fuseplan.frontends.pytorch.lowering import aten
 from fuseplan.frontends.pytorch.partition import Partition
 from fuseplan.planning.filters import check_build_options
@@ -37,7 +39,8 @@ def backend(
     options = dict(options or {})
     if mode is not None:
         options.setdefault("tune", mode.startswith("max-autotune"))
-    freeze = options.pop("freeze", False)
+    # A write to a subclass, such as a DTensor, leaves no trace on the tensors inside it.
+    freeze = options.pop("freeze", False) and not any(map(is_traceable_wrapper_subclass, inputs))
     check_build_options(options)
     compile_as = functools.partial(_compile, options, freeze)
     compiler = aot_autograd(
@@ -46,8 +49,8 @@ def backend(
         bw_compiler=functools.partial(compile_as, "backward"),
         decompositions=get_decompositions([getattr(aten, name) for name in DECOMPOSED.split()]),
     )
-    with upsampling.kept_whole():
-        compiled: Callable[..., Any] = compiler(module, inputs)
+    upsampling.hide(module)
+    compiled: Callable[..., Any] = compiler(module, inputs)
     return compiled
 
 
@@ -55,15 +58,20 @@ def _compile(
     options: Mapping[str, Any], freeze: bool, role: str, module: GraphModule, inputs: Any
 ) -> Any:
     facts = None if role == "backward" else TracingContext.get().fw_metadata
+    if facts:
+        facts.bw_donated_idxs = []  # we overwrite no saved tensor, so retain_graph can stay legal
     placeholders, frozen = module.graph.find_nodes(op="placeholder"), set()
     if facts and freeze and role == "inference":
         changing = set(facts.mutated_inp_runtime_indices)
         frozen = {placeholders[i] for i in facts.static_input_indices if i not in changing}
+        frozen = set(filter(nodes.is_static, frozen))
     saved = facts.num_forward if facts else len(module.graph.output_node().args[0])
-    partition = Partition(module, frozen, saved, options)
+    upsampling.restore(module)
+    partition = Partition(module, frozen, saved, role == "backward", options)
     _compiled.append((role, partition))
     settings.log.info("%s", "\n".join(_describe(role, partition)))
-    return make_boxed_func(partition.module.forward)
+    run = partition.module.forward
+    return make_boxed_func(once_differentiable(run) if role == "backward" else run)
 
 
 def report() -> str:
@@ -74,12 +82,6 @@ def report() -> str:
 
 
 def _describe(role: str, partition: Partition) -> list[str]:
-    lines = [f"{role} graph:"]
-    for region in partition.regions:
-        computing = (node for node in region.members if not nodes.is_view(node))
-        ops = Counter(nodes.op_of(node).__name__ for node in computing)
-        del ops["getitem"]
-        kernels = f", as {len(region.latest.kernels)} kernel(s)" if region.latest else ""
-        lines.append(f"  fuseplan{kernels}: {', '.join(f'{n} {op}' for op, n in ops.items())}")
+    lines = [f"{role} graph:", *(line for each in partition.regions for line in each.describe())]
     left = Counter((nodes.op_of(node).__name__, why) for node, why in partition.left.items())
     return lines + [f"  PyTorch: {n} {op} ({why})" for (op, why), n in left.items()]

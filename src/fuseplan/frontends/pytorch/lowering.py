@@ -5,7 +5,6 @@ which PyTorch then runs. Results are brought to PyTorch's type and shape afterwa
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,14 @@ import torch
 
 import fuseplan as fp
 from fuseplan.dtypes import as_dtype
+from fuseplan.frontends.pytorch.promotion import (
+    continuous,
+    converted,
+    promoted,
+    rounded,
+    stepped,
+    type_of,
+)
 from fuseplan.graph.node import fail
 from fuseplan.graph.ops.views import along
 
@@ -80,18 +87,37 @@ VIEWS: dict[Any, Lowering] = {
 def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "trunc":
         raise fail("there is no division that truncates.")
-    return a // b if rounding_mode else fp.divide(a, b)
+    if not rounding_mode:
+        return fp.divide(*(promoted(a, b) if type_of(a, b).is_float else (a, b)))
+    is_number = not getattr(b, "ndim", 0) and type_of(a, b).is_float  # which is not rounded
+    return (
+        rounded(converted(a, type_of(a, b))) // b if is_number else stepped(fp.floor_divide)(a, b)
+    )
+
+
+def _with_alpha(op: Lowering) -> Lowering:
+    def lower(a: Any, b: Any, alpha: Any = 1) -> Any:
+        dtype = type_of(a, b)
+        a, b = promoted(a, b)
+        if alpha != 1 and not dtype.is_float:
+            return op(a, converted(b * converted(alpha, dtype), dtype))
+        return op(a, _scaled(b, alpha))
+
+    return lower
+
+
+def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+    return fp.clip(*promoted(x, min, max))
+
+
+def _hardtanh_backward(dy: Any, x: Any, low: Any, high: Any) -> Any:
+    return fp.where((rounded(x) <= low) | (rounded(x) >= high), 0, dy)
 
 
 def _to_copy(x: Any, dtype: Any = None, **placement: Any) -> Any:
-    wanted = as_dtype(dtype or x.dtype, "_to_copy")
-    if (
-        wanted.is_integer
-        and x.dtype.category
-        and not (x.dtype.is_integer and wanted.bits > x.dtype.bits)
-    ):
-        raise fail("a cast to an integer saturates here, where PyTorch wraps.")
-    return fp.cast(x, wanted)
+    if placement.get("pin_memory"):
+        raise fail("its result is in pinned memory.")
+    return converted(x, as_dtype(dtype or x.dtype, "_to_copy"))
 
 
 def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
@@ -101,35 +127,39 @@ def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> 
 
 
 def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
-    return fp.where(
-        _scaled(x, beta) > threshold, x, _scaled(fp.softplus(_scaled(x, beta)), 1 / beta)
+    smooth = _scaled(
+        fp.softplus(_scaled(x, beta)), 1 / beta if beta else math.copysign(math.inf, beta)
     )
+    return fp.where(_scaled(x, beta) > threshold, x, smooth)
 
 
 _SAME_NAMES = """
-    abs bitwise_and bitwise_or bitwise_xor ceil cos erf exp expm1 floor fmod isnan log log1p
-    logical_and logical_not logical_or logical_xor maximum minimum pow relu remainder rsqrt sigmoid
-    silu silu_backward sin sqrt tan tanh
+    abs cos erf exp expm1 isnan log log1p pow relu rsqrt sigmoid silu silu_backward sin sqrt
+    tan tanh
 """
+_CONTINUOUS = "bitwise_and bitwise_or bitwise_xor maximum minimum"
+_STEPPED = "ceil floor fmod logical_and logical_not logical_or logical_xor remainder"
+_COMPARISONS = {"eq": fp.equal, "ne": fp.not_equal, "lt": fp.less, "le": fp.less_equal}
+_COMPARISONS |= {"gt": fp.greater, "ge": fp.greater_equal}
 POINTWISE: dict[Any, Lowering] = {
     **{getattr(aten, name): getattr(fp, name) for name in _SAME_NAMES.split()},
-    **{
-        getattr(aten, name): getattr(operator, name)
-        for name in ("eq", "ne", "lt", "le", "gt", "ge")
-    },
-    aten.add: lambda a, b, alpha=1: a + _scaled(b, alpha),
-    aten.sub: lambda a, b, alpha=1: a - _scaled(b, alpha),
-    aten.rsub: lambda a, b, alpha=1: b - _scaled(a, alpha),
-    aten.mul: fp.multiply,
+    **{getattr(aten, name): continuous(getattr(fp, name)) for name in _CONTINUOUS.split()},
+    **{getattr(aten, name): stepped(getattr(fp, name)) for name in _STEPPED.split()},
+    **{getattr(aten, name): stepped(op) for name, op in _COMPARISONS.items()},
+    aten.add: _with_alpha(fp.add),
+    aten.sub: _with_alpha(fp.subtract),
+    aten.rsub: lambda a, b, alpha=1: _with_alpha(fp.subtract)(b, a, alpha),
+    aten.mul: continuous(fp.multiply),
     aten.div: _divide,
+    aten.floor_divide: lambda a, b: _divide(a, b, "floor"),
     aten.neg: fp.negative,
     aten.reciprocal: lambda x: 1 / x,
     aten.bitwise_not: fp.invert,
-    aten.where: fp.where,
-    aten.masked_fill: lambda x, mask, value: fp.where(mask, fp.cast(value, x.dtype), x),
-    aten.clamp: fp.clip,
-    aten.clamp_min: fp.maximum,
-    aten.clamp_max: fp.minimum,
+    aten.where: lambda condition, a, b: fp.where(condition, *promoted(a, b)),
+    aten.masked_fill: lambda x, mask, value: fp.where(mask, converted(value, x.dtype), x),
+    aten.clamp: _clamp,
+    aten.clamp_min: continuous(fp.maximum),
+    aten.clamp_max: continuous(fp.minimum),
     aten.clone: lambda x, memory_format=None: x,
     aten._to_copy: _to_copy,
     aten.elu: _elu,
@@ -138,9 +168,9 @@ POINTWISE: dict[Any, Lowering] = {
     aten.softplus: _softplus,
     aten.leaky_relu: lambda x, negative_slope=0.01: fp.leaky_relu(x, negative_slope),
     aten.leaky_relu_backward: lambda dy, x, slope, is_result: fp.leaky_relu_backward(dy, x, slope),
-    aten.hardtanh: lambda x, min_val=-1, max_val=1: fp.clip(x, min_val, max_val),
-    aten.hardtanh_backward: lambda dy, x, low, high: fp.where((x <= low) | (x >= high), 0, dy),
-    aten.threshold_backward: lambda dy, x, threshold: fp.where(x <= threshold, 0, dy),
+    aten.hardtanh: lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
+    aten.hardtanh_backward: _hardtanh_backward,
+    aten.threshold_backward: lambda dy, x, threshold: fp.where(rounded(x) <= threshold, 0, dy),
     aten.sigmoid_backward: lambda dy, y: dy * y * (1 - y),
     aten.tanh_backward: lambda dy, y: dy * (1 - y * y),
 }
@@ -187,7 +217,9 @@ MATMULS: dict[Any, Lowering] = {
 
 def _reduction(op: Lowering) -> Lowering:
     def lower(x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
-        return op(x if dtype is None else fp.cast(x, dtype), dim or None, keepdim)
+        return op(
+            x if dtype is None else converted(x, as_dtype(dtype, "dtype")), dim or None, keepdim
+        )
 
     return lower
 
@@ -261,7 +293,9 @@ def _constant_pad(x: Any, widths: Sequence[int], value: Any = 0) -> Any:
     pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs
     for axis, (before, after) in enumerate(pairs):  # a negative width crops
         x = _sliced(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
-    return fp.pad(x, [(max(before, 0), max(after, 0)) for before, after in pairs], value)
+    return fp.pad(
+        x, [(max(before, 0), max(after, 0)) for before, after in pairs], converted(value, x.dtype)
+    )
 
 
 OTHERS: dict[Any, Lowering] = {

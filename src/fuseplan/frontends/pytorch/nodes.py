@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import fuseplan as fp
 from fuseplan.dtypes import as_dtype
@@ -19,6 +20,7 @@ from fuseplan.frontends.pytorch.lowering import (
     Lowering,
 )
 from fuseplan.frontends.pytorch.norms import NORMS
+from fuseplan.frontends.pytorch.promotion import converted
 from fuseplan.graph.sizes import Size
 
 LOWERINGS: dict[Any, Lowering] = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NORMS | OTHERS
@@ -44,11 +46,36 @@ def hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
+def is_plain(example: Any) -> bool:
+    """Whether it has strides, and sizes that do not depend on data."""
+    if example.layout is not torch.strided or example.is_nested:
+        return False
+    return None not in map(hint, (*example.shape, *example.stride()))
+
+
+def is_static(node: Node) -> bool:
+    """Whether it is one tensor, of the same shape in every call."""
+    example = node.meta.get("val")
+    return torch.is_tensor(example) and all(type(size) is int for size in example.shape)
+
+
+def is_filler(example: Any) -> bool:
+    """Whether it is empty at every size, as the batch statistics of a norm that uses none are."""
+    return example.ndim == 1 and bool(statically_known_true(example.shape[0] == 0))
+
+
 def lower(node: Node, find: Callable[[Node], Any]) -> Any:
-    """A node's results as our tensors, given those of its inputs."""
+    """A node's results as our tensors, given those of its inputs. A GraphError if it has none."""
     if node.target is operator.getitem:
         return find(node.args[0])[node.args[1]]
+    try:
+        return _lowered(node, find)
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        # An overload with other parameters, or values that its lowering has no form for.
+        raise fp.GraphError(f"fuseplan has no such form of it: {error}") from error
 
+
+def _lowered(node: Node, find: Callable[[Node], Any]) -> Any:
     def operand(other: Node) -> Any:
         value = find(other)  # a size that is computed with must not end up in the binary
         return Size(value) if type(value) is int and op_of(node) in POINTWISE else value
@@ -64,16 +91,20 @@ def _like(result: Any, example: Any) -> Any:
     """PyTorch keeps some results in a narrower type, or flat. One that it leaves empty is None."""
     if example is None or result is None:
         return None
-    if tuple(map(hint, example.shape)) == (0,) and 0 not in result.shape:  # statistics, on the CPU
+    if is_filler(example) and 0 not in result.shape:
         return None
     dtype = as_dtype(example.dtype, "a result")
-    if result.dtype is not dtype:
+    result = converted(result, dtype)
+    if result.node.is_defaulted:  # PyTorch's float32 stays so beside float64
         result = result.astype(dtype)
     return result.reshape(-1) if example.ndim == 1 != result.ndim else result
 
 
 def objection(node: Node) -> str | None:
-    """Why PyTorch must run a node, if so. To find out, it is lowered at the traced sizes."""
+    """Why PyTorch must run a node, if so. To find out, it is lowered at the traced sizes.
+
+    At other sizes, its region finds out for itself.
+    """
     if op_of(node) not in LOWERINGS:
         return "fuseplan has no such op"
     if node.target._schema.is_mutable:
@@ -81,7 +112,7 @@ def objection(node: Node) -> str | None:
     tensors = [each for source in (node, *node.all_input_nodes) for each in examples(source)]
     if len({each.device for each in tensors}) != 1 or tensors[0].device.type not in ("cpu", "cuda"):
         return "its tensors are not all on one CPU or CUDA device"
-    if any(each.layout is not torch.strided or None in map(hint, each.shape) for each in tensors):
+    if not all(map(is_plain, tensors)):
         return "a tensor is sparse, or its shape depends on data"
     graph = fp.Graph()
 
@@ -95,7 +126,7 @@ def objection(node: Node) -> str | None:
 
     try:
         results = lower(node, stand_in)
-    except (fp.GraphError, TypeError) as error:  # TypeError: an overload with other parameters
+    except fp.GraphError as error:
         return str(error).rstrip(".")
     is_single = not isinstance(results, list)
     for user in [node] if is_single else node.users:

@@ -94,6 +94,11 @@ def _batch_norm_backward(dy: Any, x: Any, scale: Any, *rest: Any) -> Any:
     return (dy - dbias * (1 / count) - normed * (dscale * (1 / count))) * gain, dscale, dbias
 
 
+def reads_as_statistic(node: Any) -> bool:
+    """Whether a batch norm takes a node of a captured graph as its running mean or variance."""
+    return any("batch_norm" in str(user.target) and node in user.args[3:5] for user in node.users)
+
+
 NORMS: dict[Any, Lowering] = {
     aten._softmax: lambda x, axis, half_to_float: fp.softmax(
         _wide(x) if half_to_float else x, axis

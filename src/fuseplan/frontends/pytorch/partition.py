@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fuseplan.frontends.pytorch import nodes
+from fuseplan.frontends.pytorch import layouts, nodes
 from fuseplan.frontends.pytorch.lowering import CONVOLUTIONS, MATMULS, aten
 from fuseplan.frontends.pytorch.region import Region
 
@@ -21,24 +21,36 @@ class Stretch:
 
 
 class Partition:
-    """`frozen` inputs become constants. Outputs from `saved` on are only for the backward graph."""
+    """`frozen` inputs become constants. Outputs from `saved` on are only for the backward graph,
+    and may have layouts of ours. So may the inputs of a graph that `is_backward`."""
 
     def __init__(
-        self, module: GraphModule, frozen: set[Node], saved: int, options: Mapping[str, Any]
+        self,
+        module: GraphModule,
+        frozen: set[Node],
+        saved: int,
+        is_backward: bool,
+        options: Mapping[str, Any],
     ) -> None:
         self._frozen, self._options = frozen, options
         self.regions: list[Region] = []
         self.left: dict[Node, str] = {}  # to PyTorch, and why
-        self._views: set[Node] = set()  # that a region can repeat
+        self._views: dict[Node, Node] = {}  # that a region can repeat, and what each is a view of
         self._home: dict[Node, Stretch] = {}
-        _loosen_views(module.graph)
+        layouts.loosen_views(module.graph)
         self._order = {node: place for place, node in enumerate(module.graph.nodes)}
         items = self._schedule(module.graph)
 
         *_, output = module.graph.nodes
         self._pinned = {self._root(x) for x in output.args[0][:saved] if isinstance(x, Node)}
-        self._pinned |= {self._root(x) for node in self.left for x in node.all_input_nodes}
+        read = {self._root(x) for node in self.left for x in node.all_input_nodes}
+        self._pinned |= read
         self._graph, self._copies = Graph(), {}  # type: ignore[var-annotated]
+        for node in module.graph.find_nodes(op="placeholder"):
+            self._copy(node)
+        for node in module.graph.find_nodes(op="placeholder"):
+            if is_backward and node in read:
+                self._copies[node] = layouts.as_traced(self._graph, self._copies[node], node)
         for item in items:
             if isinstance(item, Stretch):
                 self._call(item)
@@ -47,9 +59,7 @@ class Partition:
         self.module = GraphModule(module, self._graph)
 
     def _root(self, node: Node) -> Node:
-        while node in self._views:
-            node = node.args[0]
-        return node
+        return self._views.get(node, node)
 
     def _schedule(self, graph: Graph) -> list[Node | Stretch]:
         """PyTorch's nodes keep their order. One ends a stretch only if it needs a result of it."""
@@ -58,7 +68,7 @@ class Partition:
         for node in graph.nodes:
             reason = self._objection(node)
             if reason is None and nodes.is_view(node):
-                self._views.add(node)
+                self._views[node] = self._root(node.args[0])
                 continue
             if reason is None and node.target is operator.getitem:
                 home = self._home[node] = self._home[node.args[0]]
@@ -91,8 +101,15 @@ class Partition:
 
     def _copy(self, node: Node) -> Node:
         """Views are made only when PyTorch needs them."""
-        if node not in self._copies:
-            self._copies[node] = self._graph.node_copy(node, self._copy)
+        pending = [node]
+        while pending:
+            last = pending[-1]
+            if last in self._copies:
+                pending.pop()
+            elif missing := [x for x in last.all_input_nodes if x not in self._copies]:
+                pending += missing
+            else:
+                self._copies[last] = self._graph.node_copy(last, self._copies.__getitem__)
         return self._copies[node]
 
     def _call(self, stretch: Stretch) -> None:
@@ -109,11 +126,7 @@ class Partition:
         outputs = {}
         for node in (node for node in stretch.members if self._escapes(node, stretch)):
             example = node.meta.get("val")
-            if example is None or (
-                isinstance(example, torch.Tensor)
-                and nodes.hint(example.numel()) == 0
-                and self._is_filler(node)
-            ):
+            if example is None or (node.target is operator.getitem and nodes.is_filler(example)):
                 self._copies[node] = None if example is None else self._empty(example)
             else:
                 outputs[node] = node in self._pinned
@@ -128,41 +141,18 @@ class Partition:
         for place, node in enumerate(outputs):
             self._copies[node] = self._graph.call_function(operator.getitem, (results, place))
 
-    def _is_filler(self, node: Node) -> bool:
-        """Such as the batch statistics of a norm that uses none."""
-        return node.target is operator.getitem and node.meta["val"].ndim == 1
-
     def _empty(self, example: Any) -> Node:
         placement = {"dtype": example.dtype, "device": example.device}
         return self._graph.call_function(aten.empty.memory_format, ([0],), placement)
 
     def _escapes(self, node: Node, stretch: Stretch) -> bool:
-        return any(
-            self._escapes(user, stretch)
-            if user in self._views
-            else self._home.get(user) is not stretch
-            for user in node.users
-        )
-
-
-def _loosen_views(graph: Graph) -> None:
-    """Our results may have other strides than PyTorch's, which `reshape` does not mind."""
-    for node in graph.nodes:
-        if node.target in (aten.view.default, aten._unsafe_view.default):
-            node.target = aten.reshape.default
-        elif node.target is aten.as_strided.default and _moves_nothing(node):
-            node.target, node.args = aten.alias.default, node.args[:1]
-
-
-def _moves_nothing(node: Node) -> bool:
-    """Global pooling gives its axes of one element other strides, and changes nothing else."""
-
-    def placement(x: Any) -> list[Any]:
-        axes = zip(map(nodes.hint, x.shape), map(nodes.hint, x.stride()), strict=True)
-        return [nodes.hint(x.storage_offset()), *(n if n == 1 else (n, step) for n, step in axes)]
-
-    before, after = node.all_input_nodes[0].meta["val"], node.meta["val"]
-    return not node.kwargs and placement(before) == placement(after)
+        users = list(node.users)
+        for user in users:
+            if user in self._views:
+                users += user.users
+            elif self._home.get(user) is not stretch:
+                return True
+        return False
 
 
 def _precision(node: Node) -> Any:

@@ -1,49 +1,115 @@
 """Keeps upsampling whole while PyTorch captures a graph.
 
-Left alone, PyTorch spells it out with index tensors, which is slow whoever runs it.
+Left alone, PyTorch spells it out with index tensors, which is slow whoever runs it. So it passes
+through the capture as an op of ours, and is ATen's own again afterwards.
 """
 
-import contextlib
-import functools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
-from torch._decomp.decompositions import upsample_compute_output_size
+import torch.nn.functional as F
+from torch._prims_common import suggest_memory_format
+from torch.fx import GraphModule
 
-NAMES = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d")
-KEYS = (DispatchKey.CompositeImplicitAutograd, DispatchKey.Autograd)
-
-
-def _by_size(op: Any, x: Any, size: Any, *rest: Any) -> Any:
-    """The overload that takes a size or factors, in terms of the one that takes a size."""
-    *corners, factors = rest
-    size = upsample_compute_output_size(x.shape, size, factors)
-    return op(x, size, *corners, *factors or ())
-
-
-@contextlib.contextmanager
-def _replaced(op: Any, kernel: Any) -> Iterator[None]:
-    saved = dict(op.py_kernels)
-    for key in KEYS:
-        op.py_kernels.pop(key, None)
-        if kernel:
-            op.py_kernels[key] = kernel
-    op._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        op.py_kernels.clear()
-        op.py_kernels.update(saved)
-        op._dispatch_cache.clear()
+NAMES = {  # of ATen's ops, by the mode and the input's rank
+    **{("nearest", rank + 2): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
+    **{("nearest-exact", rank + 2): f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)},
+    ("linear", 3): "upsample_linear1d",
+    ("bilinear", 4): "upsample_bilinear2d",
+    ("bicubic", 4): "upsample_bicubic2d",
+    ("trilinear", 5): "upsample_trilinear3d",
+}
 
 
-@contextlib.contextmanager
-def kept_whole() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for name in NAMES:
-            op = getattr(torch.ops.aten, f"upsample_{name}")
-            stack.enter_context(_replaced(op.default, None))
-            stack.enter_context(_replaced(op.vec, functools.partial(_by_size, op.default)))
-        yield
+def _aten_call(
+    x: Any, name: str, shape: Any, output_size: Any, align_corners: Any, scales: Any
+) -> tuple[Any, tuple[Any, ...]]:
+    sizes = (output_size, shape) if name.endswith("backward") else (output_size,)
+    corners = () if "nearest" in name else (align_corners,)
+    return getattr(torch.ops.aten, name).default, (x, *sizes, *corners, *scales)
+
+
+@torch.library.custom_op("fuseplan::upsample", mutates_args=())  # type: ignore[untyped-decorator]
+def _upsample(
+    x: torch.Tensor,
+    name: str,
+    shape: Sequence[int],
+    output_size: Sequence[int],
+    align_corners: bool,
+    scales: Sequence[float],
+) -> torch.Tensor:
+    """ATen's op of this name, forward or backward. Its result has this shape."""
+    op, args = _aten_call(x, name, shape, output_size, align_corners, scales)
+    return op(*args)
+
+
+def _example(x: Any, name: str, shape: Any, *_: Any) -> Any:
+    layout = suggest_memory_format(x)
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
+
+
+def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    x, name, _, *geometry = inputs
+    ctx.arguments = f"{name}_backward", x.shape, *geometry
+
+
+def _backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
+    return _upsample(dy, *ctx.arguments), None, None, None, None, None
+
+
+_upsample.register_fake(_example)
+_upsample.register_autograd(_backward, setup_context=_save)
+
+
+def _interpolate(
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Any:
+    rest = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    name = NAMES.get((mode, input.ndim))
+    # Only PyTorch's decomposition of the smooth modes has a deterministic gradient.
+    must_decompose = "nearest" not in mode and torch.are_deterministic_algorithms_enabled()
+    if name is None or antialias or must_decompose or type(input).__name__ != "FunctionalTensor":
+        return F.interpolate(input, *rest)
+
+    example = F.interpolate(input.detach(), *rest)  # for its shape and type; nothing reads it
+    scales = () if scale_factor is None or recompute_scale_factor else scale_factor
+    scales = scales if isinstance(scales, list | tuple) else [scales] * (input.ndim - 2)
+    x, shape = input.to(example.dtype), example.shape
+    return _upsample(x, name, shape, shape[2:], bool(align_corners), [*map(float, scales)])
+
+
+def _bilinear(input: Any, size: Any = None, scale_factor: Any = None) -> Any:
+    return _interpolate(input, size, scale_factor, "bilinear", align_corners=True)
+
+
+SPELLINGS = {
+    F.interpolate: _interpolate,
+    F.upsample: _interpolate,
+    F.upsample_nearest: _interpolate,
+    F.upsample_bilinear: _bilinear,
+}
+
+
+def hide(module: GraphModule) -> None:
+    """In the graph that Dynamo gives."""
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            for node in part.graph.nodes:
+                if node.op == "call_function":
+                    node.target = SPELLINGS.get(node.target, node.target)
+            part.recompile()
+
+
+def restore(module: GraphModule) -> None:
+    """In a graph of ATen's ops."""
+    ours = torch.ops.fuseplan.upsample.default
+    for node in module.graph.nodes:
+        if node.target is ours:
+            node.target, node.args = _aten_call(*node.args)

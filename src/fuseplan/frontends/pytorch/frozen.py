@@ -1,0 +1,124 @@
+"""A region's weights as constants, and how a change to them is noticed.
+
+Most writes raise a tensor's version. A fused optimizer's do not, nor do a batch norm's to its
+running statistics, and a tensor that was made under `inference_mode` has no version.
+"""
+
+import ctypes
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from fuseplan.runtime.locks import Recent, state_lock
+
+MOST_PLANS = 256
+
+_watchers: weakref.WeakSet["Weights"] = weakref.WeakSet()
+
+
+class Snapshot:
+    """Some weights as they were at one time, with the plans that hold a copy of those."""
+
+    def __init__(self, args: Sequence[Any], weights: Sequence[int], statistics: set[int]) -> None:
+        """`weights` are places among a region's arguments, and `statistics` some of those."""
+        self.plans: Recent[Hashable, Any] = Recent(MOST_PLANS)
+        self.storages: dict[int, weakref.ref[Any]] = {}  # by their ids
+        watched = [place for place in weights if not args[place].is_inference()]
+        witnesses = _witnesses({place: args[place] for place in watched if place in statistics})
+        frozen = {place for place in watched if place not in statistics or place in witnesses}
+        if all(place in frozen or not torch.is_tensor(arg) for place, arg in enumerate(args)):
+            frozen = (
+                set()
+            )  # results take their kind, and their stream, from a tensor that is passed
+
+        self.frozen = sorted(frozen)
+        self.varying = [place for place in range(len(args)) if place not in frozen]
+        self.unwatched = len(weights) - len(watched) + len(statistics & set(watched) - {*witnesses})
+        self._witnesses = [witness for place, witness in witnesses.items() if place in frozen]
+        self._stamps = self._read(args)
+
+    def is_current(self, args: Sequence[Any]) -> bool:
+        return self._read(args) == self._stamps
+
+    def _read(self, args: Sequence[Any]) -> list[Any]:
+        versions = [args[place]._version for place in self.frozen]
+        return versions + [witness() for witness in self._witnesses]
+
+
+def _witnesses(statistics: dict[int, Any]) -> dict[int, Callable[[], Any]]:
+    """For running statistics, what changes with them. Reading a GPU's would wait for the device."""
+    if all(x.is_cpu and x.is_contiguous() for x in statistics.values()):
+        read = ctypes.string_at
+        return {at: functools.partial(read, x.data_ptr(), x.nbytes) for at, x in statistics.items()}
+    counters = batch_counters(list(statistics.values()))
+    pairs = ((place, counters.get(id(x))) for place, x in statistics.items())
+    return {at: functools.partial(getattr, n, "_version") for at, n in pairs if n is not None}
+
+
+def batch_counters(statistics: Sequence[Any]) -> dict[int, Any]:
+    """By the id of a buffer, its module's count of training passes. A tensor has no link to its
+    module, so only the collector can find that."""
+    tables = [each for each in gc.get_referrers(*statistics) if isinstance(each, dict)]
+    found: dict[int, Any] = {}
+    for buffers in tables:
+        counter = buffers.get("num_batches_tracked")
+        if isinstance(counter, torch.Tensor) and not counter.is_inference():
+            found |= {id(buffer): counter for buffer in buffers.values()}
+    return found
+
+
+class Weights:
+    """One snapshot for each instance of a model. It goes when a weight changes, or is freed."""
+
+    def __init__(self, places: Sequence[int], statistics: set[int]) -> None:
+        self._places, self._statistics = places, statistics
+        self._snapshots: dict[tuple[int, ...], Snapshot] = {}  # by the weights' addresses
+        if places:
+            _watch_optimizers()
+            with state_lock:
+                _watchers.add(self)
+
+    def snapshot(self, args: Sequence[Any]) -> Snapshot:
+        addresses = tuple([args[place].data_ptr() for place in self._places])
+        found = self._snapshots.get(addresses)
+        if found is not None and (not addresses or found.is_current(args)):
+            return found
+        snapshots = self._snapshots
+        found = snapshots[addresses] = Snapshot(args, self._places, self._statistics)
+        for place in self._places:  # other weights may take the address of one that is freed
+            storage = args[place].untyped_storage()
+            found.storages[id(storage)] = weakref.ref(
+                storage, lambda _: snapshots.pop(addresses, None)
+            )
+        return found
+
+    def forget(self, storages: set[int]) -> None:
+        for addresses, snapshot in list(self._snapshots.items()):
+            if not storages.isdisjoint(snapshot.storages):
+                self._snapshots.pop(addresses, None)
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _after_step(optimizer: Any, *_: Any) -> None:
+    if torch.compiler.is_compiling():  # a compiled step raises the versions
+        return
+    _forget([parameter for group in optimizer.param_groups for parameter in group["params"]])
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _forget(parameters: Sequence[Any]) -> None:
+    with state_lock:
+        watchers = list(_watchers)
+    if watchers:
+        storages = {id(x.untyped_storage()) for x in parameters if x.layout is torch.strided}
+        for weights in watchers:
+            weights.forget(storages)

@@ -1,0 +1,66 @@
+"""Our results may have other strides than PyTorch's. Its nodes must not mind, or must not see."""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fuseplan.frontends.pytorch import nodes
+from fuseplan.frontends.pytorch.lowering import aten
+from fuseplan.layout import Order, Shape, Strides, channels_last, is_dense, memory_order
+
+
+def _traced(example: Any) -> tuple[Shape, Strides]:
+    return tuple(map(nodes.hint, example.shape)), tuple(map(nodes.hint, example.stride()))
+
+
+def of_output(node: Node, value: Any, is_pinned: bool) -> Order:
+    """PyTorch's order of axes; or channels-last, if only our regions read the result."""
+    (example,) = nodes.examples(node)
+    if not is_pinned and example.ndim > 2 and value.node.order == channels_last(example.ndim):
+        return channels_last(example.ndim)
+    return memory_order(*_traced(example)) or tuple(range(example.ndim))
+
+
+def as_traced(graph: Graph, value: Node, original: Node) -> Node:
+    """A node that gives `value` in the order of axes that `original` had when it was traced."""
+    for example in nodes.examples(original):
+        if nodes.is_plain(example) and is_dense(*_traced(example)):
+            order = memory_order(*_traced(example))
+            return graph.call_function(in_order, (value, order)) if order else value
+    return value
+
+
+def in_order(x: Any, order: Order) -> Any:
+    turned = x.permute(order)
+    if turned.is_contiguous():
+        return x
+    return turned.contiguous().permute([order.index(axis) for axis in range(x.ndim)])
+
+
+def loosen_views(graph: Graph) -> None:
+    """`reshape` takes any strides, where `view` does not."""
+    for node in graph.nodes:
+        if node.target in (aten.view.default, aten._unsafe_view.default):
+            node.target = aten.reshape.default
+        elif node.target is aten.as_strided.default and _moves_nothing(node):
+            node.target, node.args = aten.alias.default, node.args[:1]
+
+
+def _moves_nothing(node: Node) -> bool:
+    """Global pooling gives its axes of one element other strides, and changes nothing else.
+
+    That must hold at every size which the guards admit, and not just at the traced one.
+    """
+
+    def same(a: Any, b: Any) -> bool:
+        return bool(statically_known_true(a == b))
+
+    before, after = node.args[0].meta["val"], node.meta["val"]
+    if node.kwargs or before.ndim != after.ndim:
+        return False
+    axes = zip(before.shape, after.shape, before.stride(), after.stride(), strict=True)
+    return same(before.storage_offset(), after.storage_offset()) and all(
+        same(size, new_size) and (same(size, 1) or same(step, new_step))
+        for size, new_size, step, new_step in axes
+    )

@@ -1,0 +1,91 @@
+"""PyTorch's conversions of operands, where they are not ours.
+
+Its integers wrap where our casts saturate. And it rounds each 16-bit value and each number beside
+one, which we hold wider; that shows wherever an op has a step, as a comparison has.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import fuseplan as fp
+from fuseplan.dtypes import BOOL, INT64, DType
+from fuseplan.graph.calls import node_of
+from fuseplan.graph.node import INPUT, Kind, fail
+from fuseplan.graph.ops.conversion import CAST
+from fuseplan.graph.ops.declare import common_type
+from fuseplan.graph.sizes import Size
+
+
+def rounded(x: Any) -> Any:
+    """A 16-bit tensor with the values that it would have in memory."""
+    if not isinstance(x, fp.Tensor) or not x.dtype.is_half:
+        return x
+    node = x.node
+    while node.op.kind is Kind.VIEW:
+        (node,) = node.inputs
+    return x if node.op in (INPUT, CAST) else fp.cast(x, x.dtype)
+
+
+def converted(x: Any, dtype: DType) -> Any:
+    """A tensor or a number in another type."""
+    if not isinstance(x, fp.Tensor):
+        return _number(x, dtype)
+    if x.dtype is dtype:
+        return x
+    if not dtype.is_integer or x.dtype is BOOL:
+        return fp.cast(rounded(x), dtype)
+    if x.dtype.is_float:
+        raise fail("a float that is cast to an integer saturates here, and not in PyTorch.")
+    if x.dtype.bits >= dtype.bits:
+        x = _wrapped(fp.cast(x, INT64 if x.dtype is INT64 else "int32"), dtype)
+    return fp.cast(x, dtype)
+
+
+def _wrapped(x: Any, dtype: DType) -> Any:
+    low, high = dtype.limits
+    return ((x - low) & (high - low)) + low
+
+
+def _number(x: Any, dtype: DType) -> Any:
+    if isinstance(x, Size):
+        return Size(_number(x.largest, dtype)) if dtype.is_integer else fp.cast(x, dtype)
+    if dtype.is_half:
+        with np.errstate(over="ignore"):
+            return float(np.float32(x).astype(dtype.numpy))
+    if dtype.is_integer:
+        return _wrapped(int(x), dtype)
+    return bool(x) if dtype is BOOL else x
+
+
+def type_of(*operands: Any) -> DType:
+    return common_type([node_of(x) for x in operands if x is not None])
+
+
+def promoted(*operands: Any) -> list[Any]:
+    """The operands of a continuous op. Floats, and numbers beside floats, stay wide."""
+    dtype = type_of(*operands)
+
+    def operand(x: Any) -> Any:
+        if x is None or not dtype.is_float:
+            return x if x is None else converted(x, dtype)
+        if not isinstance(x, fp.Tensor) or x.dtype.is_float:
+            return x
+        return converted(x, dtype if x.ndim else dtype.compute)
+
+    return [operand(x) for x in operands]
+
+
+def continuous(op: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *operands: op(*promoted(*operands))
+
+
+def stepped(op: Callable[..., Any]) -> Callable[..., Any]:
+    """For an op whose result jumps, so that it must see the very values that PyTorch's would."""
+
+    def lower(*operands: Any) -> Any:
+        dtype = type_of(*operands)
+        return op(*(rounded(converted(x, dtype)) for x in operands))
+
+    return lower

@@ -1,0 +1,44 @@
+"""PyTorch's own samples of its ops, through torch.compile. `--opinfo` takes every op."""
+
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+# The ops that run wholly on our kernels, with static sizes.
+OURS = (HERE / "opinfo_ours.txt").read_text().split()
+SHARED = ["nn.functional.interpolate.bilinear", "nn.functional.adaptive_avg_pool2d", "sum", "to"]
+SHARDS = 8
+
+pytestmark = pytest.mark.slow
+
+
+def judged(device, sizes, *arguments):
+    command = [sys.executable, HERE / "opinfo.py", "--device", device, *arguments]
+    done = subprocess.run(
+        command + ["--symbolic"] * (sizes == "symbolic"), capture_output=True, text=True
+    )
+    assert done.returncode == 0, f"{done.stdout[-200:]}\n{done.stderr[-3000:]}"
+    rows = [line.split("\t") for line in done.stdout.splitlines() if "\t" in line]
+    assert not [row for row in rows if row[2:]]
+    is_ours = {row[0].split()[0]: row[1] == "ours" for row in rows}
+    if (device, sizes) == ("cpu", "static"):
+        assert not [name for name in OURS if not is_ours.get(name, True)]
+    return is_ours
+
+
+@pytest.mark.parametrize("sizes", ["static", "symbolic"])
+def test_a_sample_of_ops(device, sizes):
+    names = {*random.Random(sizes).sample(OURS, 24 if sizes == "static" else 10), *SHARED}
+    assert judged(device, sizes, "--samples", "5", *names).keys() == names
+
+
+@pytest.mark.parametrize("shard", range(SHARDS))
+@pytest.mark.parametrize("sizes", ["static", "symbolic"])
+def test_every_op(device, sizes, shard, request):
+    if not request.config.getoption("--opinfo"):
+        pytest.skip("it takes --opinfo, and an hour")
+    assert len(judged(device, sizes, "--shard", str(shard), str(SHARDS))) > 600 // SHARDS
