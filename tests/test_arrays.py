@@ -39,6 +39,7 @@ def test_numpy(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.quick
 def test_pytorch(device, dtype):
     x, w = (torch.tensor(a, dtype=getattr(torch, dtype), device=device) for a in (X, W))
     y = layer(x, w, 0.5)
@@ -46,6 +47,7 @@ def test_pytorch(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:3])
+@pytest.mark.quick
 def test_jax(device, dtype, needs):
     jax = needs("jax")
     where = jax.devices(device)[0]
@@ -69,6 +71,7 @@ def test_jax(device, dtype, needs):
         jax.jit(fp.relu)(x)
 
 
+@pytest.mark.quick
 def test_cupy(gpu, needs):
     cupy = needs("cupy")
     x, w = cupy.asarray(X), cupy.asarray(W)
@@ -88,6 +91,7 @@ def test_cupy(gpu, needs):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.quick
 def test_dlpack(device, dtype):
     x, w = (OnlyDLPack(torch.tensor(a, dtype=dtype, device=device)) for a in (X, W))
     y = layer(x, w, 0.5)
@@ -124,6 +128,7 @@ def test_a_bound_plan_sees_new_contents(device):
         assert (y == 32 * value**3).all()
 
 
+@pytest.mark.quick
 def test_work_follows_the_current_stream(gpu):
     function, x = fp.fuse(lambda x: fp.relu(2 * x)), torch.zeros(1 << 20, device="cuda")
     function(x)
@@ -136,6 +141,7 @@ def test_work_follows_the_current_stream(gpu):
         assert (y == 6).all()
 
 
+@pytest.mark.quick
 def test_a_plan_can_be_captured_in_a_cuda_graph(gpu):
     x, w = (torch.tensor(a, dtype=torch.float16, device="cuda") for a in (0 * X, W))
     layer(x, w, 0.5)

@@ -64,6 +64,7 @@ def test_every_config_with_either_operand_transposed(device, dtype, m, k, n, tur
     )
 
 
+@pytest.mark.quick
 def test_many_tiles_for_each_block(device):
     """Persistent kernels wrap their rings many times, with an odd number of tiles and steps."""
     check_matmul(
@@ -160,6 +161,7 @@ def test_tf32_rounds_as_float16_does(gpu, swapped):
     check_exactly("cuda", fp.matmul, operands, expected, every=True, filters=filters)
 
 
+@pytest.mark.quick
 def test_tf32_convolution(gpu):
     x, w = channels_last(normal((3, 40, 13, 11))), channels_last(normal((72, 40, 3, 3), seed=1))
     slack = 2.0**-10 * F.conv2d(exact(x).abs(), exact(w).abs(), padding=1)
@@ -167,6 +169,7 @@ def test_tf32_convolution(gpu):
     check("cuda", lambda x, w: fp.conv(x, w, padding=1), (x, w), expected, slack, filters=filters)
 
 
+@pytest.mark.quick
 def test_epilogue_with_every_kind_of_operand(device):
     a, b = normal((2, 137, 72), "float16"), normal((72, 72), "float16", scale=0.2)
     extras = [
@@ -302,6 +305,7 @@ def test_filter_gradient(device, case, dtype, layout):
     )
 
 
+@pytest.mark.quick
 def test_many_patches_for_each_block(device):
     x, w = (
         channels_last(normal((5, 96, 100, 90), "float16")),
@@ -325,6 +329,7 @@ def test_many_patches_for_each_block(device):
         {"stride": (1, 3), "dilation": 2, "groups": 2},
     ],
 )
+@pytest.mark.quick
 def test_conv_transpose(device, geometry):
     x, w = normal((2, 8, 7, 9)), normal((8, 6, 3, 3), seed=1)
     expected = F.conv_transpose2d(exact(x), exact(w), **geometry)
@@ -395,6 +400,7 @@ def test_results_in_planes(layout, stride, shape, taps):
     assert_within(result, expected.numpy(), slack)
 
 
+@pytest.mark.quick
 def test_int8_conv(device):
     numbers = np.random.default_rng(0)
     x, w = (
@@ -416,6 +422,7 @@ def test_tile_padding_spreads_no_nan(device):
         assert_within(y, expected, rounding(expected, "float16") + 1e-3, name)
 
 
+@pytest.mark.quick
 def test_several_contractions_pass_through_workspace(device):
     x, w1, w2 = normal((33, 48)), normal((48, 96), scale=0.2), normal((96, 48), scale=0.2)
     expected = exact(x) + F.gelu(exact(x) @ exact(w1)) @ exact(w2)

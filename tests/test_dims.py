@@ -31,6 +31,7 @@ def assert_serves(plan, device, theirs, shapes, bound=1e-5):
     assert fp.stats().compiles == before
 
 
+@pytest.mark.quick
 def test_one_plan_serves_every_batch(device):
     def ours(x, w):
         return fp.softmax(fp.gelu(x @ w) @ w.T)

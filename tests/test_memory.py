@@ -24,6 +24,7 @@ def test_cpu_kernels_stay_between_guard_pages(dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.slow
 def test_cuda_kernels_pass_the_sanitizer(gpu, tool, dtype, needs):
     import torch
 

@@ -50,6 +50,7 @@ def without_code(data):
 
 
 @pytest.mark.parametrize("trust", [False, True])
+@pytest.mark.quick
 def test_a_plan_comes_back_as_it_was(device, trust, tmp_path):
     plan = layer().candidates(device, exclude=["tensor_core"])[2].build()
     plan.save(tmp_path / "p.plan")

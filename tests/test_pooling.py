@@ -19,6 +19,7 @@ VARIANTS = [("float16", channels_last), ("float32", np.asarray), ("float64", cha
 
 @pytest.mark.parametrize("dtype, layout", VARIANTS)
 @pytest.mark.parametrize("case", POOLS)
+@pytest.mark.quick
 def test_max_pool(device, case, dtype, layout):
     shape, window, stride, padding, ceil = POOLS[case]
     geometry = (window, stride, padding, 2 if case == "overlapping" else 1, ceil)

@@ -1,5 +1,7 @@
 """No accuracy is lost in silence: to a default type, a long sum or a thread's float mode."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -84,6 +86,13 @@ def test_a_million_equal_terms(device, name, filters):
     arrays = [channels_last(x) if x.ndim > 2 else x for x in arrays]
     expected = np.full(trace(function, *arrays)[0].outputs["y0"].shape, 0.1 * LONG)
     check(device, function, arrays, expected, slack=5e-5 * expected, filters=filters)
+
+
+def test_a_million_terms_of_16_bits_with_no_room_to_split_them(device):
+    a, b = np.full((64, LONG), 0.1, "float16"), np.ones((LONG, 64), "float16")
+    expected = np.full((64, 64), float(a[0, 0]) * LONG)
+    product = functools.partial(fp.matmul, dtype="float32")
+    check(device, product, [a, b], expected, slack=1e-4 * expected, filters={"max_workspace": 0})
 
 
 @pytest.mark.parametrize("threads", [2, 3], ids=["OpenMP's threads", "our own"])

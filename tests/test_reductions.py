@@ -39,6 +39,7 @@ def test_one_pass_over_any_axes(device, shape, dtype, axes):
 
 @pytest.mark.parametrize("axis", [None, 0, 1])
 @pytest.mark.parametrize("shape", [(70, 19), (300, 2048)])
+@pytest.mark.quick
 def test_the_first_of_tied_extremes_wins(device, shape, axis):
     x = np.random.default_rng(0).integers(0, 50, shape).astype("float32")
     if axis is not None:
@@ -102,6 +103,7 @@ def test_long_sums_stay_accurate(device, shape, axis):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("shape", [(9, 5), (33, 768), (3, 4099), (130, 16384), (2, 50257)])
+@pytest.mark.quick
 def test_residual_norm_and_activation_are_one_kernel(device, shape, dtype):
     x, r, scale, bias = (
         normal(shape, dtype),
@@ -139,6 +141,7 @@ def gradients(function, dy, *arrays):
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 @pytest.mark.parametrize("axis", [0, -1])
+@pytest.mark.quick
 def test_softmax(device, dtype, axis):
     x, dy = normal((70, 200), dtype, scale=3), normal((70, 200), dtype, seed=1)
     x[3, 5:9] = -np.inf

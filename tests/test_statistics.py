@@ -47,6 +47,7 @@ def test_the_statistics_are_in_the_kernel_of_the_convolution(engine):
 
 @pytest.mark.parametrize("dtype, bias", [("float16", 0), ("float16", 300), ("bfloat16", 30)])
 @pytest.mark.parametrize("engine", SHAPES)
+@pytest.mark.quick
 def test_they_are_those_of_the_stored_result(device, engine, dtype, bias):
     """Far from zero, E[x^2] - E[x]^2 would lose most of its digits."""
     x, w, b = arrays = operands(dtype, *SHAPES[engine], bias)

@@ -112,6 +112,7 @@ def test_what_we_lack_stays_with_pytorch(device):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.quick
 def test_each_convolution_takes_in_its_norm_residual_and_activation(device, layout, freeze):
     model, x = (
         models.resnet().to(device, memory_format=layout),
@@ -167,6 +168,7 @@ def test_other_lengths_compile_nothing_twice(device):
     assert fp.stats().compiles == before and len(backend._compiled) == 2
 
 
+@pytest.mark.quick
 def test_autocast(device):
     model, x = models.resnet().to(device), torch.randn(16, 3, 16, 16, device=device)
     with torch.autocast(device, torch.bfloat16):

@@ -72,6 +72,7 @@ def test_find_top_returns_the_fastest_with_their_ranks(device):
     assert [0 < each.seconds < 1 for each in fp.find_top(found[:2], 5)] == [True, True]
 
 
+@pytest.mark.quick
 def test_the_fastest_wins_and_is_remembered(device, monkeypatch):
     graph, values = product()
     prefer(monkeypatch, [3.0, 2.0, 1.0])

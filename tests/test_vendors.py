@@ -227,6 +227,7 @@ def test_libraries_are_loaded_only_when_needed(gpu):
 
 
 @pytest.mark.parametrize("vendor", VENDORS)
+@pytest.mark.quick
 def test_a_saved_plan_needs_no_library(gpu, vendor, monkeypatch):
     graph, values = GRAPHS["max" if vendor == "cub" else "matmul"]("float16")
     plan = next(c for c in graph.candidates("cuda") if c.name.startswith(f"{vendor}.")).build()
@@ -254,6 +255,7 @@ def test_an_old_cudnn_is_refused(header, monkeypatch):
 
 
 @pytest.mark.parametrize("vendor", ["cudnn", "cublaslt"])
+@pytest.mark.quick
 def test_threads_streams_and_graph_capture(gpu, vendor):
     graph, values = product()
     plan, wrong = graph.build("cuda", engines=[vendor]), []

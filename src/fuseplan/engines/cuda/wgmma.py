@@ -23,6 +23,8 @@ from fuseplan.runtime.steps import Step, Target
 
 BAND = 8  # rows of tiles that are finished together
 MOST_STAGES = 8
+# Tensor cores truncate as they add, so that so many positive terms lose about one float16 rounding.
+LONGEST_SUM = 1 << 18
 LINE_CYCLES, PIXEL_CYCLES = 1.4, 3.0  # to load one row of a matrix, or of an image
 
 
@@ -84,6 +86,8 @@ class Wgmma(Engine):
         found = []
         for tile in (tile for tile in TILES if tile.suits(problem, form)):
             for pieces in estimate.piece_counts(tile):
+                if problem.depth > pieces * LONGEST_SUM:
+                    continue
                 knobs = {**tile._asdict(), "pieces": pieces}
                 seconds = estimate.seconds(tile, pieces)
                 size = epilogue.partial_bytes(problem, pieces)
@@ -92,7 +96,7 @@ class Wgmma(Engine):
                     found += _with_statistics(problem, form, tile, config, target)
                 else:
                     found.append(config)
-        return found
+        return found or f"it adds at most {LONGEST_SUM:,} products in one accumulator"
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
