@@ -139,6 +139,9 @@ class Planner:
     def sources(self, task: int, choice: Choice) -> set[str]:
         return set(sources_of(self.steps(task, choice)))
 
+    def kernels(self, chosen: Sequence[Choice]) -> tuple[Kernel, ...]:
+        return self.draft(chosen).kernels
+
     def draft(self, chosen: Sequence[Choice]) -> Draft:
         kept = list(self.work.kept.values())
 
