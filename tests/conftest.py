@@ -16,6 +16,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="test only this device")
     parser.addoption("--vendors", action="store_true", help="check their engines, and not ours")
     parser.addoption("--graphs", type=int, default=120, help="random graphs to draw")
+    parser.addoption("--dim-graphs", type=int, default=40, help="the same, with Dims")
     parser.addoption("--opinfo", action="store_true", help="all of PyTorch's ops, not a sample")
 
 
@@ -29,8 +30,9 @@ def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         chosen = metafunc.config.getoption("--device")
         metafunc.parametrize("device", [chosen] if chosen else ["cpu", "cuda"], indirect=True)
-    if "graph_seed" in metafunc.fixturenames:
-        metafunc.parametrize("graph_seed", range(metafunc.config.getoption("--graphs")))
+    for seed, option in (("graph_seed", "--graphs"), ("dims_seed", "--dim-graphs")):
+        if seed in metafunc.fixturenames:
+            metafunc.parametrize(seed, range(metafunc.config.getoption(option)))
 
 
 def pytest_collection_modifyitems(config, items):

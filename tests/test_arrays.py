@@ -254,13 +254,15 @@ def test_the_pool_runs_each_task_once(first):
     script = f"""
 {first}
 import ctypes
+from fuseplan.runtime import native
 from fuseplan.runtime.cpu.pool import shared_pool
+run = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(native.library()["run"])
 @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 def kernel(arguments, task, scratch):
     ran.append(task)
 for tasks in [*range(1, 40), 1001] * 10:
     ran, job = [], (ctypes.c_int64 * 3)(ctypes.cast(kernel, ctypes.c_void_p).value, 0, tasks)
-    shared_pool({{}}).run(ctypes.addressof(job), tasks)
+    run(shared_pool().caller(tasks > 1), job)
     assert sorted(ran) == list(range(tasks))
 print("done")
 """

@@ -125,8 +125,10 @@ def test_constants_among_inputs_outputs_and_scalars(device):
 def test_the_sizes_of_a_plan_share_its_packed_weights(device):
     g, w = fp.Graph(), normal((20, 12))
     g.output("y", g.input("x", (fp.Dim("n", 30), 20)) @ (g.constant("w", w) * 2))
-    plan = g.build(device, tune=True)
+    plan, calls = g.build(device, tune=True), []
     for n in range(1, 31):
         x = torch.from_numpy(normal((n, 20)))
         assert_within(plan(x=x.to(device)).cpu().numpy(), x.double() @ exact(w) * 2, 1e-4)
-    assert len(plan._constants._prepared) <= 3
+        calls.append(plan._read({"x": x.to(device)}, plan._allocating)[0])
+    programs = [call._executable.program for call in calls]
+    assert len({each.address for program in programs for each in program._held}) <= 3

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from support import assert_within, exact, normal
 
 import fuseplan as fp
+from fuseplan import symbolic
 
 BATCH = fp.Dim("batch", max=40)
 
@@ -99,7 +100,7 @@ def test_a_sampled_range_leaves_no_gaps(target):
         sizes = {"batch": numbers.randint(1, 64), "tokens": round(2 ** numbers.uniform(0, 11))}
         draft = coverage.draft_at(sizes)
         assert set(draft.sources) <= coverage.sources.keys(), sizes
-        assert draft.workspace_size <= coverage.workspace_size
+        assert symbolic.evaluated(draft.workspace_size, sizes) <= coverage.workspace_size
 
 
 def test_one_workspace_and_fixed_strides_serve_views_of_one_buffer(device):

@@ -16,15 +16,25 @@ from fuseplan.compat.cudnn.operations import DECLARED
 from fuseplan.engines.contract import NOTES
 from fuseplan.frontends.cli import flags
 from fuseplan.planning.candidates import Candidate
+from fuseplan.planning.drafts import Kernel
 from fuseplan.planning.filters import Filters
-from fuseplan.planning.planner import Kernel
 from fuseplan.planning.tuning import Timed
 
 PINNED = Path(__file__).parent / "fixtures" / "interface.txt"
 MADE_BY_USERS = {"Graph", "Dim", "AverageSampler", "MedianSampler", "pygraph"}
 # Members that the stages share among themselves. The manual names none of them.
 INTERNAL = {
-    *("call_op", "exists", "largest", "probes", "call_names", "hold", "snapshot", "call", "node"),
+    *(
+        "call_op",
+        "exists",
+        "largest",
+        "varies_with",
+        "call_names",
+        "hold",
+        "snapshot",
+        "call",
+        "node",
+    ),
     *("port", "facts", "label", "on_claim", "value", "vector_count", "about"),
 }
 

@@ -121,7 +121,7 @@ def test_constants_outlive_a_plan_whose_call_is_queued(side):
 
 def test_constants_live_as_long_as_a_graph_that_captured_them(side):
     x, plan = full(0), plan_that_adds(1)
-    memory = weakref.ref(plan._executable({})._held.owner)
+    memory = weakref.ref(plan._executable().program._held[0])
     with torch.cuda.graph(recorded := torch.cuda.CUDAGraph()):
         y = plan(x=x)
     del plan
@@ -219,7 +219,7 @@ def test_a_later_major_version_of_dlpack_is_refused():
 
         def __dlpack__(self, **options):
             capsule = np.ones(2).__dlpack__(max_version=(1, 0))
-            address = dlpack._pointer_in(capsule, b"dltensor_versioned")
+            address = dlpack.pointer_in(capsule, b"dltensor_versioned")
             ctypes.c_uint32.from_address(address).value = 2
             return capsule
 

@@ -13,7 +13,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import fuseplan as fp
 import fuseplan.torch
-from fuseplan.planning.plan import Plan
+from fuseplan.planning.loader import Loader
 
 
 def unaligned(values):
@@ -160,7 +160,7 @@ def test_a_broken_compiler_still_raises(monkeypatch):
     def fail(*_):
         raise fp.DeviceError("the compiler has failed")
 
-    monkeypatch.setattr(Plan, "_compile", fail)
+    monkeypatch.setattr(Loader, "compile", fail)
     with pytest.raises(fp.DeviceError, match="has failed"):
         compiled(lambda x: x * 2)(torch.ones(2))
 

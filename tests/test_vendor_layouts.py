@@ -122,7 +122,7 @@ def test_cudnn_is_offered_only_the_orders_that_it_can_read(case, varied, orders)
     offered = set()
     for strides, graph in graphs_of(case, "float32", varied):
         (task,) = split(graph).tasks
-        if any(cudnn_graphs.graphs(task.problems[0])):
+        if any(cudnn_graphs.graphs(task.alternatives[0].main)):
             offered.add(tuple(np.argsort(strides)[::-1]))
     assert offered == orders
 
@@ -130,7 +130,7 @@ def test_cudnn_is_offered_only_the_orders_that_it_can_read(case, varied, orders)
 def test_cudnn_is_offered_no_filter_with_gaps():
     graph = graph_of("conv 3x3", "float32", first_order, "b", (288, 9, 3, 1))
     (task,) = split(graph).tasks
-    assert not any(cudnn_graphs.graphs(task.problems[0]))
+    assert not any(cudnn_graphs.graphs(task.alternatives[0].main))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])

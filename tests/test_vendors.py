@@ -69,7 +69,7 @@ def test_descriptors_take_and_give_python_values(header):
 @pytest.mark.parametrize("dtype, axis", [("bfloat16", -1), ("float64", None)])
 def test_cub_compiles(header, dtype, axis):
     graph, _ = trace(lambda x: fp.max(x, axis) + 1, normal((300, 301), dtype))
-    (problem,), target = split(graph).tasks[0].problems, devices.resolve("sm_90")[0]
+    (problem,), target = split(graph).tasks[0].alternatives[0].problems, devices.resolve("sm_90")[0]
     cub = next(vendor for vendor in vendors_for("cuda") if vendor.name == "cub")
     steps = cub.steps(problem, cub.configs(problem, target)[0], target, 9)
     assert {binary(step.source, target)[:4] for step in steps} == {b"\x7fELF"}
@@ -169,7 +169,9 @@ def weighted_sum(x, count):
 )
 def test_cudnn_is_offered_no_large_graph(function, sizes):
     (task,) = split(trace(function, normal((64, 64)))[0]).tasks
-    assert [len(graph.operations) for graph in cudnn_graphs.graphs(*task.problems)] == sizes
+    assert [
+        len(graph.operations) for graph in cudnn_graphs.graphs(task.alternatives[0].main)
+    ] == sizes
 
 
 @pytest.mark.parametrize("count", [8, 40])

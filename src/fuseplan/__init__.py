@@ -7,9 +7,11 @@ from fuseplan.errors import Error as Error
 from fuseplan.errors import GraphError as GraphError
 from fuseplan.errors import PlanFileError as PlanFileError
 from fuseplan.errors import UnsupportedError as UnsupportedError
+from fuseplan.frontends import ops as _ops
 from fuseplan.frontends.fuse import fuse as fuse
 from fuseplan.frontends.graph import Graph as Graph
 from fuseplan.frontends.graph import reference as reference
+from fuseplan.graph.calls import Registry as _Registry
 from fuseplan.graph.calls import Tensor as Tensor
 from fuseplan.graph.ops.activations import *
 from fuseplan.graph.ops.arithmetic import *
@@ -31,5 +33,10 @@ from fuseplan.runtime.stats import stats as stats
 from fuseplan.version import VERSION as _VERSION
 
 __version__ = _VERSION
+
+# The ops that were imported above take tensors. Their exported forms take arrays too.
+globals().update(
+    {name: _ops.exported(op) for name, op in _Registry.ops.items() if name in globals()}
+)
 
 _settings.configure_logging()

@@ -7,6 +7,8 @@ import numpy as np
 
 from fuseplan.errors import GraphError, suggest
 
+NumPyArray = np.ndarray[Any, Any]
+
 
 class DType(StrEnum):
     """An element type. It compares equal to its name."""

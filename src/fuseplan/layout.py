@@ -1,7 +1,9 @@
-"""Arithmetic on shapes and strides. Strides count elements."""
+"""Arithmetic on shapes and strides, which may be symbolic. Strides count elements."""
 
 import math
 from collections.abc import Sequence
+
+from fuseplan.symbolic import SymInt, maximum, value_of
 
 Shape = tuple[int, ...]
 Strides = tuple[int, ...]
@@ -17,7 +19,23 @@ def round_up(a: int, multiple: int) -> int:
 
 
 def next_power_of_two(a: int) -> int:
-    return 1 << max(a - 1, 0).bit_length()
+    """A plain number, even of a symbolic one."""
+    power = 1 << max(value_of(a) - 1, 0).bit_length()
+    is_in_octave = a <= power and (power == 1 or a > power // 2)  # these leave the guards
+    assert is_in_octave
+    return power
+
+
+def common_power_of_two(most: int, *numbers: int) -> int:
+    """The largest that divides `most` and all these. It is a number, even of symbols."""
+    power = most & -most
+    for number in numbers:
+        if not isinstance(number, SymInt):
+            power = math.gcd(power, number)
+    for number in numbers:
+        while isinstance(number, SymInt) and number % power:
+            power //= 2
+    return power
 
 
 def channels_last(rank: int) -> Order:
@@ -34,7 +52,7 @@ def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
     step = 1
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
-        step *= shape[axis] or 1
+        step *= maximum(shape[axis], 1) if isinstance(shape[axis], SymInt) else shape[axis] or 1
     return tuple(strides)
 
 
@@ -135,4 +153,4 @@ def is_dense(shape: Shape, strides: Strides) -> bool:
 
 def alignment_of(*offsets: int) -> int:
     """The largest power of two, up to 16, that divides all these byte offsets."""
-    return math.gcd(16, *offsets)
+    return common_power_of_two(16, *offsets)

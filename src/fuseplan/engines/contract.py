@@ -38,7 +38,6 @@ class Config(NamedTuple):
     # whose purpose is "packing" fill it, once, from the problem's constants.
     packed: int = 0
     is_steady: bool = True  # its binary stays the same however large the sizes are
-    is_whole: bool = False  # it solves the group's later problems too
     may_lead: bool = True  # a vendor's: it may be chosen without being timed
     variant: str = ""  # of a library's engines; it follows the name, as in "cudnn.eng41"
     detail: Any = None  # whatever else `steps` needs
@@ -49,6 +48,12 @@ class Engine(ABC):
     device: str  # "cpu" or "cuda"
     general = False  # takes every problem of its kind, with a config that needs no workspace
     notes: frozenset[str] = frozenset()  # true of all its configs
+    features: frozenset[str] = (
+        frozenset()
+    )  # it is offered only problems whose features are among these
+    # Whether it takes sizes that are `SymInt`s. Else it plans anew for each size of a Dim. A float
+    # that is made of a size may then decide an estimate, but nothing else.
+    is_symbolic = False
 
     @abstractmethod
     def configs(self, problem: Problem, target: Target, /) -> list[Config] | str:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fuseplan.fusion.describe import outermost_first
 from fuseplan.fusion.problems import Access, Body, Contraction, regroup
-from fuseplan.layout import Shape, Strides, collapse
+from fuseplan.layout import Shape, Strides, collapse, common_power_of_two
 
 
 class Walk(NamedTuple):
@@ -36,7 +36,7 @@ class Operand(NamedTuple):
         across = self.depth if walk is self.lines else self.lines
         others = self.batch.strides + across.strides + walk.strides[:-1]
         aligned = self.access.base_alignment // self.access.dtype.size
-        return math.gcd(limit, aligned, self.access.offset, walk.sizes[-1], *others)
+        return common_power_of_two(limit, aligned, self.access.offset, walk.sizes[-1], *others)
 
 
 class Guard(NamedTuple):

@@ -90,6 +90,11 @@ class Sweeps(NamedTuple):
     after: tuple[int, ...]  # outer values that need the last sweep
     stores: tuple[int, ...]  # outputs written once a row
 
+    @property
+    def holds_no_size(self) -> bool:
+        """So `symbolic.evaluated` and its like need not go through it."""
+        return True
+
 
 def row_sweeps(problem: Reduction) -> Sweeps:
     return _sweeps_beyond(problem.body, len(problem.kept))

@@ -44,6 +44,7 @@ def leaps(problem: Windowed) -> list[int]:
 
 class WindowEngine(Engine):
     general = True
+    is_symbolic = True
 
     @abstractmethod
     def seconds(self, problem: Windowed, target: Target) -> float: ...

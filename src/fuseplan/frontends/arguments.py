@@ -7,12 +7,11 @@ import numpy as np
 
 from fuseplan.dtypes import FLOAT64
 from fuseplan.errors import BindError, GraphError
-from fuseplan.frontends.graph import Graph
+from fuseplan.frontends.graph import Graph, declare_like
 from fuseplan.graph.calls import Tensor
-from fuseplan.layout import alignment_of
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.binder import Seen
+from fuseplan.runtime.arrays.form import Form
 
 PLAIN_TYPES = frozenset({int, bool, str, type(None)})
 
@@ -26,28 +25,21 @@ class Fixed(NamedTuple):
 class Arguments:
     """A call's arguments, parted into arrays, run-time scalars and a key for all the rest."""
 
-    __slots__ = ("arrays", "has_tensors", "key", "seen", "words")
+    __slots__ = ("arrays", "has_tensors", "key", "words")
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.arrays: list[Any] = []
-        self.seen: list[Seen] = []
         self.words: list[int] = []
         self.has_tensors = False
         self.key = tuple([self.add(arg) for arg in args]), self.add(kwargs) if kwargs else None
-
-    @property
-    def mixes_frameworks(self) -> bool:
-        return len({form.framework for _, form in self.seen}) > 1
 
     def add(self, value: Any) -> Hashable:
         kind: Any = type(value)
         if kind in PLAIN_TYPES:
             return kind, value
         if adapters.framework_of(value) is not None:
-            address, form = item = adapters.read("an argument", value)
             self.arrays.append(value)
-            self.seen.append(item)
-            return form, alignment_of(address)
+            return None
         if _is_float(value):
             self.words.append(binder.scalar_word("an argument", FLOAT64, value))
             return float
@@ -86,13 +78,14 @@ def unused_name(graph: Graph, name: str) -> str:
     return name if is_free else f"{name}#{taken}"
 
 
-def declared(graph: Graph, name: str, value: Any, arrays: Iterator[Any]) -> Any:
+def declared(graph: Graph, name: str, value: Any, arrays: Iterator[tuple[Form, int]]) -> Any:
     """An argument with tensors in place of its arrays and floats, in the order of `Arguments`."""
     if type(value) is Fixed:
         return value.value
     if adapters.framework_of(value) is not None:
+        form, alignment = next(arrays)
         try:
-            return graph.input_like(unused_name(graph, name), next(arrays))
+            return declare_like(graph, unused_name(graph, name), form, alignment)
         except GraphError as error:  # an array that is not even aligned to its elements
             raise BindError(f"{error} Pass a copy.") from None
     if _is_float(value):
@@ -106,17 +99,19 @@ def declared(graph: Graph, name: str, value: Any, arrays: Iterator[Any]) -> Any:
     return value
 
 
-def declare_output(graph: Graph, name: str, result: Tensor, target: Seen | None) -> None:
+def declare_output(
+    graph: Graph, name: str, result: Tensor, target: tuple[Form, int] | None
+) -> None:
     if target is None:
         return graph.output(name, result)
-    address, form = target
+    form, alignment = target
     if (form.shape, form.dtype) != (result.shape, result.dtype):
         raise BindError(
             f"{name} is {form.dtype} of shape {form.shape}, but the result is {result.dtype} of"
             f" shape {result.shape}. Pass an array like that, or cast the result."
         )
     try:
-        return graph.output(name, result, strides=form.strides, alignment=alignment_of(address))
+        return graph.output(name, result, strides=form.strides, alignment=alignment)
     except GraphError as error:
         raise BindError(str(error)) from None
 

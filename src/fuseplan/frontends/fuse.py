@@ -1,4 +1,4 @@
-"""`@fuse`, and ops called directly on arrays. Both trace a graph once for each kind of call."""
+"""`@fuse`, which traces a graph once for each kind of call."""
 
 import contextlib
 import functools
@@ -14,27 +14,27 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from fuseplan.errors import BindError, GraphError
-from fuseplan.frontends import numbers
 from fuseplan.frontends.arguments import (
     Arguments,
-    Fixed,
     declare_output,
     declared,
     mapped,
     packed,
     unused_name,
 )
+from fuseplan.frontends.generalizer import Generalizer
 from fuseplan.frontends.graph import Graph
-from fuseplan.graph.calls import PublicOp, Registry, Tensor, is_array
+from fuseplan.graph.calls import Tensor
 from fuseplan.planning.filters import check_build_options
-from fuseplan.runtime import binder
+from fuseplan.runtime import binder, native
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.binder import Seen
+from fuseplan.runtime.arrays.form import Array, Form, Forms
+from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import Device
-from fuseplan.runtime.executable import Executable
-from fuseplan.runtime.locks import Recent
+from fuseplan.runtime.executable import Call
 
 MOST_PLANS = 1024  # of one function
+UNNAMED = itertools.repeat("an argument")
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Place:
 
 
 class Traced(NamedTuple):
-    executable: Executable
+    call: Call
     container: type | None  # of the results, if the function returns several
 
 
@@ -56,7 +56,8 @@ class Fused:
         check_build_options(options)
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
-        self._plans: Recent[Hashable, Traced] = Recent(MOST_PLANS)
+        self._plans: LruCache[Hashable, Traced] = LruCache(MOST_PLANS)
+        self._generalizer = Generalizer(options)
 
     def __reduce__(self) -> Any:
         """By name if it has taken its function's, as a function is. Plans stay behind."""
@@ -79,37 +80,44 @@ class Fused:
         return self._call(args, kwargs, out)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
-        call = Arguments(args, kwargs)
-        if call.has_tensors:  # inside another graph, which takes these ops in
+        given = Arguments(args, kwargs)
+        if given.has_tensors:  # inside another graph, which takes these ops in
             if out is not None:
                 raise GraphError(
                     "out= takes arrays, so it has no meaning while a graph is described."
                 )
             return self._function(*args, **kwargs)
-        count = len(call.seen)
-        key = call.key if out is None else (call.key, call.add(out))
-        needs_gradients = _needs_gradients(call.arrays)
-        if needs_gradients and (out is not None or call.mixes_frameworks):
+        count = len(given.arrays)
+        structure = given.key if out is None else (given.key, given.add(out))
+        pack = adapters.read_all(tuple(given.arrays), UNNAMED)
+        needs_gradients = _needs_gradients(pack.arrays)
+        if needs_gradients and (out is not None or len({x.framework for x in pack.forms.each}) > 1):
             raise BindError(
                 "a tensor requires a gradient, which out= or an array of another framework would"
                 " lose. Pass PyTorch tensors and no out=, or call this under torch.no_grad()."
             )
-        traced = self._plans.get(key) or self._plans.put(
-            key, self._trace(args, kwargs, call, count, out)
+        key = structure, pack.forms
+        call, container = self._plans.get(key) or self._plans.put(
+            key, self._trace(args, kwargs, pack.forms, count, out)
         )
-        executable = traced.executable
+        scalars = native.pack(given.words) if given.words else b""
         if out is not None:
-            executable.run_into(call.seen, call.words, call.arrays, call.arrays[count:])
+            call.into(pack, scalars)
             return out
         if needs_gradients:
-            results = self._differentiably(executable, call, args, kwargs)
+            forward = functools.partial(call.allocating, pack, scalars)
+            results = self._differentiably(forward, pack.arrays, args, kwargs)
         else:
-            results = executable.run_new(call.seen, call.words, call.arrays)
-        return results[0] if traced.container is None else packed(traced.container, results)
+            results = call.allocating(pack, scalars)
+        return results[0] if container is None else packed(container, results)
 
     def _differentiably(
-        self, executable: Executable, call: Arguments, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> list[Any]:
+        self,
+        forward: Callable[[], list[Array]],
+        arrays: Sequence[Array],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> list[Array]:
         from fuseplan.frontends.pytorch.autograd import Differentiable
 
         places = map(Place, itertools.count())
@@ -118,8 +126,7 @@ class Fused:
         def backward(inputs: Sequence[Any], seeds: Sequence[Any], wanted: Sequence[bool]) -> Any:
             return self._backward(inputs, seeds, wanted, skeleton)
 
-        forward = functools.partial(executable.run_new, call.seen, call.words, call.arrays)
-        return list(Differentiable.apply(forward, backward, *call.arrays))
+        return list(Differentiable.apply(forward, backward, *arrays))
 
     @functools.cached_property
     def _backward(self) -> "Fused":
@@ -137,14 +144,14 @@ class Fused:
         return Fused(backward, self._options)
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], call: Arguments, count: int, out: Any
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], forms: Forms, count: int, out: Any
     ) -> Traced:
         if not count:
             raise GraphError(
                 f"{self._name} was called with no array, so there is no device to run on."
                 " Pass a number as an array with no axes, as np.asarray gives."
             )
-        graph, arrays = Graph(), iter(call.arrays)
+        graph, arrays = Graph(), zip(forms.each, forms.alignments, strict=True)
         names = self._parameter_names()
         tensors = [declared(graph, next(names), arg, arrays) for arg in args]
         returned = self._function(
@@ -158,7 +165,7 @@ class Fused:
                 f" arguments; got {returned!r:.80}."
             )
 
-        targets = call.seen[count:]
+        targets = list(arrays)
         wanted = list(out) if isinstance(out, list | tuple) else [out]
         if out is not None and not len(targets) == len(wanted) == len(results):
             raise BindError(
@@ -168,8 +175,10 @@ class Fused:
             name = unused_name(graph, "out" if container is None else f"out[{number}]")
             declare_output(graph, name, result, targets[number] if targets else None)
 
-        device = _device_of(graph, call.seen)
-        return Traced(graph.build(device, **self._options)._executable({}), container)
+        device = _device_of(graph, forms.each)
+        executable = self._generalizer.executable(graph, forms, device) if out is None else None
+        executable = executable or graph.build(device, **self._options)._executable()
+        return Traced(Call(executable, forms), container)
 
     @property
     def _name(self) -> str:
@@ -182,10 +191,10 @@ class Fused:
             yield "argument"
 
 
-def _device_of(graph: Graph, seen: Sequence[Seen]) -> Device:
+def _device_of(graph: Graph, forms: Sequence[Form]) -> Device:
     """That of the first array. Every array is checked here, once for each kind of call."""
-    device = seen[0][1].device
-    for port, (_, form) in zip((graph.inputs | graph.outputs).values(), seen, strict=False):
+    device = forms[0].device
+    for port, form in zip((graph.inputs | graph.outputs).values(), forms, strict=False):
         if form.device != device:
             raise BindError(
                 f"{port.name!r} is on {form.device}, but the first array is on {device}. Move one."
@@ -196,7 +205,7 @@ def _device_of(graph: Graph, seen: Sequence[Seen]) -> Device:
     return device
 
 
-def _needs_gradients(arrays: list[Any]) -> bool:
+def _needs_gradients(arrays: Sequence[Array]) -> bool:
     for array in arrays:
         if getattr(array, "requires_grad", False):
             return bool(sys.modules["torch"].is_grad_enabled())
@@ -216,31 +225,3 @@ def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     if function is None:
         return lambda decorated: Fused(decorated, options)
     return Fused(function, options)
-
-
-@functools.cache
-def _fused_op(op: PublicOp) -> tuple[Fused, list[bool]]:
-    return Fused(op.function, {}), [name in op.operands for name in op.signature.parameters]
-
-
-def _has_arrays(arguments: Any) -> bool:
-    found: list[bool] = []
-    mapped(arguments, lambda value: found.append(is_array(value)))
-    return any(found)
-
-
-def _run_on_arrays(op: PublicOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """An attribute is never a run-time scalar, even if it is a float."""
-    torch = sys.modules.get("torch")
-    if torch and torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(_run_on_arrays)(op, args, kwargs)
-    if not (args and is_array(args[0])) and not _has_arrays((args, kwargs)):
-        return numbers.call(op, args, kwargs)
-    fused, is_operand = _fused_op(op)
-    if not all(is_operand[: len(args)]):
-        args = tuple(a if all(is_operand[i : i + 1]) else Fixed(a) for i, a in enumerate(args))
-    kwargs = {k: v if k in op.operands or k == "out" else Fixed(v) for k, v in kwargs.items()}
-    return fused(*args, **kwargs)
-
-
-Registry.run_on_arrays = _run_on_arrays

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fuseplan.dtypes import NumPyArray
 from fuseplan.errors import BindError, GraphError
 from fuseplan.graph import decode, encode, resize
 from fuseplan.graph import graph as core
@@ -15,9 +16,10 @@ from fuseplan.layout import alignment_of, dense_strides, memory_order
 from fuseplan.planning import tuning
 from fuseplan.planning.candidates import Candidate, candidates, explain
 from fuseplan.planning.coverage import Coverage
+from fuseplan.planning.drafts import check_outputs
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.plan import Plan
-from fuseplan.planning.planner import Planner, check_outputs
+from fuseplan.planning.planner import Planner
 from fuseplan.planning.vendors import Asking
 from fuseplan.runtime import binder, devices
 from fuseplan.runtime.arrays import adapters
@@ -34,8 +36,7 @@ class Graph(core.Graph):
     def input_like(self, name: str, array: Any) -> Tensor:
         """Declare an input with an array's shape, type, strides and alignment."""
         address, form = _read("input", name, array)
-        alignment = alignment_of(address) if form.high else 16
-        return self.input(name, form.shape, form.dtype, strides=form.strides, alignment=alignment)
+        return declare_like(self, name, form, alignment_of(address) if form.high else 16)
 
     def constant(self, name: str, array: Any) -> Tensor:
         """Declare an array whose values never change. It is copied now."""
@@ -88,6 +89,17 @@ class Graph(core.Graph):
         return Planner(self, *devices.resolve(device), Filters.parse(filters), asking)
 
 
+def declare_like(graph: core.Graph, name: str, form: Form, alignment: int = 16) -> Tensor:
+    return graph.input(name, form.shape, form.dtype, strides=form.strides, alignment=alignment)
+
+
+def share_constant(graph: core.Graph, name: str, array: NumPyArray) -> Tensor:
+    """Declare another graph's constant with no copy. Their plans then share what is made of it."""
+    tensor = declare_like(graph, name, adapters.read(name, array)[1])
+    graph.constants[name] = array
+    return tensor
+
+
 def _read(kind: str, name: str, array: Any) -> tuple[int, Form]:
     try:
         return adapters.read(name, array)
@@ -97,9 +109,13 @@ def _read(kind: str, name: str, array: Any) -> tuple[int, Form]:
 
 def at_sizes_of(graph: core.Graph, arrays: Mapping[str, Any]) -> core.Graph:
     """The graph with each Dim as these inputs have it."""
-    varying = [name for name, port in graph.inputs.items() if port.tensor.probes]
+    varying = [name for name, port in graph.inputs.items() if port.tensor.varies_with]
     shapes = {name: adapters.read(name, arrays[name])[1].shape for name in varying}
-    return resize.resized(graph, resize.sizes_of(graph, shapes)) if varying else graph
+    if not varying:
+        return graph
+    sizes = resize.sizes_of(graph, shapes)
+    with resize.checking(sizes):
+        return resize.resized(graph, sizes)
 
 
 def reference(graph: core.Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:

@@ -20,6 +20,7 @@ from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.pooling import SCATTER
 from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE
 from fuseplan.layout import Order, Shape, dense_strides, restride
+from fuseplan.symbolic import dims_in
 
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
 
@@ -63,7 +64,7 @@ class Fuser:
         return self.schedule
 
     def _access(self, port: Port) -> Access:
-        return Access(self.slots[port.name], port.dtype, 0, port.strides, port.alignment)
+        return Access(self.slots[port.name], port.dtype, 0, port.symbolic_strides, port.alignment)
 
     def _filled(self, node: Node, number: int) -> Value:
         return _made_by(node, Value(self.terms.number(number, node.dtype), node.shape))
@@ -251,8 +252,12 @@ class Fuser:
     def _place(
         self, term: Term, reads: list[Value], shape: Shape, kind: Kind, anchor: Any
     ) -> Group:
-        after, is_constant = max(value.after for value in reads), self.schedule.is_constant(*reads)
+        after, is_constant = max(value.after for value in reads), self._runs_once(shape, reads)
         return self.schedule.place(term, after, shape, kind, anchor, is_constant)
+
+    def _runs_once(self, shape: Shape, reads: list[Value]) -> bool:
+        sizes = (*shape, *(size for value in reads for size in value.shape))
+        return self.schedule.is_constant(*reads) and not dims_in(sizes)
 
     def _contraction(self, node: Node) -> Value:
         if any(0 in operand.shape for operand in node.inputs):
@@ -261,7 +266,7 @@ class Fuser:
         order = None if node.op is MATMUL else node.order
         a, b = (self._stored(operand, order) for operand in node.inputs)
         anchor = (node, a.term.value, b.term.value)
-        after, is_constant = max(a.after, b.after), self.schedule.is_constant(a, b)
+        after, is_constant = max(a.after, b.after), self._runs_once(node.shape, [a, b])
         group = self.schedule.begin(node.shape, Kind.CONTRACTION, anchor, after, is_constant)
         term = self.terms.make("accumulator", node.dtype)
         value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 from fuseplan.dtypes import DType
 from fuseplan.graph.windows import Window
-from fuseplan.layout import Shape, Strides, alignment_of, collapse
+from fuseplan.layout import Shape, Strides, collapse, common_power_of_two
 
 # Numbers that stand in for a buffer.
 POSITION = -1  # an element's value is its own offset
@@ -18,6 +18,15 @@ COPIES = {"a": -3, "b": -4}  # likewise, its layout copies
 PACKED = -5  # see Config.packed
 SUMMARIES = -6  # see Statistics
 SUMS = -7  # what a library hands to our kernel
+KEPT = 1 << 32  # and those after it: the packed constants of a choice
+
+
+def temporary(number: int) -> int:
+    """Stands in for a buffer that passes between the problems of one alternative."""
+    return -16 - number
+
+
+Numbering = Callable[[int], int]  # gives a buffer another number
 
 
 class Access(NamedTuple):
@@ -32,13 +41,17 @@ class Access(NamedTuple):
     def moved(self, strides: Sequence[int], by: int = 0) -> Access:
         return Access(self.buffer, self.dtype, self.offset + by, tuple(strides), self[4])
 
+    def renumbered(self, number: Numbering) -> Access:
+        return self if self.buffer < 0 else Access(number(self.buffer), *self[1:])
+
     def run_alignment(self, axis: int) -> int:
         """The alignment in bytes of each contiguous run along an axis; 0 if it has gaps."""
         if self.strides[axis] != 1 or self.buffer == POSITION:
             return 0
         others = list(self.strides)
         del others[axis]
-        return alignment_of(self.base_alignment, math.gcd(self.offset, *others) * self.dtype.size)
+        size, aligned = self.dtype.size, min(self.base_alignment, 16)
+        return size * common_power_of_two(aligned // size, self.offset, *others)
 
 
 class Instruction(NamedTuple):
@@ -62,6 +75,11 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     results: tuple[int, ...]  # the instruction that each output stores
     rough: bool = False  # every output is a 16-bit float, so cheap approximations cannot show
+
+    @property
+    def holds_no_size(self) -> bool:
+        """So `symbolic.evaluated` and its like need not go through it."""
+        return True
 
 
 class Given(NamedTuple):
@@ -89,6 +107,10 @@ class Body(NamedTuple):
     def remap(self, move: Callable[[Access], Access]) -> Body:
         return self.with_accesses([move(access) for access in self.accesses])
 
+    def renumbered(self, number: Numbering) -> Body:
+        scalars = tuple(each if isinstance(each, Given) else number(each) for each in self.scalars)
+        return self.remap(lambda access: access.renumbered(number))._replace(scalars=scalars)
+
     def traffic(self, shape: Shape) -> int:
         """The bytes that it reads and writes over this space."""
         return sum(distinct_bytes(access, shape) for access in self.accesses)
@@ -115,8 +137,22 @@ def regroup(
     return shapes, [access.moved(new) for access, new in zip(accesses, strides, strict=True)]
 
 
+class _OneBody:
+    """What the problems without a contraction share."""
+
+    body: Body
+    features: ClassVar[frozenset[str]] = frozenset()  # see `Engine.features`
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return self.body.accesses
+
+    def renumbered(self, number: Numbering) -> Self:
+        return replace(self, body=self.body.renumbered(number))  # type: ignore[type-var]
+
+
 @dataclass(frozen=True)
-class Pointwise:
+class Pointwise(_OneBody):
     """The body at each point of `shape`. The first output is densest along the last axis."""
 
     shape: Shape
@@ -135,7 +171,7 @@ class Pointwise:
 
 
 @dataclass(frozen=True)
-class Reduction:
+class Reduction(_OneBody):
     """Strides run over `kept + reduced`; the program's "reduce" steps fold the reduced axes.
 
     An access whose reduced strides are all 0 has one element a row. Both shapes have at least
@@ -166,9 +202,13 @@ class Origin(NamedTuple):
     body: Body
     counts_padding: bool = False  # in an average's divisor
 
+    def renumbered(self, number: Numbering) -> Origin:
+        operands = tuple(access.renumbered(number) for access in self.operands)
+        return self._replace(operands=operands, body=self.body.renumbered(number))
+
 
 @dataclass(frozen=True)
-class Windowed:
+class Windowed(_OneBody):
     """The body at each point of `shape`; the program's "reduce" steps fold a window's taps.
 
     `windows[i]` slides along axis `axes[i]`. Strides run over `shape`, then the coordinate that
@@ -184,6 +224,10 @@ class Windowed:
     body: Body
     origin: Origin | None = None
 
+    def renumbered(self, number: Numbering) -> Self:
+        origin = self.origin and self.origin.renumbered(number)
+        return replace(self, body=self.body.renumbered(number), origin=origin)
+
     @property
     def source_sizes(self) -> Shape:
         return tuple(w.count if self.transposed else w.size for w in self.windows)
@@ -194,7 +238,7 @@ class Windowed:
 
 
 class Statistics(NamedTuple):
-    """The group's later problems, in terms of summaries of a contraction's last output.
+    """Sums over the rows of a contraction's last output, in terms of summaries of it.
 
     An engine may cut the rows into any number of pieces, and write each piece's count, sum and
     sum of squared deviations, for each column, as float32 in that order.
@@ -228,9 +272,25 @@ class Contraction(NamedTuple):
     b: Access
     body: Body
     constants: tuple[str, ...] = ()  # of "a" and "b", those that never change
-    # Two ways for an engine to solve the whole group at once, where it has more problems.
     statistics: Statistics | None = None
     origin: Origin | None = None
+    has_phases: bool = False  # it is the first phase of its origin, which is to be solved whole
+
+    @property
+    def features(self) -> frozenset[str]:
+        wanted = {"statistics": self.statistics is not None, "all phases": self.has_phases}
+        return frozenset(name for name, is_wanted in wanted.items() if is_wanted)
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return self.a, self.b, *self.body.accesses
+
+    def renumbered(self, number: Numbering) -> Contraction:
+        a, b = self.a.renumbered(number), self.b.renumbered(number)
+        body, statistics = self.body.renumbered(number), self.statistics
+        statistics = statistics and statistics._replace(body=statistics.body.renumbered(number))
+        origin = self.origin and self.origin.renumbered(number)
+        return self._replace(a=a, b=b, body=body, statistics=statistics, origin=origin)
 
     @property
     def rows(self) -> int:

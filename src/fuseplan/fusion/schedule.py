@@ -11,6 +11,7 @@ from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
 from fuseplan.fusion.terms import Term, Terms, narrowest_cut, sources, tidy, walk
 from fuseplan.graph.node import Kind
 from fuseplan.layout import Order, Shape, dense_strides
+from fuseplan.symbolic import dims_in, dims_within
 
 SIBLINGS_TRIED = 4  # of the groups that read one buffer; keeps planning linear
 
@@ -31,7 +32,7 @@ class Schedule:
     def allocate(self, shape: Shape, dtype: DType, order: Order | None, *of: Value) -> Access:
         """A buffer for these values."""
         buffer = self.first_temporary + len(self.temporaries)
-        if self.is_constant(*of):
+        if self.is_constant(*of) and not dims_in(shape):
             self.constants.add(buffer)
         self.temporaries[buffer] = math.prod(shape) * dtype.size
         return tidy(Access(buffer, dtype, 0, dense_strides(shape, order)), shape)
@@ -41,11 +42,15 @@ class Schedule:
         return Value(term, shape, after=self._last_writer[access.buffer])
 
     def is_constant(self, *values: Value) -> bool:
-        """Whether they are the same in every call of a graph that has constants."""
+        """Whether they are the same in every call of a graph that has constants, at every size."""
         return bool(self.constants) and all(
-            value.group.is_constant if value.group else sources([value.term]) <= self.constants
+            value.group.is_constant if value.group else self._reads_constants(value.term)
             for value in values
         )
+
+    def _reads_constants(self, root: Term) -> bool:
+        leaves = (term.value for term in walk([root]) if term.op in ("load", "scalar"))
+        return sources([root]) <= self.constants and not dims_within(list(leaves))
 
     def begin(self, shape: Shape, kind: Kind, anchor: Any, after: int, is_constant: bool) -> Group:
         self.groups.append(Group(len(self.groups), shape, kind, anchor, after, is_constant))
@@ -139,7 +144,8 @@ class Schedule:
         moving = [t.value.strides for t in terms if t.op == "load"]
         shape = tuple(n if any(s[a] for s in moving) else 1 for a, n in enumerate(value.shape))
         elements = sum(distinct_bytes(load, shape) // load.dtype.size for load in loads)
-        if all(t.op in ("load", "retype") for t in terms) or math.prod(shape) > elements:
+        is_plain = all(t.op in ("load", "retype") for t in terms)
+        if is_plain or dims_in(shape) or math.prod(shape) > elements:
             return value  # nothing would be saved
         dtype = value.term.dtype
         target = self.allocate(shape, dtype.compute if dtype.is_half else dtype, order, value)

@@ -2,18 +2,20 @@
 
 from collections import Counter, defaultdict
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fuseplan.dtypes import DType
 from fuseplan.fusion import describe, origins
+from fuseplan.fusion.alternatives import Alternative, Alternatives
 from fuseplan.fusion.contractions import contractions
 from fuseplan.fusion.fuser import Fuser
 from fuseplan.fusion.groups import Group
-from fuseplan.fusion.problems import Access, Contraction, Problem
+from fuseplan.fusion.problems import Access, Body, Contraction, Problem
 from fuseplan.fusion.statistics import MOST_FOLLOWERS, statistics_of
 from fuseplan.fusion.terms import body_of
 from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import Kind
+from fuseplan.symbolic import dims_in, specialized
 
 
 class Task(NamedTuple):
@@ -21,8 +23,19 @@ class Task(NamedTuple):
 
     nodes: tuple[str, ...]
     reason: str  # why it is not part of an earlier one
-    problems: list[Problem]  # several only for statistics, and for a strided data gradient
-    reads: dict[int, list[Access]]  # by buffer
+    alternatives: Alternatives  # equal layers share one object
+    buffers: tuple[int, ...]  # the graph's number for each of theirs
+    reads: dict[int, DType]  # by the graph's numbers
+    writes: dict[int, DType]
+
+
+class _Draft(NamedTuple):
+    """A task whose buffers still have the graph's numbers."""
+
+    nodes: tuple[str, ...]
+    reason: str
+    alternatives: list[Alternative]
+    reads: dict[int, list[Access]]
     writes: dict[int, DType]
 
 
@@ -43,17 +56,29 @@ def split(graph: Graph) -> Work:
     groups.sort(key=lambda g: bool(g.shape) or any(x.buffer >= inputs for x in g.reads()))
     names = graph.call_names()
 
-    def task(group: Group, after: int | None = None) -> Task:
+    def task(group: Group, after: int | None = None) -> _Draft:
         reads = defaultdict(list)
         for access in group.reads():
             reads[access.buffer].append(access)
         writes = {access.buffer: access.dtype for _, access in group.stores}
         nodes = tuple(names[call] for call in sorted(group.calls, key=lambda call: call.serial))
-        problems = _problems(group, schedule.constants)
-        return Task(nodes or ("copy",), _reason(group, after), problems, dict(reads), writes)
+        alternatives = _alternatives(group, schedule.constants)
+        return _Draft(nodes or ("copy",), _reason(group, after), alternatives, dict(reads), writes)
 
-    plain: list[Task] = []
-    tasks: list[Task] = []
+    known: dict[Alternatives, Alternatives] = {}
+
+    def finished(draft: _Draft) -> Task:
+        own: dict[int, int] = {}
+
+        def renumbered(problem: Problem) -> Problem:
+            return problem.renumbered(lambda buffer: own.setdefault(buffer, len(own)))
+
+        found = tuple(each.changed(renumbered) for each in draft.alternatives)
+        reads = {buffer: loads[0].dtype for buffer, loads in draft.reads.items()}
+        return Task(*draft[:2], known.setdefault(found, found), tuple(own), reads, draft.writes)
+
+    plain: list[_Draft] = []
+    tasks: list[_Draft] = []
     numbers: dict[int, int] = {}
     for group in groups:
         plain.append(task(group, numbers.get(group.after)))
@@ -63,29 +88,30 @@ def split(graph: Graph) -> Work:
             tasks.append(plain[-1])
         numbers[group.index] = len(tasks) - 1
 
-    setup = [task(group) for group in live if group.is_constant]
+    setup = [finished(task(group)) for group in live if group.is_constant]
     sizes = schedule.temporaries
     kept = {buffer: sizes[buffer] for each in setup for buffer in each.writes}
     temporaries = {buffer: size for buffer, size in sizes.items() if buffer not in kept}
-    return Work(tasks, setup, temporaries, kept, _in_place(graph, groups, plain))
+    in_place = _in_place(graph, groups, plain)
+    return Work(
+        [*map(finished, tasks)], specialized(setup), temporaries, specialized(kept), in_place
+    )
 
 
-def _with_statistics(first: Task, then: Task) -> Task | None:
+def _with_statistics(first: _Draft, then: _Draft) -> _Draft | None:
     """The two as one, if the second sums what the first one's contraction stores."""
-    head, *followers = first.problems + then.problems
+    head, *followers = first.alternatives[0].problems + then.alternatives[0].problems
     if len(followers) > MOST_FOLLOWERS or not isinstance(head, Contraction):
         return None
     statistics = statistics_of(head, followers)
     if statistics is None:
         return None
+    apart = Alternative(head, after=tuple(followers))
+    together = Alternative(head._replace(statistics=statistics), knobs=(("statistics", 1),))
     reads = {buffer: loads for buffer, loads in then.reads.items() if buffer not in first.writes}
-    return Task(
-        tuple(dict.fromkeys(first.nodes + then.nodes)),
-        first.reason,
-        [head._replace(statistics=statistics), *followers],
-        reads | first.reads,
-        first.writes | then.writes,
-    )
+    nodes = tuple(dict.fromkeys(first.nodes + then.nodes))
+    writes = first.writes | then.writes
+    return _Draft(nodes, first.reason, [apart, together], reads | first.reads, writes)
 
 
 def _reason(group: Group, after: int | None) -> str:
@@ -98,26 +124,43 @@ def _reason(group: Group, after: int | None) -> str:
     return f"no earlier kernel makes the same {group.kind.name.lower()}"
 
 
-def _problems(group: Group, constants: set[int]) -> list[Problem]:
+def _alternatives(group: Group, constants: set[int]) -> list[Alternative]:
     body = body_of(group.stores)
     if group.kind is Kind.CONTRACTION:
-        node, a, b = group.anchor
-        fixed = tuple(name for name, x in (("a", a), ("b", b)) if x.buffer in constants)
-        known: dict[str, Any] = {"constants": fixed, "origin": origins.of_contraction(group, body)}
-        return [
-            problem._replace(**known) if isinstance(problem, Contraction) else problem
-            for problem in contractions(node, a, b, body)
-        ]
+        return _of_contraction(group, body, constants)
     if group.kind is Kind.REDUCTION:
-        return [describe.reduction(group.shape, group.anchor, body)]
+        return [Alternative(describe.reduction(group.shape, group.anchor, body))]
     if group.kind is Kind.WINDOW:
         sliding, transposed = group.anchor
         window = describe.windowed(group.shape, sliding, transposed, body)
-        return [replace(window, origin=origins.of_window(group, body))]
-    return [describe.pointwise(group.shape, body)]
+        return [Alternative(replace(window, origin=origins.of_window(group, body)))]
+    return [Alternative(describe.pointwise(group.shape, body))]
 
 
-def _in_place(graph: Graph, groups: list[Group], tasks: list[Task]) -> frozenset[tuple[int, int]]:
+def _of_contraction(group: Group, body: Body, constants: set[int]) -> list[Alternative]:
+    """A strided data gradient is a problem for each phase, or one for a library."""
+    node, a, b = group.anchor
+    operands = zip("ab", (a, b), node.inputs, strict=True)
+    fixed = tuple(
+        name
+        for name, access, operand in operands
+        if access.buffer in constants and not dims_in((*operand.shape, access.offset))
+    )
+    first, *phases = (
+        problem._replace(constants=fixed) if isinstance(problem, Contraction) else problem
+        for problem in contractions(node, a, b, body)
+    )
+    if not isinstance(first, Contraction):
+        return [Alternative(first, after=tuple(phases))]
+    whole = first._replace(origin=origins.of_contraction(group, body), has_phases=bool(phases))
+    return (
+        [Alternative(first, after=tuple(phases)), Alternative(whole)]
+        if phases
+        else [Alternative(whole)]
+    )
+
+
+def _in_place(graph: Graph, groups: list[Group], tasks: list[_Draft]) -> frozenset[tuple[int, int]]:
     """An output may overwrite an input that its kernel is the last to read, element by element."""
     last_reader = {buffer: task for task in tasks for buffer in task.reads}
     writers = Counter(access.buffer for group in groups for _, access in group.stores)

@@ -10,13 +10,14 @@ from typing import Any, ClassVar, NoReturn, ParamSpec, TypeAlias
 
 import numpy as np
 
+from fuseplan import symbolic
 from fuseplan.dtypes import BOOL, FLOAT64, INT64, DType
 from fuseplan.errors import GraphError
 from fuseplan.graph.node import NUMBER, Call, Node, current_call, fail, serials
-from fuseplan.graph.sizes import Dim, Probe, Size, axis_size, evaluated, leaves
+from fuseplan.graph.sizes import Dim, Size, axis_size, evaluated, number_of
 from fuseplan.layout import Shape
 
-# A tensor or a number; or an array, in which case the op runs at once. Parameters that carry
+# A tensor or a number; or for the ops that the package exports, an array. Parameters that carry
 # this annotation are an op's operands, and all others are its attributes.
 Operand: TypeAlias = Any
 
@@ -37,8 +38,6 @@ class Registry:
     """Every public op, by name."""
 
     ops: ClassVar[dict[str, PublicOp]] = {}
-    # The front end sets this: it runs an op that was called on arrays.
-    run_on_arrays: ClassVar[Callable[[PublicOp, tuple[Any, ...], dict[str, Any]], Any]]
 
 
 def public(*ports: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
@@ -51,8 +50,6 @@ def public(*ports: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
             if current_call.get() is not None:
                 return _as_tensors(function(*args, **kwargs), None)
-            if _runs_at_once(*args, *kwargs.values()):
-                return Registry.run_on_arrays(op, args, kwargs)
             return recorded(op, args, kwargs)
 
         signature = inspect.signature(function)
@@ -67,14 +64,15 @@ def public(*ports: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
 
 def recorded(op: PublicOp, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
     """The results of a call, as tensors."""
-    frozen = {key: _frozen(value) for key, value in kwargs.items()}
-    return _probed(_record(Call(op.name, _frozen(args), frozen)))
+    dims: set[Dim] = set()
+    frozen = {key: _frozen(value, dims) for key, value in kwargs.items()}
+    return _record(Call(op.name, _frozen(args, dims), frozen), frozenset(dims))
 
 
-def _record(call: Call) -> Any:
+def _record(call: Call, dims: frozenset[Dim] = frozenset()) -> Any:
     token = current_call.set(call)
     try:
-        return _as_tensors(Registry.ops[call.op].body(*call.args, **call.kwargs), call)
+        return _as_tensors(Registry.ops[call.op].body(*call.args, **call.kwargs), call, dims)
     finally:
         current_call.reset(token)
 
@@ -88,55 +86,26 @@ def call_again(
     return returned if isinstance(returned, tuple) else (returned,)
 
 
-def _probed(returned: Any) -> Any:
-    """A call's results, with their counterparts at each probe of its arguments."""
-    results = returned if isinstance(returned, tuple) else (returned,)
-    call = results[0].call
-    if not Dim.exists:
-        return returned
-    varying = [item for item in leaves(call.arguments) if isinstance(item, (Tensor, Dim))]
-    for probe in dict.fromkeys(probe for item in varying for probe in item.probes):
-        try:
-            others = call_again(call, {probe.name: probe.size}, functools.partial(_at, probe))
-        except GraphError:
-            others = ()
-        for result in results:
-            result.probes[probe] = others[result.port] if others else None
-    return returned
+def _frozen(value: Any, dims: set[Dim]) -> Any:
+    """Lists as tuples, so that the record outlives a caller who reuses them. It notes the Dims."""
+    if isinstance(value, list | tuple):
+        return tuple([_frozen(item, dims) for item in value])
+    if isinstance(value, Tensor | Size):
+        dims.update(value.varies_with)
+    elif isinstance(value, slice):
+        _frozen((value.start, value.stop, value.step), dims)
+    return value
 
 
-def _at(probe: Probe, tensor: Tensor) -> Tensor:
-    other = tensor.probes.get(probe, tensor)
-    if other is None:
-        raise GraphError(f"an operand is not valid at {probe}.")
-    return other
-
-
-def _frozen(value: Any) -> Any:
-    """Lists as tuples, so that the record outlives a caller who reuses them."""
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
-
-
-def _as_tensors(result: Any, call: Call | None) -> Any:
+def _as_tensors(result: Any, call: Call | None, dims: frozenset[Dim] = frozenset()) -> Any:
     if isinstance(result, tuple):
-        return tuple(Tensor(node_of(item), call, port) for port, item in enumerate(result))
-    return Tensor(node_of(result), call)
+        return tuple(Tensor(node_of(item), call, port, dims) for port, item in enumerate(result))
+    return Tensor(node_of(result), call, 0, dims)
 
 
 def is_array(value: object) -> bool:
     has_memory = hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
     return has_memory and not isinstance(value, np.generic)
-
-
-def _runs_at_once(*values: Any) -> bool:
-    """Whether there are arrays or NumPy scalars among these arguments, and no tensors."""
-    arrays = False
-    for value in values:
-        for item in value if isinstance(value, list | tuple) else (value,):
-            if isinstance(item, Tensor):
-                return False
-            arrays = arrays or is_array(item) or isinstance(item, np.generic)
-    return arrays
 
 
 def node_of(operand: Operand) -> Node:
@@ -145,8 +114,10 @@ def node_of(operand: Operand) -> Node:
         return operand.node
     if isinstance(operand, Node):
         return operand
-    if isinstance(operand, Size):
-        return Node(NUMBER, (), (), INT64, {"value": operand.largest, "is_size": True}, weak=True)
+    if isinstance(operand, Size | symbolic.SymInt):
+        return Node(
+            NUMBER, (), (), INT64, {"value": number_of(operand), "is_size": True}, weak=True
+        )
     if isinstance(operand, np.generic):
         operand = operand.item()
     if isinstance(operand, bool | int | float):
@@ -185,19 +156,25 @@ def _binary(op: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
 class Tensor:
     """A value in a graph. It has a shape and a type, and no data until a plan runs."""
 
-    __slots__ = ("call", "node", "port", "probes")
+    __slots__ = ("call", "node", "port", "varies_with")
     __array_ufunc__ = None  # NumPy defers to the reflected operators below
 
-    def __init__(self, node: Node, call: Call | None = None, port: int = 0) -> None:
+    def __init__(
+        self,
+        node: Node,
+        call: Call | None = None,
+        port: int = 0,
+        dims: frozenset[Dim] = frozenset(),
+    ) -> None:
         self.node = node
         self.call = call
         self.port = port
-        self.probes: dict[Probe, Tensor | None] = {}  # None where the graph is not valid
+        self.varies_with = dims  # known only where a user holds it
 
     @property
     def shape(self) -> Shape:
         """An axis that depends on a `Dim` is a `Size`: ops follow it, and it equals its maximum."""
-        if self.probes and current_call.get() is None:
+        if self.varies_with and current_call.get() is None:
             return tuple(axis_size(self, axis) for axis in range(self.ndim))
         return self.node.shape
 
@@ -221,10 +198,10 @@ class Tensor:
 
     def __getstate__(self) -> tuple[Any, ...]:
         # The graph goes first, since it lists its calls in an order that needs no deep recursion.
-        return self.node.graph, serials.take(), self.node, self.call, self.port, self.probes
+        return self.node.graph, serials.take(), self.node, self.call, self.port, self.varies_with
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        _, serial, self.node, self.call, self.port, self.probes = state
+        _, serial, self.node, self.call, self.port, self.varies_with = state
         serials.skip_past(serial)
 
     def _has_no_value(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -1,19 +1,20 @@
 """Checks of the attributes that many ops share. Each returns the attribute in one plain form."""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
+from fuseplan import symbolic
 from fuseplan.dtypes import DType, find_dtype
 from fuseplan.errors import suggest
 from fuseplan.graph.node import MAX_ELEMENTS, fail
+from fuseplan.graph.sizes import number_of
 from fuseplan.layout import Shape
 
 
 def integer(value: Any, what: str, least: int | None = None) -> int:
     try:
-        number = operator.index(value)
+        number = number_of(value)
     except TypeError:
         raise fail(f"{what} must be an integer, got {value!r}.") from None
     if least is not None and number < least:
@@ -50,7 +51,7 @@ def per_axis(values: Any, count: int, what: str, least: int) -> tuple[int, ...]:
 
 
 def axis(value: Any, of: Shape) -> int:
-    number = integer(value, "axis")
+    number = int(integer(value, "axis"))
     if not -len(of) <= number < len(of):
         raise fail(f"axis {number} is out of range for shape {of}.")
     return number % len(of)
@@ -85,12 +86,17 @@ def broadcast(shapes: Sequence[Shape], what: str = "shapes") -> Shape:
     result = list(longest)
     for other in shapes:
         for position, size in enumerate(other, len(result) - len(other)):
-            if result[position] == 1:
-                result[position] = size
-            elif size not in (1, result[position]):
+            old = result[position]
+            if size is old:
+                continue
+            if old != 1 and size not in (old, 1):
                 raise fail(
                     f"{what} {' and '.join(map(str, shapes))} do not broadcast: axis"
-                    f" {position - len(result)} has sizes {result[position]} and {size}."
+                    f" {position - len(result)} has sizes {old} and {size}."
                     " Shapes line up from the right, and sizes must be equal or 1."
                 )
+            if type(old) is int and type(size) is int:
+                result[position] = size if old == 1 else old
+            else:
+                result[position] = symbolic.broadcast(old, size)
     return tuple(result)

@@ -45,7 +45,7 @@ def constant_bytes(array: np.ndarray[Any, Any]) -> bytes:
 
 
 def _memory(port: Port) -> dict[str, Any]:
-    if port.tensor.probes and port.layout is not None:  # its strides follow the sizes
+    if port.tensor.varies_with and port.layout is not None:  # its strides follow the sizes
         placed = {"layout": list(port.layout)}
     else:
         placed = {"strides": list(port.strides)}

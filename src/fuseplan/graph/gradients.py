@@ -78,7 +78,7 @@ def _summed_to(g: Any, shape: Shape) -> Any:
 
 
 def _slice(g: Any, node: Node, x: Tensor) -> tuple[Any]:
-    for axis, taken in enumerate(node.attrs["ranges"]):
+    for axis, taken in enumerate(span.range() for span in node.attrs["spans"]):
         if taken.step < 0:
             g, taken = along(g, axis, slice(None, None, -1)), taken[::-1]
         if taken.step > 1 and len(taken) > 1:  # zeros go between the elements

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fuseplan import layout as layouts
+from fuseplan import symbolic
 from fuseplan.dtypes import FLOAT64, DType, as_dtype
 from fuseplan.errors import GraphError, suggest
 from fuseplan.graph import checks
@@ -28,13 +29,18 @@ class Port:
     name: str
     tensor: Tensor  # as the user holds it
     node: Node  # in the array's type
-    strides: Strides
+    symbolic_strides: Strides
     alignment: int  # bytes
     layout: Order | None  # in which it is dense at every size; None if the strides were given
 
     @property
     def shape(self) -> Shape:
-        return self.node.shape
+        """With Dims, at their maximum; as are the strides."""
+        return tuple(map(symbolic.value_of, self.node.shape))
+
+    @property
+    def strides(self) -> Strides:
+        return tuple(map(symbolic.value_of, self.symbolic_strides))
 
     @property
     def dtype(self) -> DType:
@@ -80,21 +86,14 @@ class Graph:
         shape = checks.shape(shape, f"{where}: shape")
         strides, layout = _memory(where, shape, layout, strides, default=None)
         aligned = _alignment(where, alignment, dtype)
-        tensor = self._source(name, shape, dtype, layouts.memory_order(shape, strides))
-        for dim in self._adopt(where, declared):
-            for probe in dim.probes:
-                pairs = zip(declared, shape, strict=True)
-                other = tuple(probe.size if _is_dim(x, dim.name) else size for x, size in pairs)
-                tensor.probes[probe] = self._source(name, other, dtype, None)
-        self.inputs[name] = Port(name, tensor, tensor.node, strides, aligned, layout)
-        return tensor
-
-    def _source(self, name: str, shape: Shape, dtype: DType, order: Order | None) -> Tensor:
+        order = layouts.memory_order(shape, strides)
         node = Node(INPUT, (), shape, dtype, {"name": name}, order=order)
         node.graph = self._owner
-        return Tensor(node)
+        tensor = Tensor(node, dims=self._adopt(where, declared))
+        self.inputs[name] = Port(name, tensor, node, strides, aligned, layout)
+        return tensor
 
-    def _adopt(self, where: str, shape: Any) -> list[Dim]:
+    def _adopt(self, where: str, shape: Any) -> frozenset[Dim]:
         """The Dims of an input's shape, which become the graph's."""
         known, found = dict(self.dims), []
         for size in shape:
@@ -107,7 +106,7 @@ class Graph:
                     f"{where}: its size {size} is derived from a Dim. Give it a Dim of its own."
                 )
         self.dims = known
-        return found
+        return frozenset(found)
 
     def scalar(self, name: str, dtype: Any = None) -> Tensor:
         """Declare a host number that each call passes. Like a Python number, it has no say in
@@ -143,11 +142,9 @@ class Graph:
             raise GraphError(f"{where} was computed from the inputs of another graph.")
         if dtype is not None:
             node = retype(node, as_dtype(dtype, where)).node
-        for dim, largest, _ in tensor.probes:
-            if dim not in self.dims or self.dims[dim].max != largest:
-                raise GraphError(
-                    f"{where} depends on {Dim(dim, largest)!r}, so an input's shape must have it."
-                )
+        for dim in tensor.varies_with:
+            if dim.name not in self.dims or self.dims[dim.name].max != dim.max:
+                raise GraphError(f"{where} depends on {dim!r}, so an input's shape must have it.")
         strides, layout = _memory(where, node.shape, layout, strides, self._default_order(node))
         if layouts.may_overlap_itself(node.shape, strides):
             raise GraphError(
@@ -160,7 +157,7 @@ class Graph:
     def hold(self, name: str, values: np.ndarray[Any, Any]) -> None:
         """Make an input a constant, with a copy of these values."""
         port = self.inputs[name]
-        if port.tensor.probes:
+        if port.tensor.varies_with:
             raise GraphError(f"constant {name!r}: its shape cannot have a Dim.")
         if not layouts.is_dense(port.shape, port.strides):
             raise GraphError(f"constant {name!r}: strides {port.strides} leave gaps or overlap.")
@@ -217,10 +214,6 @@ class Graph:
         return None
 
 
-def _is_dim(size: object, name: str) -> bool:
-    return isinstance(size, Dim) and size.name == name
-
-
 def _memory(
     where: str, shape: Shape, layout: Any, strides: Any, default: Order | None
 ) -> tuple[Strides, Order | None]:
@@ -230,6 +223,8 @@ def _memory(
     if layout is not None:
         raise GraphError(f"{where}: give a layout or strides, not both.")
     given = checks.integers(strides, f"{where}: strides")
+    if not symbolic.is_assuming():  # a size that a user gives as a stride stands for its maximum
+        given = symbolic.evaluated(given)
     low, high = layouts.reach(shape, given) if len(given) == len(shape) else (0, 2**63)
     if high - low > 2**59:
         raise GraphError(f"{where}: strides {given} do not fit shape {shape}.")

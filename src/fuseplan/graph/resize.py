@@ -1,6 +1,7 @@
-"""A graph with `Dim`s at the sizes of one call: its recorded calls are made again."""
+"""Makes a graph's recorded calls again, at other sizes or with symbols for them."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from fuseplan.errors import BindError, GraphError
@@ -9,8 +10,7 @@ from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import Call
 from fuseplan.graph.sizes import Dim, evaluated
 from fuseplan.layout import Shape
-
-Sizes = Mapping[str, int]  # by the name of a Dim
+from fuseplan.symbolic import Sizes
 
 
 def sizes_of(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:
@@ -36,34 +36,43 @@ def sizes_of(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:
     return sizes
 
 
-def resized(graph: Graph, sizes: Sizes) -> Graph:
-    """A BindError if the graph is not valid at these sizes."""
+@contextlib.contextmanager
+def checking(sizes: Sizes) -> Iterator[None]:
+    """A graph that is not valid at the sizes of a call is the call's fault."""
     try:
-        return _resized(graph, sizes)
+        yield
     except GraphError as error:
         raise BindError(f"the graph is not valid for the sizes {dict(sizes)}: {error}") from None
 
 
-def _resized(graph: Graph, sizes: Sizes) -> Graph:
+def resized(graph: Graph, sizes: Sizes) -> Graph:
+    """With a number or a symbol for each Dim."""
     new = Graph()
+    for name, port in graph.inputs.items():
+        shape = evaluated(port.tensor.shape, sizes, lambda tensor: tensor)
+        new.input(name, shape, port.dtype, **_memory(port))
+    new.constants = graph.constants
+    counterpart = replayed(graph, new, sizes)
+    for name, port in graph.outputs.items():
+        dtype = None if port.node is port.tensor.node else port.dtype
+        new.output(name, counterpart(port.tensor), dtype, **_memory(port))
+    return new
+
+
+def replayed(graph: Graph, new: Graph, sizes: Sizes) -> Callable[[Tensor], Tensor]:
+    """Makes the calls of `graph` on the inputs of `new`. Gives each tensor's counterpart there."""
     results: dict[Call, tuple[Tensor, ...]] = {}
     declared = {name: new.scalar(name, tensor.dtype) for name, tensor in graph.scalars.items()}
+    declared |= {name: port.tensor for name, port in new.inputs.items()}
 
     def counterpart(tensor: Tensor) -> Tensor:
         if tensor.call is None:
             return declared[tensor.node.attrs["name"]]
         return results[tensor.call][tensor.port]
 
-    for name, port in graph.inputs.items():
-        shape = evaluated(port.tensor.shape, sizes, counterpart)
-        declared[name] = new.input(name, shape, port.dtype, **_memory(port))
-    new.constants = graph.constants
     for call in graph.call_names():
         results[call] = call_again(call, sizes, counterpart)
-    for name, port in graph.outputs.items():
-        dtype = None if port.node is port.tensor.node else port.dtype
-        new.output(name, counterpart(port.tensor), dtype, **_memory(port))
-    return new
+    return counterpart
 
 
 def _memory(port: Port) -> dict[str, Any]:

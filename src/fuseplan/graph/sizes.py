@@ -1,18 +1,18 @@
 """Sizes that vary from call to call: a `Dim`, and what is derived from one.
 
-While a graph is described, each stands for its value at the maximum. The calls that take one
-record it, and `resize` evaluates it again.
-
-To tell which axes of a tensor vary, each call is also made at a few other sizes: the probes.
+These are what a user holds, and what calls record. Each has a symbolic `value`, which is what the
+shapes of nodes are made of.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NamedTuple, NoReturn
+from typing import Any, ClassVar, NoReturn, cast
 
+from fuseplan import symbolic
 from fuseplan.errors import GraphError
+from fuseplan.symbolic import SymInt
 
 MOST_STEPS = 20
 OPERATORS = {
@@ -38,18 +38,26 @@ def _arithmetic(symbol: str, op: str) -> tuple[Callable[..., Any], Callable[...,
 class Size:
     """A whole number that kernels take as an argument, so that no binary depends on it."""
 
-    __slots__ = ("largest",)
+    __slots__ = ("value", "varies_with")
     __array_ufunc__ = None  # NumPy defers to the reflected operators below
     call_op: ClassVar[Callable[..., Any]]  # `calls` sets this
 
-    def __init__(self, largest: int) -> None:
-        self.largest = largest
+    def __init__(self, value: int, dims: frozenset[Dim] = frozenset()) -> None:
+        self.value, self.varies_with = value, dims
+
+    @property
+    def largest(self) -> int:
+        return symbolic.value_of(self.value)
 
     def __index__(self) -> int:
-        return self.largest
+        return operator.index(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return NotImplemented if hasattr(other, "node") else self.largest == other
+        return (
+            NotImplemented
+            if hasattr(other, "node")
+            else self.value == getattr(other, "value", other)
+        )
 
     def __hash__(self) -> int:
         return hash(self.largest)
@@ -84,44 +92,31 @@ class Dim(Size):
     """A size in an input's shape that each call chooses, up to `max`."""
 
     __slots__ = ("name",)
-    exists: ClassVar[bool] = False  # until one is made, no call need look for one
 
     def __init__(self, name: str, max: int) -> None:
         if not isinstance(name, str) or not name:
             raise GraphError(f"Dim: the first argument is a name, such as 'batch'; got {name!r}.")
         if isinstance(max, Size | bool) or not hasattr(max, "__index__") or max < 1:
             raise GraphError(f"Dim {name!r}: max must be a whole number, 1 or more; got {max!r}.")
-        super().__init__(operator.index(max))
+        super().__init__(symbolic.symbol(name, 0, operator.index(max)))
         self.name = name
-        Dim.exists = True
+        self.varies_with = frozenset({self})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dim, (self.name, self.max)
 
     @property
     def max(self) -> int:
-        return self.largest
+        return cast(SymInt, self.value).high
 
     def __eq__(self, other: object) -> bool:
         return super().__eq__(other) if not isinstance(other, Dim) else repr(self) == repr(other)
 
-    __hash__ = Size.__hash__
-
-    @property
-    def probes(self) -> list[Probe]:
-        others = {1, self.max // 2, self.max - 1, 2 * self.max} - {0, self.max}
-        return [Probe(self.name, self.max, size) for size in sorted(others)]
+    def __hash__(self) -> int:
+        return hash(self.max)
 
     def __repr__(self) -> str:
         return f"Dim({self.name!r}, max={self.max})"
-
-
-class Probe(NamedTuple):
-    """One Dim at another size than its maximum."""
-
-    name: str
-    max: int
-    size: int
 
 
 class Axis(Size):
@@ -130,7 +125,7 @@ class Axis(Size):
     __slots__ = ("axis", "tensor")
 
     def __init__(self, tensor: Any, axis: int) -> None:
-        super().__init__(tensor.node.shape[axis])
+        super().__init__(tensor.node.shape[axis], tensor.varies_with)
         self.tensor, self.axis = tensor, axis
 
 
@@ -138,7 +133,9 @@ class Formula(Size):
     __slots__ = ("operands", "steps", "symbol")
 
     def __init__(self, symbol: str, a: Any, b: Any) -> None:
-        super().__init__(calculate(symbol, operator.index(a), operator.index(b)))
+        sizes = [x for x in (a, b) if isinstance(x, Size)]
+        dims = frozenset[Dim]().union(*(size.varies_with for size in sizes))
+        super().__init__(calculate(symbol, number_of(a), number_of(b)), dims)
         self.symbol = symbol
         self.steps: int = 1 + sum(x.steps for x in (a, b) if isinstance(x, Formula))
         if self.steps > MOST_STEPS:
@@ -151,22 +148,25 @@ class Formula(Size):
 def calculate(symbol: str, a: int, b: int) -> int:
     if symbol in ("//", "%") and b == 0:
         raise GraphError(f"a size is calculated as {a} {symbol} 0.")
-    return int(OPERATORS[symbol](a, b))
+    result: int = OPERATORS[symbol](a, b)
+    return result
+
+
+def number_of(size: Any) -> int:
+    """A whole number, which is symbolic if it varies. A TypeError for anything else."""
+    if isinstance(size, Size):
+        return size.value
+    return cast(int, size) if isinstance(size, SymInt) else operator.index(size)
 
 
 def axis_size(tensor: Any, axis: int) -> Any:
-    """An int if no probe changes the axis, the Dim that it follows, or else an `Axis`."""
-    largest = tensor.node.shape[axis]
-    seen = {p: other.node.shape[axis] for p, other in tensor.probes.items() if other is not None}
-    changed = {probe[:2] for probe, size in seen.items() if size != largest}
-    if not changed and {p.name for p in seen} == {p.name for p in tensor.probes}:
-        return largest
-    if len(changed) == 1:
-        dim = Dim(*changed.pop())
-        follows = all(size == probe.size for probe, size in seen.items() if probe.name == dim.name)
-        if follows and dim.max == largest:
-            return dim
-    return Axis(tensor, axis)
+    """An int if the axis is the same at every size, the Dim that it follows, or else an `Axis`."""
+    size = tensor.node.shape[axis]
+    if not isinstance(size, SymInt):
+        return size
+    return next((dim for dim in tensor.varies_with if dim.value is size), None) or Axis(
+        tensor, axis
+    )
 
 
 def leaves(value: Any) -> Iterator[Any]:
@@ -197,7 +197,7 @@ def evaluated(value: Any, sizes: Mapping[str, int], counterpart: Callable[[Any],
         if isinstance(item, Axis):
             return Size(counterpart(item.tensor).node.shape[item.axis])
         if isinstance(item, Formula):
-            return Size(calculate(item.symbol, *map(operator.index, at(item.operands))))
+            return Size(calculate(item.symbol, *map(number_of, at(item.operands))))
         return counterpart(item) if hasattr(item, "node") else item
 
     return at(value)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fuseplan.graph import checks
 from fuseplan.graph.node import fail
 from fuseplan.layout import Shape, ceil_div
+from fuseplan.symbolic import maximum, minimum
 
 
 class Window(NamedTuple):
@@ -79,8 +80,8 @@ def slide(
         span = (taps[axis] - 1) * dilations[axis] + 1
         room = size + before + after - span
         count = (ceil_div(room, step) if ceil_mode else room // step) + 1
-        if ceil_mode and (count - 1) * step >= size + before:
-            count -= 1  # as in PyTorch, no window starts in the trailing padding
+        if ceil_mode:  # as in PyTorch, a last window that starts in the trailing padding is dropped
+            count = maximum(count - 1, minimum(count, ceil_div(size + before, step)))
         if count < 1 or taps[axis] < 1:
             raise fail(
                 f"a window of {taps} does not fit the input {shape}: on axis {axis + 2} it spans"

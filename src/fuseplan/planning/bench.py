@@ -9,16 +9,18 @@ import numpy as np
 
 from fuseplan.dtypes import DType
 from fuseplan.fusion.fuser import slot_names
+from fuseplan.fusion.problems import KEPT, SCRATCH
 from fuseplan.layout import reach, round_up
-from fuseplan.planning import choices, trials
+from fuseplan.planning import trials
 from fuseplan.planning.choices import Choice
 from fuseplan.planning.filters import Filters
+from fuseplan.planning.launches import placed
 from fuseplan.planning.planner import Planner
-from fuseplan.runtime import binder, launchers
+from fuseplan.runtime import binder, launchers, native
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.binaries import binaries
 from fuseplan.runtime.devices import Device
-from fuseplan.runtime.steps import PACKING, Address, sources_of
+from fuseplan.runtime.steps import Address
 
 GENERAL = Filters(heuristic="fallback")
 POISON = 0xFF  # NaN in every float type
@@ -41,13 +43,13 @@ class Bench:
             if name in graph.scalars:
                 self._slots[slot] = binder.scalar_word(name, graph.scalars[name].dtype, 1)
         self._arrays: dict[int, Any] = {}
-        for buffer, (access, *_) in self._task.reads.items():
-            count, dtype = self._extent(buffer, access.dtype)[1], access.dtype
+        for buffer, dtype in self._task.reads.items():
+            count = self._extent(buffer, dtype)[1]
             if is_exact:
                 values = trials.exact_values(count, dtype, buffer)
             else:
                 values = trials.random_values((count,), dtype, buffer, scale=0.25)
-            self._place(buffer, access.dtype, adapters.from_numpy(values, device))
+            self._place(buffer, dtype, adapters.from_numpy(values, device))
         self._poison()
 
     @property
@@ -77,24 +79,22 @@ class Bench:
     def load(self, choice: Choice) -> Callable[..., None]:
         """A function that runs the choice, with its constants packed."""
         target, device = self._planner.target, self._device
-        slots = [self._slots[slot] for slot in range(max(self._slots) + 1)]
-        owners = []
-
-        def allocate(size: int, byte: int = 0) -> int:
-            owners.append(adapters.filled(size, byte, device))
-            slots.append(adapters.read("a trial's array", owners[-1])[0])
-            return len(slots) - 1
-
-        scratch = Address(allocate(choice.scratch, POISON))
-        steps = choices.steps_of(self._task.problems, choice, target, {}, scratch, allocate)
-        code = binaries(sources_of(steps), target)
-        packer = launchers.load([s for s in steps if s.purpose == PACKING], code, device)
-        packer.launch(packer.prepare(slots), 0)
-        launcher = launchers.load([s for s in steps if s.purpose != PACKING], code, device)
-        prepared = launcher.prepare(slots)
+        launches = self._planner.launches(self._number, choice)
+        owners = [adapters.filled(launches.scratch, POISON, device)]
+        owners += [adapters.filled(size, 0, device) for size in launches.kept]
+        own = [SCRATCH, *range(KEPT, KEPT + len(launches.kept))]
+        slots = [self._slots[buffer] for buffer in self._task.buffers]
+        places = {buffer: Address(slot) for slot, buffer in enumerate(own, len(slots))}
+        words = native.pack(slots + [adapters.read("a trial's array", x)[0] for x in owners])
+        code = binaries(launches.sources, target)
+        pack, launch = (
+            launchers.load([*placed(steps, places)], code, device, len(words) // 8).launch
+            for steps in (launches.packing, launches.steps)
+        )
+        pack(words, 0)
 
         def run(stream: int = 0) -> None:
-            launcher.launch(prepared, stream)
+            launch(words, stream)
 
         run.__dict__["keeps_alive"] = (owners, dict(self._arrays))
         return run

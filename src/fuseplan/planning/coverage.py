@@ -1,26 +1,36 @@
 """Finds the kernels and the workspace that serve every size of a graph's Dims.
 
-The graph is planned at one size after another, the largest first. A size adds a kernel only if
-none found so far comes close to its best. A call takes the best choice among those kernels.
+Each family of groups goes through the sizes, the largest first. A size adds a kernel only if none
+found so far comes close to its best. A call takes the best choice among those kernels.
 """
 
+import functools
 import itertools
 import math
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
+from typing import NamedTuple
 
-from fuseplan.errors import BindError, UnsupportedError
-from fuseplan.graph.resize import Sizes, resized
-from fuseplan.graph.sizes import Dim
-from fuseplan.planning.choices import Choice, Ranking
-from fuseplan.planning.planner import Draft, Planner
+from fuseplan import symbolic
+from fuseplan.planning.choices import Choice
+from fuseplan.planning.drafts import Draft, setup_launches
+from fuseplan.planning.families import Family
+from fuseplan.planning.launches import Launches
+from fuseplan.planning.planner import Planner
+from fuseplan.planning.ranking import Room
+from fuseplan.planning.specializer import Variant
+from fuseplan.planning.variants import Buckets
+from fuseplan.symbolic import Sizes
 
-MOST_SIZES = 1100  # that are planned; a larger range is sampled
+MOST_SIZES = 1100  # that are gone through; a larger range is sampled
 CLOSE_ENOUGH = 1.2  # times the estimate of the best choice
+
+Point = tuple[int, ...]  # a size for each Dim
+Fits = Callable[[Launches], bool]  # within the workspace's limit
 
 
 class Coverage:
-    """`landmarks` are the sizes that added something. Given those, no others are planned."""
+    """`landmarks` are the sizes that added something. Given those, no others are gone through."""
 
     def __init__(
         self, planner: Planner, chosen: Sequence[Choice], landmarks: Iterable[Sizes] | None = None
@@ -28,78 +38,137 @@ class Coverage:
         self.planner = planner
         self.names = [choice.name for choice in chosen]
         self.largest = planner.draft(chosen)
-        self.sources: dict[str, None] = {}
-        self.workspace_size = 0
-        self.notes: frozenset[str] = frozenset()
+        self.sources = dict.fromkeys(self.largest.sources)
+        self.workspace_size, self.notes = self.largest.workspace_size, self.largest.notes
         self.landmarks: list[Sizes] = []
-        self._include(self.largest)
 
-        dims = list(planner.graph.dims.values())
-        self._is_sampled = math.prod(dim.max + 1 for dim in dims) > MOST_SIZES
-        if dims and landmarks is None:
-            points = _sample(dims) if self._is_sampled else _every(dims)
-            landmarks = (dict(zip(planner.graph.dims, point, strict=True)) for point in points)
-        for sizes in landmarks or ():
-            self._cover(sizes)
+        self._maxima = {name: dim.max for name, dim in planner.graph.dims.items()}
+        self._is_sampled = math.prod(n + 1 for n in self._maxima.values()) > MOST_SIZES
+        if not self._maxima:
+            return
+        if landmarks is None:
+            maxima = tuple(self._maxima.values())
+            self._cover(_sample(maxima) if self._is_sampled else _every(maxima))
+        else:
+            self._cover([tuple(sizes[name] for name in self._maxima) for sizes in landmarks])
 
     def draft_at(self, sizes: Sizes) -> Draft:
-        if all(sizes[name] == dim.max for name, dim in self.planner.graph.dims.items()):
+        if sizes == self._maxima:
             return self.largest
-        planner = self._planner_at(sizes)
-        chosen = []
-        for task, ranking in enumerate(planner.rankings):
-            needs = planner.layout.needs
-            fitting = [c for c in ranking.choices if needs(task, c.scratch) <= self.workspace_size]
-            chosen.append(self._known(planner, task, fitting) or (fitting or ranking.choices)[0])
-        return planner.draft(chosen)
+        return self.planner.specializer.draft_at(sizes, self._serves)
 
-    def _planner_at(self, sizes: Sizes) -> Planner:
-        first = self.planner
-        planner = Planner(resized(first.graph, sizes), first.target, first.device, first.filters)
-        planner.check()
-        return planner
+    def _serves(self, launches: Launches, needs: int) -> bool:
+        return needs <= self.workspace_size and launches.sources <= self.sources.keys()
 
-    def _known(self, planner: Planner, task: int, choices: Iterable[Choice]) -> Choice | None:
-        return next((c for c in choices if planner.sources(task, c) <= self.sources.keys()), None)
-
-    def _cover(self, sizes: Sizes) -> None:
-        try:
-            planner = self._planner_at(sizes)
-        except (BindError, UnsupportedError):
-            return  # a call with these sizes gets the error
-        before = len(self.sources), self.workspace_size, self.notes
-        chosen = []
-        for task, ranking in enumerate(planner.rankings):
-            best = ranking.choices[0]
-            close = (c for c in ranking.choices if c.seconds <= CLOSE_ENOUGH * best.seconds)
-            chosen.append(self._known(planner, task, close) or best)
-        self._include(planner.draft(chosen))
-        if self._is_sampled:
-            self._include(planner.draft([_spare(ranking) for ranking in planner.rankings]))
-        if before != (len(self.sources), self.workspace_size, self.notes):
-            self.landmarks.append(sizes)
-
-    def _include(self, draft: Draft) -> None:
-        self.sources |= dict.fromkeys(draft.sources)
-        self.workspace_size = max(self.workspace_size, draft.workspace_size)
-        self.notes = self.notes.union(*(kernel.notes for kernel in draft.kernels))
+    def _cover(self, points: Iterable[Point]) -> None:
+        specializer, landmarks = self.planner.specializer, set[Point]()
+        shares: dict[int, tuple[Variant, list[Point]]] = {}
+        for point in points:
+            # A call with sizes at which the graph is not valid gets the error.
+            if variant := specializer.variant_at(dict(zip(self._maxima, point, strict=True))):
+                shares.setdefault(id(variant), (variant, []))[1].append(point)
+        for variant, share in shares.values():
+            sweep = Sweep(variant.buckets, tuple(share), specializer.limit, self._is_sampled)
+            for members in variant.members:
+                needed = _needs(members.family, members.top, sweep)
+                self.sources |= dict.fromkeys(needed.sources)
+                self.workspace_size = max(self.workspace_size, needed.workspace)
+                self.notes |= needed.notes
+                landmarks |= needed.landmarks
+            for task in variant.fusion.work.setup:
+                self.sources |= dict.fromkeys(setup_launches(task, specializer.target).sources)
+                landmarks.add(share[0])
+        self.landmarks = [dict(zip(self._maxima, p, strict=True)) for p in sorted(landmarks)[::-1]]
 
 
-def _spare(ranking: Ranking) -> Choice:
+class Sweep:
+    """The sizes that fall to a variant. It equals that of any variant with the same guards."""
+
+    def __init__(
+        self, buckets: Buckets, points: tuple[Point, ...], limit: int | None, is_sampled: bool
+    ) -> None:
+        self._buckets, self._points = buckets, points
+        self.limit, self.is_sampled = limit, is_sampled
+        self._key = (buckets.key, points, limit, is_sampled)
+        self._hash = hash(self._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sweep) and self._hash == other._hash and self._key == other._key
+
+    @functools.cached_property
+    def stops(self) -> list[tuple[Point, Sizes, Sizes]]:
+        """Each point, with its sizes and its nominal sizes."""
+        names, nominal = self._buckets.domain.maxima, self._buckets.nominal
+        every = [dict(zip(names, point, strict=True)) for point in self._points]
+        return list(zip(self._points, every, map(nominal, every), strict=True))
+
+
+class Needs(NamedTuple):
+    sources: tuple[str, ...]
+    workspace: int
+    notes: frozenset[str]
+    landmarks: frozenset[Point]
+
+
+@functools.lru_cache(1024)
+def _needs(family: Family, top: int, sweep: Sweep) -> Needs:
+    sources: dict[str, None] = {}
+    workspace, notes, landmarks = 0, frozenset[str](), set[Point]()
+    top_at = symbolic.compiled((top,))
+    for point, sizes, nominal in sweep.stops:
+        room = Room.above(*top_at(sizes) or ())
+
+        def fits(launches: Launches, room: Room = room, sizes: Sizes = sizes) -> bool:
+            return sweep.limit is None or room.needs(launches.scratch_at(sizes)) <= sweep.limit
+
+        taken = [_close_and_known(family, sizes, nominal, fits, sources.keys())]
+        taken += [_spare(family, sizes, nominal, fits)] if sweep.is_sampled else []
+        for launches in filter(None, taken):
+            needs = room.needs(launches.scratch_at(sizes))
+            if needs > workspace or not launches.sources <= sources.keys():
+                sources |= dict.fromkeys(sorted(launches.sources))
+                workspace, notes = max(workspace, needs), notes | launches.choice.notes
+                landmarks.add(point)
+    return Needs(tuple(sources), workspace, notes, frozenset(landmarks))
+
+
+def _close_and_known(
+    family: Family, sizes: Sizes, nominal: Sizes, fits: Fits, known: Set[str]
+) -> Launches | None:
+    best, limit = None, math.inf
+    for choice in family.ranking(sizes, nominal).choices:
+        if choice.seconds > limit:
+            break
+        if (launches := family.launches(choice, sizes)) and fits(launches):
+            if launches.sources <= known:
+                return launches
+            best, limit = best or launches, min(limit, CLOSE_ENOUGH * choice.seconds)
+    if best is None and nominal != sizes:
+        return _close_and_known(family, sizes, sizes, fits, known)
+    return best
+
+
+def _spare(family: Family, sizes: Sizes, nominal: Sizes, fits: Fits) -> Launches | None:
     """The choice that is surest to serve the sizes between the samples too."""
 
     def doubts(choice: Choice) -> tuple[bool, bool, bool, str]:
         part = choice.parts[0]
-        return not part.config.is_steady, not part.engine.general, choice.scratch > 0, choice.name
+        return not part.config.is_steady, not part.engine.general, choice.scratch > 0, choice.key
 
-    return min(ranking.choices, key=doubts)
-
-
-def _every(dims: Sequence[Dim]) -> Iterable[tuple[int, ...]]:
-    return itertools.product(*(range(dim.max, -1, -1) for dim in dims))
+    ranked = sorted(family.ranking(sizes, nominal).choices, key=doubts)
+    offered = (family.launches(choice, sizes) for choice in ranked)
+    return next((launches for launches in offered if launches and fits(launches)), None)
 
 
-def _sample(dims: Sequence[Dim]) -> list[tuple[int, ...]]:
+def _every(maxima: Point) -> Iterable[Point]:
+    return itertools.product(*(range(largest, -1, -1) for largest in maxima))
+
+
+@functools.lru_cache(64)
+def _sample(maxima: Point) -> list[Point]:
     """Kernels tell sizes apart by their magnitude, by being small, and by their powers of two."""
 
     def telling(largest: int) -> list[int]:
@@ -108,8 +177,8 @@ def _sample(dims: Sequence[Dim]) -> list[tuple[int, ...]]:
         return sorted({n for n in (*range(25), *near) if 0 <= n <= largest})
 
     numbers = random.Random(0)
-    lists = [telling(dim.max) for dim in dims]
-    corners = itertools.product(*({1, min(2, dim.max), dim.max} for dim in dims))
+    lists = [telling(largest) for largest in maxima]
+    corners = itertools.product(*({1, min(2, largest), largest} for largest in maxima))
     points = set(itertools.islice(corners, MOST_SIZES // 4))
     while len(points) < min(MOST_SIZES, math.prod(map(len, lists))):
         points.add(tuple(numbers.choice(sizes) for sizes in lists))

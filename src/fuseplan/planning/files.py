@@ -16,7 +16,6 @@ from fuseplan.engines.contract import NUMERIC_NOTES
 from fuseplan.errors import GraphError, PlanFileError, UnsupportedError
 from fuseplan.graph import decode, encode
 from fuseplan.graph.graph import Graph
-from fuseplan.graph.resize import Sizes
 from fuseplan.planning.coverage import Coverage
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.planner import Planner
@@ -24,6 +23,7 @@ from fuseplan.runtime import devices, launchers
 from fuseplan.runtime.binaries import binary
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.steps import Target
+from fuseplan.symbolic import Sizes
 
 MAGIC = b"FUSEPLAN"
 VERSION = 1

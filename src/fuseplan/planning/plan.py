@@ -1,7 +1,7 @@
 """A plan: a graph's kernels, compiled and ready to run."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,19 +9,26 @@ from fuseplan import settings
 from fuseplan.errors import BindError, DeviceError, PlanFileError
 from fuseplan.graph import resize
 from fuseplan.planning.coverage import Coverage
-from fuseplan.planning.planner import Draft, Kernel
-from fuseplan.runtime import devices, launchers
+from fuseplan.planning.drafts import Kernel
+from fuseplan.planning.loader import Loader
+from fuseplan.runtime import binder, devices, native
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.binaries import binaries
-from fuseplan.runtime.binder import check_names
-from fuseplan.runtime.constants import Constants
+from fuseplan.runtime.arrays.form import Array, Forms, Pack
+from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.disk import read_whole, write_atomically
-from fuseplan.runtime.executable import Executable
-from fuseplan.runtime.locks import Recent
+from fuseplan.runtime.executable import Call, Executable
 from fuseplan.runtime.steps import Step
 
-MOST_SHAPES = 1024  # that a plan with Dims keeps ready
+MOST_CALLS = 1024  # kinds of call, such as sizes of its Dims, that a plan keeps ready
+
+
+class Names:
+    """What one way of calling a plan takes."""
+
+    def __init__(self, arrays: Sequence[str], scalars: Sequence[str]) -> None:
+        self.arrays, self.all = arrays, [*arrays, *scalars]
+        self.count, self.pick = len(self.all), binder.picker(arrays)
 
 
 class Plan:
@@ -30,13 +37,19 @@ class Plan:
     def __init__(self, coverage: Coverage, trusted: Mapping[str, bytes] | None = None) -> None:
         planner = coverage.planner
         self._coverage, self._graph, self._target = coverage, planner.graph, planner.target
-        self._binaries = dict(trusted or {})  # by source
-        self._compile(coverage.sources)
-        self._constants = Constants(self._graph.constants)
-        self._varying = [name for name, port in self._graph.inputs.items() if port.tensor.probes]
-        self._ready: Recent[tuple[Any, ...], Executable] = Recent(MOST_SHAPES)
-        self._largest = planner.device and self._load(coverage.largest, planner.device)
-        self._only = None if self._varying else self._largest
+        self._loader = Loader(self._target, trusted)
+        self._loader.compile(coverage.sources)
+        signature = coverage.largest.signature
+        inputs, outputs = ([each.name for each in side] for side in signature[:2])
+        self._scalars, scalars = signature.scalars, [name for name, _ in signature.scalars]
+        self._allocating, self._into = Names(inputs, scalars), Names(inputs + outputs, scalars)
+        self._varying = {
+            n: i for i, n in enumerate(inputs) if self._graph.inputs[n].tensor.varies_with
+        }
+        self._calls: LruCache[Forms, Call] = LruCache(MOST_CALLS)
+        self._largest: Executable | None = None
+        if planner.device:
+            self._executable()
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -61,20 +74,23 @@ class Plan:
         """Run on inputs and scalars, given by name. Several outputs come as a tuple."""
         if arrays is not None:
             if not isinstance(arrays, Mapping):
-                check_names(arrays, ())
+                binder.check_names(arrays, ())
             if named.keys() & arrays.keys():
                 raise BindError(f"{sorted(named.keys() & arrays.keys())} are given twice.")
             named.update(arrays)
-        results = (self._only or self._executable(named)).call(named)
+        call, pack, scalars = self._read(named, self._allocating)
+        results = call.allocating(pack, scalars)
         return results[0] if len(results) == 1 else tuple(results)
 
     def execute(self, arrays: Mapping[str, Any], workspace: Any = None, stream: Any = None) -> None:
         """Run into the caller's outputs, which `arrays` names along with the inputs."""
-        (self._only or self._executable(arrays)).execute(arrays, workspace, stream)
+        call, pack, scalars = self._read(arrays, self._into)
+        call.into(pack, scalars, workspace, stream)
 
     def bind(self, arrays: Mapping[str, Any], workspace: Any = None) -> Callable[..., None]:
         """Check the arguments of `execute` once. The result, `run(stream=None)`, only launches."""
-        return self._executable(arrays).bind(arrays, workspace)
+        call, pack, scalars = self._read(arrays, self._into)
+        return call.bound(pack, scalars, workspace)
 
     def explain(self) -> str:
         """Which nodes fused into which kernel, and why each cut was made."""
@@ -110,7 +126,7 @@ class Plan:
         """The graph, the choices and the binaries, as a plan file holds them."""
         from fuseplan.planning import files
 
-        return files.pack(self._coverage, self._binaries)
+        return files.pack(self._coverage, self._loader.binaries)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         _write(path, self.to_bytes())
@@ -133,27 +149,43 @@ class Plan:
                 )
         return Plan(coverage)
 
-    def _compile(self, sources: Any) -> None:
-        self._binaries |= binaries((s for s in sources if s not in self._binaries), self._target)
+    def _read(self, given: Mapping[str, Array], names: Names) -> tuple[Call, Pack, bytes]:
+        if type(given) is not dict or len(given) != names.count:
+            binder.check_names(given, names.all)
+        try:
+            pack = adapters.read_all(names.pick(given), names.arrays)
+            scalars = self._scalar_words(given) if self._scalars else b""
+        except KeyError:
+            binder.check_names(given, names.all)
+            raise
+        return self._calls.get(pack.forms) or self._new_call(pack.forms), pack, scalars
 
-    def _executable(self, arrays: Any) -> Executable:
-        largest = self._largest = self._largest or self._load(self._coverage.largest, self._gpu())
-        if not self._varying or not isinstance(arrays, Mapping):
-            return largest
-        if not all(name in arrays for name in self._varying):
-            return largest  # which says what is missing
-        shapes = tuple([adapters.read(name, arrays[name])[1].shape for name in self._varying])
-        return self._ready.get(shapes) or self._ready.put(
-            shapes, self._resize(shapes, largest.device)
-        )
+    def _scalar_words(self, given: Mapping[str, object]) -> bytes:
+        return native.pack([binder.scalar_word(n, dtype, given[n]) for n, dtype in self._scalars])
 
-    def _resize(self, shapes: tuple[Any, ...], device: Device) -> Executable:
-        sizes = resize.sizes_of(self._graph, dict(zip(self._varying, shapes, strict=True)))
-        draft = self._coverage.draft_at(sizes)
-        if not all(source in self._binaries for source in draft.sources):
-            settings.log.warning("the sizes %s need a kernel that the plan did not foresee", sizes)
-            self._compile(draft.sources)
-        return self._load(draft, device)
+    def _new_call(self, forms: Forms) -> Call:
+        executable = self._executable()
+        if self._varying:
+            shapes = {name: forms.each[slot].shape for name, slot in self._varying.items()}
+            sizes = resize.sizes_of(self._graph, shapes)
+            with resize.checking(sizes):
+                draft = self._coverage.draft_at(sizes)
+            if (
+                not self._loader.is_loaded(draft)
+                and {*draft.sources} - self._loader.binaries.keys()
+            ):
+                settings.log.warning(
+                    "the sizes %s need a kernel that the plan did not foresee", sizes
+                )
+            executable = self._loader.executable(draft, sizes, executable.device)
+        return self._calls.put(forms, Call(executable, forms))
+
+    def _executable(self) -> Executable:
+        """With Dims, at their maximum."""
+        if self._largest is None:
+            device = self._coverage.planner.device or self._gpu()
+            self._largest = self._loader.executable(self._coverage.largest, {}, device)
+        return self._largest
 
     def _gpu(self) -> Device:
         """A plan built for a bare target runs on the current GPU, if that is of its kind."""
@@ -164,14 +196,6 @@ class Plan:
                 " Build for 'cuda'."
             )
         return device
-
-    def _load(self, draft: Draft, device: Device) -> Executable:
-        steps, signature = draft.steps, draft.signature
-        launcher = launchers.load(steps, self._binaries, device)
-        held = self._constants.prepare(
-            signature, draft.setup, draft.kept, steps, self._binaries, device
-        )
-        return Executable(signature, launcher, device, draft.workspace_size, held)
 
 
 def load(path: str | os.PathLike[str], trust: bool = False, device: Any = None) -> Plan:

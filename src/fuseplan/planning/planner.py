@@ -1,66 +1,23 @@
-"""From a graph to its ranked choices, and from those to steps. Nothing is compiled here."""
+"""From a graph to its ranked choices, and from those to a draft. Nothing is compiled here."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
 
+from fuseplan import symbolic
 from fuseplan.engines.contract import vendors_for
-from fuseplan.errors import GraphError, UnsupportedError
-from fuseplan.fusion.fuser import slot_names
-from fuseplan.fusion.work import Task, split
-from fuseplan.graph.graph import Graph, Port
-from fuseplan.graph.node import MAX_NODES, ancestors
-from fuseplan.planning import choices, vendors, workspace
+from fuseplan.errors import UnsupportedError
+from fuseplan.graph import resize
+from fuseplan.graph.graph import Graph
+from fuseplan.planning import vendors
 from fuseplan.planning.choices import Choice, Ranking
+from fuseplan.planning.drafts import Draft, Kernel, check_outputs, fused
 from fuseplan.planning.filters import Filters
+from fuseplan.planning.launches import Launches, concrete_launches
+from fuseplan.planning.ranking import Room
+from fuseplan.planning.specializer import Specializer
 from fuseplan.planning.vendors import Asking
-from fuseplan.runtime.binder import Parameter, Signature
 from fuseplan.runtime.devices import Device
-from fuseplan.runtime.steps import PACKING, Address, Step, Target, sources_of
-
-SETUP_FILTERS = Filters(max_workspace=0)  # the user's speak of what each call runs
-
-
-@dataclass(frozen=True)
-class Kernel:
-    """One fused group, as an engine runs it."""
-
-    engine: str
-    knobs: Mapping[str, int]
-    nodes: tuple[str, ...]
-    notes: frozenset[str]
-    steps: tuple[Step, ...] = field(repr=False)
-    reason: str = field(repr=False)  # why it is not part of an earlier kernel
-
-    @property
-    def source(self) -> str:
-        """CUDA C++, LLVM IR, or what a library is told."""
-        return next(step.source for step in self.steps if step.purpose != "layout copy")
-
-
-class Draft(NamedTuple):
-    """All of a plan for one set of sizes, but its binaries."""
-
-    signature: Signature
-    kernels: tuple[Kernel, ...]
-    workspace_size: int
-    setup: tuple[Step, ...]  # these run once, when the plan is loaded
-    kept: tuple[int, ...]  # the bytes of each buffer that they fill; slots follow the workspace's
-
-    @property
-    def steps(self) -> tuple[Step, ...]:
-        return tuple(step for kernel in self.kernels for step in kernel.steps)
-
-    @property
-    def sources(self) -> Iterator[str]:
-        return sources_of(self.setup + self.steps)
-
-
-def check_outputs(graph: Graph) -> None:
-    if not graph.outputs:
-        raise GraphError("the graph has no output. Declare one with g.output(name, tensor).")
-    if (count := len(ancestors(port.node for port in graph.outputs.values()))) > MAX_NODES:
-        raise GraphError(f"the graph has {count:,} nodes; the limit is {MAX_NODES:,}. Split it.")
+from fuseplan.runtime.steps import Target
 
 
 class Planner:
@@ -74,32 +31,32 @@ class Planner:
         filters: Filters,
         asking: Asking = Asking.FAVOURED,
     ) -> None:
-        check_outputs(graph)
         self.graph = graph = graph.snapshot()
         self.target, self.device, self.filters = target, device, filters
-        self.work = split(graph)
-        self.layout = workspace.lay_out(self.work)
-        self.rankings = [
-            self.rank(number, filters, asking) for number in range(len(self.work.tasks))
-        ]
-        self._workspace_slot = slot = len(slot_names(graph))
-        self._places = {
-            buffer: Address(slot, start) for buffer, start in self.layout.offsets.items()
-        }
-        self._places |= {buffer: Address(i) for i, buffer in enumerate(self.work.kept, slot + 1)}
+        maxima = {name: dim.max for name, dim in graph.dims.items()}
+        replay = functools.partial(resize.resized, graph)
+        self.specializer = Specializer(replay, maxima, target, filters)
+        if maxima:
+            check_outputs(graph)
+            self.fusion = symbolic.evaluated(
+                self.specializer.valid_variant_at(maxima).fusion, maxima
+            )
+        else:
+            self.fusion = fused(graph)
+        self.work, self.layout = self.fusion.work, self.fusion.layout
+
+        ranked: dict[object, Ranking] = {}  # equal layers are one object
+        self.rankings = []
+        for number, task in enumerate(self.work.tasks):
+            key = id(task.alternatives), filters.max_workspace is None or self.layout.tops[number]
+            ranked[key] = ranked.get(key) or self.rank(number, filters, asking)
+            self.rankings.append(ranked[key])
 
     def rank(self, task: int, filters: Filters, asking: Asking = Asking.NONE) -> Ranking:
-        problems, target = self.work.tasks[task].problems, self.target
-        room = self.layout.scratch_start(task), self.layout.tops[task]
-        ours = choices.rank(problems, target, filters, *room)
-        asked = vendors.asked(vendors_for(target.kind), asking, ours, problems[0], target)
-        if not asked:
-            return ours
-        if self.device is None or self.graph.dims:
-            why = "it plans for one size, not a Dim" if self.device else "it needs a GPU to ask"
-            return ours._replace(left_out=ours.left_out | {vendor.name: why for vendor in asked})
-        theirs = choices.rank(problems, target, filters, *room, asked)
-        return vendors.merged(ours, theirs, problems[0], target)
+        obstacle = None if self.device else "it needs a GPU to ask"
+        obstacle = obstacle or ("it plans for one size, not a Dim" if self.graph.dims else None)
+        alternatives, room = self.work.tasks[task].alternatives, Room.above(self.layout.tops[task])
+        return vendors.rank(alternatives, self.target, filters, room, asking, obstacle)
 
     def check(self) -> None:
         for number, (task, ranking) in enumerate(zip(self.work.tasks, self.rankings, strict=True)):
@@ -131,54 +88,15 @@ class Planner:
         needs = (self.layout.needs(task, choice.scratch) for task, choice in enumerate(chosen))
         return max(needs, default=0)
 
-    def steps(self, task: int, choice: Choice) -> list[Step]:
-        """With no regard to where their buffers are."""
-        problems = self.work.tasks[task].problems
-        return choices.steps_of(problems, choice, self.target, {}, Address(0), lambda size: 0)
+    def launches(self, task: int, choice: Choice) -> Launches:
+        alternative = self.work.tasks[task].alternatives[choice.alternative]
+        return concrete_launches(alternative, choice, self.target)
 
-    def sources(self, task: int, choice: Choice) -> set[str]:
-        return set(sources_of(self.steps(task, choice)))
+    def sources(self, task: int, choice: Choice) -> frozenset[str]:
+        return self.launches(task, choice).sources
 
     def kernels(self, chosen: Sequence[Choice]) -> tuple[Kernel, ...]:
         return self.draft(chosen).kernels
 
     def draft(self, chosen: Sequence[Choice]) -> Draft:
-        kept = list(self.work.kept.values())
-
-        def keep(size: int) -> int:
-            kept.append(size)
-            return self._workspace_slot + len(kept)
-
-        def steps(task: Task, choice: Choice, scratch: int) -> list[Step]:
-            start = Address(self._workspace_slot, scratch)
-            return choices.steps_of(task.problems, choice, self.target, self._places, start, keep)
-
-        setup = []
-        for task in self.work.setup:
-            ranking = choices.rank(task.problems, self.target, SETUP_FILTERS, 0, 0)
-            setup += steps(task, ranking.choices[0], 0)
-        kernels = []
-        for number, (task, choice) in enumerate(zip(self.work.tasks, chosen, strict=True)):
-            found = steps(task, choice, self.layout.scratch_start(number))
-            setup += [step for step in found if step.purpose == PACKING]
-            kernels.append(_kernel(task, choice, [s for s in found if s.purpose != PACKING]))
-        size = self.workspace_size(chosen)
-        return Draft(self._signature(), tuple(kernels), size, tuple(setup), tuple(kept))
-
-    def _signature(self) -> Signature:
-        return Signature(
-            tuple(_parameter(port, False) for port in self.graph.inputs.values()),
-            tuple(_parameter(port, True) for port in self.graph.outputs.values()),
-            tuple((name, tensor.dtype) for name, tensor in self.graph.scalars.items()),
-            self.work.in_place,
-        )
-
-
-def _kernel(task: Task, choice: Choice, steps: Sequence[Step]) -> Kernel:
-    part = choice.parts[0]
-    knobs = dict(part.config.knobs)
-    return Kernel(part.engine_name, knobs, task.nodes, choice.notes, tuple(steps), task.reason)
-
-
-def _parameter(port: Port, is_output: bool) -> Parameter:
-    return Parameter(port.name, port.shape, port.strides, port.dtype, port.alignment, is_output)
+        return Draft(self.fusion, [self.launches(*pair) for pair in enumerate(chosen)], self.target)

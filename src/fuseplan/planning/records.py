@@ -7,28 +7,27 @@ import math
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from fuseplan.engines.contract import vendors_for
-from fuseplan.fusion.problems import Access, Contraction, Problem, Windowed
 from fuseplan.planning.choices import Choice
 from fuseplan.planning.planner import Planner
 from fuseplan.runtime import devices
 from fuseplan.runtime.binaries import compiler_for
+from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.disk import Folder, digest
-from fuseplan.runtime.locks import Recent
 from fuseplan.version import VERSION
 
 folder = Folder("tuning", ".json", limit=64 << 20)
-_memory: Recent[str, str] = Recent(4096)  # winners, in case the folder cannot be written
+_memory: LruCache[str, str] = LruCache(4096)  # winners, in case the folder cannot be written
 
 
 class Key:
     """All that a group's timings depend on."""
 
     def __init__(self, planner: Planner, task: int, device: Device) -> None:
-        target, problems = planner.target, planner.work.tasks[task].problems
+        target, problems = planner.target, planner.work.tasks[task].alternatives[0].problems
         self._planner, self._task = planner, task
         self._nodes = planner.work.tasks[task].nodes
         self._fields = {
@@ -38,7 +37,7 @@ class Key:
             "compiler": compiler_for(target).identity(target),
             "libraries": {each.name: _installed(each.package) for each in vendors_for(target.kind)},
             "filters": asdict(planner.filters),
-            "problems": [repr(_anonymous(problem)) for problem in problems],
+            "problems": list(map(repr, problems)),
             "offered": [choice.name for choice in planner.rankings[task].choices],
         }
         self.digest = digest(json.dumps(self._fields))
@@ -74,18 +73,3 @@ def _installed(package: str) -> float | None:
         return max(map(os.path.getmtime, (spec and spec.submodule_search_locations) or ()))
     except (ImportError, OSError, ValueError):
         return None
-
-
-def _anonymous(problem: Problem) -> Problem:
-    """Without the numbers of its buffers, so that equal layers share a record."""
-
-    def unnumbered(access: Access) -> Access:
-        return access._replace(buffer=min(access.buffer, 0))
-
-    body = problem.body.remap(unnumbered)._replace(scalars=())
-    if isinstance(problem, Contraction):
-        a, b = unnumbered(problem.a), unnumbered(problem.b)
-        return problem._replace(a=a, b=b, body=body, statistics=None, origin=None)
-    if isinstance(problem, Windowed):
-        return replace(problem, body=body, origin=None)
-    return replace(problem, body=body)

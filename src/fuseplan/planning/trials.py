@@ -11,7 +11,7 @@ import numpy as np
 from fuseplan.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
 from fuseplan.graph.graph import Graph
 from fuseplan.layout import Shape, Strides
-from fuseplan.runtime import launchers
+from fuseplan.runtime import launchers, native
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.host import NUMPY
 from fuseplan.runtime.binaries import binary
@@ -120,8 +120,7 @@ class Stopwatch:
         source = (Path(driver.__file__).parent / "sweep.cuh").read_text()
         code = {source: binary(source, target_of(device), counted=False)}
         step = Step("sweep", source, (Address(0),), blocks, 1024)
-        self._sweeps = launchers.load([step] * SWEEPS, code, device)
-        self._prepared = self._sweeps.prepare([self._zeros.address])
+        self._sweep = launchers.load([step] * SWEEPS, code, device, 1).launch
 
     def seconds(self, run: Any) -> float:
         if self._device == CPU:
@@ -133,7 +132,7 @@ class Stopwatch:
         from fuseplan.runtime.cuda import driver
 
         before, after = (driver.Event(self._device.ordinal, timed=True) for _ in range(2))
-        self._sweeps.launch(self._prepared, 0)
+        self._sweep(native.pack([self._zeros.address]), 0)
         before.record(0)
         run(0)
         after.record(0)

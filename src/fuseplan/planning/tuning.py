@@ -61,7 +61,7 @@ def tune(planner: Planner) -> list[Choice]:
 
 def _has_rivals(planner: Planner, task: int) -> bool:
     """No library moves memory faster than our pointwise kernel does."""
-    is_pointwise = isinstance(planner.work.tasks[task].problems[0], Pointwise)
+    is_pointwise = isinstance(planner.work.tasks[task].alternatives[0].main, Pointwise)
     has_vendors = bool(vendors_for(planner.target.kind)) and not is_pointwise
     return has_vendors or len(planner.rankings[task].choices) > 1
 

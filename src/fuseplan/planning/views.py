@@ -9,7 +9,7 @@ from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import Call
 from fuseplan.graph.sizes import leaves
 from fuseplan.planning.coverage import Coverage
-from fuseplan.planning.planner import Kernel
+from fuseplan.planning.drafts import Kernel
 from fuseplan.runtime.steps import PACKING
 
 # Pixels. Inputs, ops and outputs have a column each.

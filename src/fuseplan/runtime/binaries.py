@@ -7,12 +7,12 @@ from typing import Protocol, cast
 
 from fuseplan import settings
 from fuseplan.runtime import stats
+from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.disk import Folder, digest
-from fuseplan.runtime.locks import Recent
 from fuseplan.runtime.steps import Target
 
 folder = Folder("binaries", ".bin", limit=1 << 30)
-_memory: Recent[tuple[str, str, str], bytes] = Recent(1024)
+_memory: LruCache[tuple[str, str, str], bytes] = LruCache(1024)
 
 
 class Compiler(Protocol):

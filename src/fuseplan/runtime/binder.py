@@ -1,24 +1,24 @@
 """Checks a call's arrays and numbers against a plan, before anything is written."""
 
+import operator
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fuseplan import symbolic
 from fuseplan.dtypes import BOOL, DType
 from fuseplan.errors import BindError, suggest
 from fuseplan.layout import Shape, Strides, alignment_of, dense_strides, same_elements
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.form import Form
+from fuseplan.runtime.arrays.form import Array, Form, Forms, Pack, Seen
 from fuseplan.runtime.arrays.host import view_of
 from fuseplan.runtime.devices import Device
 
 OVERLAP_EFFORT: Any = 100_000  # steps that NumPy may spend on proving interleaved arrays disjoint
 
-_pack_float, _unpack_word = struct.Struct("d").pack, struct.Struct("Q").unpack
-
-Seen = tuple[int, Form]  # an array's address and form
+_pack_float, _unpack_word = struct.Struct("d").pack, struct.Struct("q").unpack
 
 
 class Parameter(NamedTuple):
@@ -33,7 +33,7 @@ class Parameter(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """What a plan takes. Slots are numbered: inputs, outputs, scalars, then the workspace."""
+    """What a call gives. Slots are numbered: inputs, outputs, scalars, then the workspace."""
 
     inputs: tuple[Parameter, ...]
     outputs: tuple[Parameter, ...]
@@ -43,6 +43,35 @@ class Signature(NamedTuple):
     @property
     def workspace_slot(self) -> int:
         return len(self.inputs) + len(self.outputs) + len(self.scalars)
+
+    def evaluator(self) -> Callable[[symbolic.Sizes], "Signature"]:
+        """A function that gives it with numbers for its symbolic sizes."""
+        parameters, count = self.inputs + self.outputs, len(self.inputs)
+        varying = [
+            (slot, each, len(each.shape))
+            for slot, each in enumerate(parameters)
+            if symbolic.dims_in(each.shape + each.strides)
+        ]
+        evaluate = symbolic.compiled(tuple(n for _, p, _ in varying for n in p.shape + p.strides))
+
+        def at(sizes: symbolic.Sizes) -> Signature:
+            numbers, found, start = evaluate(sizes) or (), list(parameters), 0
+            for slot, each, rank in varying:
+                middle, end = start + rank, start + 2 * rank
+                found[slot] = Parameter(
+                    each[0], numbers[start:middle], numbers[middle:end], *each[3:]
+                )
+                start = end
+            return Signature(tuple(found[:count]), tuple(found[count:]), *self[2:])
+
+        return at
+
+
+def picker(keys: Sequence[Hashable]) -> Callable[[Array], tuple[Array, ...]]:
+    """A quick function that takes these items of a dict or a list, as a tuple."""
+    if len(keys) > 1:
+        return operator.itemgetter(*keys)
+    return (lambda given: (given[keys[0]],)) if keys else (lambda given: ())
 
 
 def check_names(given: Any, expected: Sequence[str]) -> None:
@@ -92,11 +121,17 @@ def check_form(parameter: Parameter, form: Form, device: Device) -> None:
         )
 
 
-def misaligned(parameter: Parameter, address: int) -> BindError:
-    return BindError(
-        f"{parameter.name!r} starts at an address aligned to {alignment_of(address)} bytes, but the"
-        f" plan was built for {parameter.alignment}. Declare a smaller alignment, or pass a copy."
-    )
+def check_forms(signature: Signature, forms: Forms, device: Device) -> None:
+    """Those of the inputs, and of the outputs if they follow."""
+    parameters = signature.inputs + signature.outputs
+    for parameter, form, alignment in zip(parameters, forms.each, forms.alignments, strict=False):
+        check_form(parameter, form, device)
+        if alignment < min(parameter.alignment, 16):
+            raise BindError(
+                f"{parameter.name!r} starts at an address aligned to {alignment} bytes, but the"
+                f" plan was built for {parameter.alignment}. Declare a smaller alignment, or pass"
+                " a copy."
+            )
 
 
 def scalar_word(name: str, dtype: DType, value: Any) -> int:
@@ -116,34 +151,39 @@ def scalar_word(name: str, dtype: DType, value: Any) -> int:
     return int(value)
 
 
-def check_overlap(signature: Signature, seen: Sequence[Seen]) -> None:
-    """No output may share memory with another array, unless the plan allows that pair."""
+def overlaps(signature: Signature, seen: Sequence[Seen]) -> Iterator[tuple[int, int]]:
+    """Each array that shares memory with a later output, unless the plan allows that pair."""
     for target in range(len(signature.inputs), len(seen)):
         address, form = seen[target]
         low, high = address + form.low, address + form.high
         for slot in range(target):
-            other, other_form = seen[slot]
-            if other + other_form.low < high and low < other + other_form.high:
-                _check_pair(signature, slot, target, seen[slot], seen[target])
+            other, its = seen[slot]
+            if other + its.low < high and low < other + its.high:
+                is_one = other == address and its.dtype.size == form.dtype.size
+                is_allowed = is_one and (slot, target) in signature.in_place
+                if not is_allowed and _share_memory(seen[slot], seen[target]):
+                    yield slot, target
 
 
-def _check_pair(signature: Signature, slot: int, target: int, a: Seen, b: Seen) -> None:
-    if a[0] == b[0] and a[1].dtype.size == b[1].dtype.size and (slot, target) in signature.in_place:
-        return
+def _share_memory(a: Seen, b: Seen) -> bool:
     try:
-        if not np.shares_memory(view_of(*a), view_of(*b), max_work=OVERLAP_EFFORT):
-            return
+        return np.shares_memory(view_of(*a), view_of(*b), max_work=OVERLAP_EFFORT)
     except np.exceptions.TooHardError:
-        pass
+        return True
+
+
+def check_overlap(signature: Signature, seen: Sequence[Seen]) -> None:
     parameters = signature.inputs + signature.outputs
-    raise BindError(
-        f"the output {parameters[target].name!r} overlaps {parameters[slot].name!r}. An output may"
-        " only be the very array that its own kernel reads element by element. Pass a separate one."
-    )
+    for slot, target in overlaps(signature, seen):
+        raise BindError(
+            f"the output {parameters[target].name!r} overlaps {parameters[slot].name!r}. An output"
+            " may only be the very array that its own kernel reads element by element. Pass a"
+            " separate one."
+        )
 
 
 def check_workspace(
-    workspace: Any, size: int, device: Device, signature: Signature, seen: Sequence[Seen]
+    workspace: Array, size: int, device: Device, signature: Signature, pack: Pack
 ) -> int:
     """The address of a caller's workspace."""
     address, form = adapters.read("workspace", workspace)
@@ -158,7 +198,9 @@ def check_workspace(
         raise BindError(
             f"the workspace has {form.high} bytes, aligned to {alignment_of(address)}. {remedy}"
         )
-    for parameter, (other, its) in zip(signature.inputs + signature.outputs, seen, strict=True):
+    for parameter, (other, its) in zip(
+        signature.inputs + signature.outputs, pack.seen(), strict=True
+    ):
         if its.high and other + its.low < address + size and address < other + its.high:
             raise BindError(f"the workspace overlaps {parameter.name!r}. Give it its own memory.")
     return address

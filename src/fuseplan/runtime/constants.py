@@ -1,83 +1,96 @@
-"""A plan's constants on its device, and the buffers that are computed from them once."""
+"""Constants on a device, and the buffers that are computed from them once.
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
-from weakref import WeakValueDictionary
+A buffer is known by how it is made. So all sizes of a graph, and all plans of it, share each one
+for as long as any of them lives, and whatever only the setup reads is freed.
+"""
 
-import numpy as np
+import weakref
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from fuseplan.runtime import launchers
+from fuseplan.dtypes import NumPyArray
+from fuseplan.runtime import launchers, native
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.binder import Signature
+from fuseplan.runtime.arrays.form import Array
 from fuseplan.runtime.devices import CPU, Device
-from fuseplan.runtime.executable import Held
-from fuseplan.runtime.steps import Address, Step, TensorMap
-
-NOTHING = Held({}, (), None)
+from fuseplan.runtime.steps import Step
 
 
-@dataclass
-class _Memory:
-    owners: list[Any]
-    addresses: dict[int, int]  # by slot
+class Setup(NamedTuple):
+    """Steps that fill buffers, which start as zeros. Their slots are `reads`, then `writes`."""
+
+    steps: tuple[Step, ...]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    sizes: tuple[int, ...]  # of `writes`, in bytes
 
 
-class Constants:
-    """The sizes of one plan share what they can. Whatever only the setup reads is freed."""
+@dataclass(eq=False)
+class _Origin:
+    """How a buffer is made. It keeps what it is made from, whose identity its key relies on."""
 
-    def __init__(self, values: Mapping[str, np.ndarray[Any, Any]]) -> None:
-        self._values = values
-        if values:
-            self._uploaded: WeakValueDictionary[str, Any] = WeakValueDictionary()
-            self._prepared: WeakValueDictionary[Any, _Memory] = WeakValueDictionary()
-
-    def prepare(
-        self,
-        signature: Signature,
-        setup: Sequence[Step],
-        kept: Sequence[int],
-        steps: Sequence[Step],
-        binaries: Mapping[str, bytes],
-        device: Device,
-    ) -> Held:
-        """Run `setup`, which fills buffers of the sizes `kept`, for the sake of `steps`."""
-        if not self._values:
-            return NOTHING
-        names = {i: p.name for i, p in enumerate(signature.inputs) if p.name in self._values}
-        sizes = dict(enumerate(kept, signature.workspace_slot + 1))
-        used = frozenset(_slots(steps)) & (names.keys() | sizes.keys())
-        key = (tuple(setup), tuple(kept), frozenset(used))
-        memory = self._prepared.get(key)
-        if memory is None:
-            arrays = {slot: self._upload(name, device) for slot, name in names.items()}
-            arrays |= {slot: adapters.filled(size, 0, device) for slot, size in sizes.items()}
-            addresses = {slot: adapters.read("a constant", a)[0] for slot, a in arrays.items()}
-            slots = [
-                addresses.get(slot, 0) for slot in range(signature.workspace_slot + 1 + len(kept))
-            ]
-            _run_once(launchers.load(setup, binaries, device), slots, device)
-            memory = self._prepared[key] = _Memory([arrays[slot] for slot in used], addresses)
-        inputs = {name: memory.addresses[slot] for slot, name in names.items()}
-        return Held(inputs, tuple(memory.addresses[slot] for slot in sizes), memory)
-
-    def _upload(self, name: str, device: Device) -> Any:
-        array = self._uploaded.get(name)
-        if array is None:
-            array = self._uploaded[name] = adapters.from_numpy(self._values[name], device)
-        return array
+    sources: object
+    held: "weakref.ref[Held] | None" = field(default=None)
 
 
-def _slots(steps: Sequence[Step]) -> Iterator[int]:
-    for step in steps:
-        for argument in step.arguments:
-            if isinstance(argument, Address | TensorMap):
-                yield (argument.address if isinstance(argument, TensorMap) else argument).slot
+@dataclass(eq=False)
+class Held:
+    array: Array
+    address: int
+    origin: _Origin
 
 
-def _run_once(launcher: launchers.Launcher, slots: Sequence[int], device: Device) -> None:
-    launcher.launch(launcher.prepare(slots), 0)
-    if device != CPU:  # calls may come on any stream
+_origins: weakref.WeakValueDictionary[Hashable, _Origin] = weakref.WeakValueDictionary()
+
+
+def prepare(
+    wanted: Sequence[int],
+    values: Mapping[int, NumPyArray],
+    setups: Sequence[Setup],
+    binaries: Mapping[str, bytes],
+    device: Device,
+) -> list[Held]:
+    """These buffers, ready for a call on any stream. `values` has those that are constants."""
+    origins = {buffer: _origin((id(array), device), array) for buffer, array in values.items()}
+    for setup in setups:
+        sources = tuple(origins[buffer] for buffer in setup.reads)
+        for number, buffer in enumerate(setup.writes):
+            key = (setup.steps, setup.sizes, *map(id, sources), number, device)
+            origins[buffer] = _origin(key, sources)
+    found = {buffer: each.held and each.held() for buffer, each in origins.items()}
+    held = {buffer: each for buffer, each in found.items() if each}
+
+    missing, pending = set(wanted) - held.keys(), list[Setup]()
+    for setup in reversed(setups):
+        if not missing.isdisjoint(setup.writes):
+            missing |= set(setup.reads) - held.keys()
+            pending.append(setup)
+    if not missing:
+        return [held[buffer] for buffer in wanted]
+
+    def hold(buffer: int, array: Array) -> None:
+        held[buffer] = Held(array, adapters.read("a constant", array)[0], origins[buffer])
+
+    for buffer in missing & values.keys():
+        hold(buffer, adapters.from_numpy(values[buffer], device))
+    for setup in reversed(pending):
+        for buffer, size in zip(setup.writes, setup.sizes, strict=True):
+            hold(buffer, adapters.filled(size, 0, device))
+        slots = [held[buffer].address for buffer in setup.reads + setup.writes]
+        launchers.load(setup.steps, binaries, device, len(slots)).launch(native.pack(slots), 0)
+    _finish(device)
+    for each in held.values():  # only now may another thread find them
+        each.origin.held = weakref.ref(each)
+    return [held[buffer] for buffer in wanted]
+
+
+def _origin(key: Hashable, sources: object) -> _Origin:
+    return _origins.setdefault(key, _Origin(sources))
+
+
+def _finish(device: Device) -> None:
+    if device != CPU:
         from fuseplan.runtime.cuda import driver, streams
 
         driver.finish(device.ordinal)

@@ -1,237 +1,176 @@
-"""Steps loaded on a device, with the three ways to call them."""
+"""Steps loaded on a device, and the one way in which every front end calls them."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
 
+from fuseplan import symbolic
 from fuseplan.errors import BindError
-from fuseplan.runtime import binder, ordering
-from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.foreign import FOREIGN, HIDDEN
-from fuseplan.runtime.arrays.form import Form, Framework
-from fuseplan.runtime.binder import Parameter, Seen, Signature
-from fuseplan.runtime.devices import Device
-from fuseplan.runtime.launchers import Launch, Launcher
-from fuseplan.runtime.repeats import Repeat
+from fuseplan.runtime import binder, native, ordering
+from fuseplan.runtime.arrays.foreign import FOREIGN
+from fuseplan.runtime.arrays.form import Array, Forms, Pack
+from fuseplan.runtime.binder import Signature
+from fuseplan.runtime.constants import Held
+from fuseplan.runtime.devices import CPU, Device
+from fuseplan.runtime.launchers import REMEMBERED, Launcher
+from fuseplan.runtime.steps import Launch
+from fuseplan.symbolic import Sizes
 
-REMEMBERED = 8  # sets of addresses; a framework's allocator hands out the same ones again and again
-
-
-class Held(NamedTuple):
-    """The addresses that a plan itself supplies."""
-
-    inputs: Mapping[str, int]
-    kept: tuple[int, ...]  # their slots follow the workspace's
-    owner: Any
+NO_WORKSPACE = native.pack([0])
 
 
-class Executable:
-    """Threads can share it: what it remembers of a call is only ever read."""
+class Program:
+    """Loaded steps with their constants, for all the sizes that those steps serve."""
 
     def __init__(
         self,
         signature: Signature,
-        launcher: Launcher,
-        device: Device,
         workspace_size: int,
-        held: Held,
+        launcher: Launcher,
+        held: Sequence[Held],
+        device: Device,
     ) -> None:
-        self.signature = signature
         self.device = device
-        self._launcher, self._held = launcher, held
-        self._on_gpu = device.kind == "cuda"
-        self._launch = self._keeping(launcher.launch, held.owner)
-        self.workspace_size = workspace_size
-        self._constants = {name: (address, HIDDEN) for name, address in held.inputs.items()}
-        self._arrays = signature.inputs + signature.outputs
-        given = [slot for slot, p in enumerate(self._arrays) if p.name not in held.inputs]
-        self._lead = given[0] if given else 0  # the array whose framework the call follows
-        scalars = [name for name, _ in signature.scalars]
-        self._call_names = [p.name for p in signature.inputs if p.name not in held.inputs] + scalars
-        self._output_names = [p.name for p in signature.outputs]
-        self._first_output = len(signature.inputs)
-        self._execute_names = self._call_names + self._output_names
-        # The last form that passed each parameter's checks, and recent launches by their slots.
-        self._passed: dict[str, Form] = dict.fromkeys(held.inputs, HIDDEN)
-        self._prepared: dict[tuple[int, ...], list[Any]] = {}
-        self._last: Any = None
-        self._repeat: Repeat | None = None
+        self.launch = _keeping(launcher.launch, device, tuple(held) or None)
+        self._slots, self._held = launcher.slots, held
+        self._addresses = native.pack([each.address for each in held])
+        self._signature_at = signature.evaluator()
+        self._workspace_at = symbolic.compiled((workspace_size,))
 
-    def call(self, given: Mapping[str, Any]) -> list[Any]:
-        """Run on these inputs, and return new outputs."""
-        seen, words = self._read(given, self._call_names, self.signature.inputs)
-        return self.run_new(seen, words, given)
+    def at(self, sizes: Sizes) -> "Executable":
+        (workspace_size,) = self._workspace_at(sizes) or ()
+        fixed = self._addresses + self._slots.values(sizes)
+        return Executable(self, self._signature_at(sizes), workspace_size, fixed)
 
-    def execute(self, given: Mapping[str, Any], workspace: Any, stream: Any) -> None:
-        repeat = self._repeat
-        if repeat and repeat.matches(given):
-            framework = repeat.framework
-            if stream is None:
-                handle = framework.current_stream(self.device)
-            else:
-                handle = binder.stream_handle(stream)
-            for name in self._output_names:
-                framework.will_write(given[name])
-            return self._launch(repeat.prepared, handle)
-        seen, words = self._read(given, self._execute_names, self._arrays)
-        outputs = [given[name] for name in self._output_names]
-        prepared = self.run_into(seen, words, [*given.values()], outputs, workspace, stream)
-        if self._on_gpu and not words and not self.workspace_size and prepared is self._last:
-            self._repeat = Repeat.of(given, self._framework(seen), prepared)
-        self._last = prepared
 
-    def bind(self, given: Mapping[str, Any], workspace: Any) -> Callable[..., None]:
-        seen, words = self._read(given, self._execute_names, self._arrays)
-        framework, device, arrays = self._framework(seen), self.device, (dict(given), workspace)
-        writes = [
-            functools.partial(form.framework.will_write, given[name])
-            for name, (_, form) in zip(self._output_names, seen[self._first_output :], strict=True)
-        ]
-        is_ordered = self._on_gpu and ordering.is_needed(framework, seen)
+class Executable:
+    """A program at one set of sizes. Threads can share it."""
 
-        @functools.lru_cache(REMEMBERED)
-        def launch_on(stream: int | None) -> Callable[[int], None]:
-            owner, address = self._workspace(workspace, framework, stream, seen)
-            prepared = self._prepare((*(address for address, _ in seen), *words, address), seen)
-            launch = self._keeping(self._launch, owner if workspace is None else None)
-            bound = functools.partial(launch, prepared)
-            bound.__dict__["keeps_alive"] = owner
-            return bound
+    def __init__(self, program: Program, signature: Signature, size: int, fixed: bytes) -> None:
+        self.program, self.device = program, program.device
+        self.signature, self.workspace_size = signature, size
+        self.fixed = fixed  # the slots that follow the workspace's
 
-        # A framework reuses freed memory in one stream's order, so each stream takes its own.
-        is_per_stream = self._on_gpu and framework.has_streams and self.workspace_size
-        is_per_stream = is_per_stream and workspace is None
-        first = launch_on(framework.current_stream(device) if is_per_stream else None)
-        current, choose = framework.current_stream, self._stream
-        on_gpu = self._on_gpu
 
-        def run(stream: Any = None) -> None:
-            if stream is None:
-                handle = current(device) if on_gpu else 0
-            else:
-                handle = choose(stream, framework)
-            launch = launch_on(handle) if is_per_stream else first
-            for will_write in writes:
-                will_write()
-            if not is_ordered:
-                return launch(handle)
-            queue = functools.partial(launch, handle)
-            return ordering.launch(queue, device, handle, stream is not None, seen, arrays)
+class Call:
+    """An executable with arrays of these forms: its inputs, or its inputs and outputs.
 
-        return run
+    Making one checks all but their addresses, so a front end keeps it for the next such call.
+    """
 
-    def run_new(self, seen: list[Seen], words: list[int], arrays: Any) -> list[Any]:
-        """Allocate the outputs and run. The inputs are known to fit."""
-        framework, device = self._framework(seen), self.device
-        addresses = [address for address, _ in seen]
-        results = []
-        for output in self.signature.outputs:
+    def __init__(self, executable: Executable, forms: Forms) -> None:
+        signature, device = executable.signature, executable.device
+        binder.check_forms(signature, forms, device)
+        self._executable, self._signature, self._device = executable, signature, device
+        self._launch, self._fixed = executable.program.launch, executable.fixed
+        self._forms, self._on_gpu = forms, device != CPU
+        self._framework = forms.each[0].framework if forms.each else FOREIGN
+        self._is_ordered = self._on_gpu and ordering.is_needed(self._framework, forms.each)
+        outputs = list(enumerate(forms.each))[len(signature.inputs) :]
+        self._writes = [(slot, form.framework.will_write) for slot, form in outputs]
+        self._apart: set[bytes] = set()  # addresses at which nothing overlaps
+
+    def allocating(self, pack: Pack, scalars: bytes = b"") -> list[Array]:
+        """Run into new outputs."""
+        framework, device = self._framework, self._device
+        results, addresses = [], []
+        for output in self._signature.outputs:
             array, address = framework.empty(output.shape, output.strides, output.dtype, device)
             results.append(array)
             addresses.append(address)
         stream = framework.current_stream(device) if self._on_gpu else 0
-        _keeps_alive, address = self._workspace(None, framework, stream, seen)
-        slots = (*addresses, *words, address)
-        prepared = self._prepared.get(slots) or self._prepare(slots, ())
-        self._queue(prepared, stream, False, framework, seen, (arrays, results))
+        _keeps_alive, workspace = self._workspace(pack, None, stream)
+        words = pack.addresses + native.pack(addresses) + scalars + workspace + self._fixed
+        if self._is_ordered:
+            self._in_order(self._launch, words, stream, False, (pack, results))
+        else:
+            self._launch(words, stream)
         return framework.finish(results, device)
 
-    def run_into(
-        self,
-        seen: list[Seen],
-        words: list[int],
-        arrays: Any,
-        outputs: Sequence[Any],
-        workspace: Any = None,
-        stream: Any = None,
-    ) -> Any:
-        """Run into the caller's outputs. Each array is known to fit."""
-        framework = self._framework(seen)
-        handle = self._stream(stream, framework)
-        _keeps_alive, address = self._workspace(workspace, framework, handle, seen)
-        slots = (*[address for address, _ in seen], *words, address)
-        prepared = self._prepared.get(slots) or self._prepare(slots, seen)
-        for slot, output in enumerate(outputs, self._first_output):
-            seen[slot][1].framework.will_write(output)
-        self._queue(prepared, handle, stream is not None, framework, seen, (arrays, workspace))
-        return prepared
-
-    def run_at(self, slots: tuple[int, ...], stream: int) -> None:
-        """Run on bare addresses, which the caller has checked."""
-        self._launch(self._prepared.get(slots) or self._prepare(slots, ()), stream)
-
-    def _queue(
-        self,
-        prepared: list[Any],
-        stream: int,
-        is_chosen: bool,
-        framework: Framework,
-        seen: Sequence[Seen],
-        arrays: Any,
+    def into(
+        self, pack: Pack, scalars: bytes = b"", workspace: Array = None, stream: object = None
     ) -> None:
-        if not self._on_gpu or not ordering.is_needed(framework, seen):
-            return self._launch(prepared, stream)
-        queue = functools.partial(self._launch, prepared, stream)
-        return ordering.launch(queue, self.device, stream, is_chosen, seen, arrays)
+        """Run into the caller's outputs."""
+        if pack.addresses not in self._apart:
+            self._check_overlap(pack)
+        if stream is None:
+            handle = self._framework.current_stream(self._device) if self._on_gpu else 0
+        else:
+            handle = self._handle(stream)
+        _keeps_alive, address = self._workspace(pack, workspace, handle)
+        for slot, will_write in self._writes:
+            will_write(pack.arrays[slot])
+        words = pack.addresses + scalars + address + self._fixed
+        if self._is_ordered:
+            self._in_order(self._launch, words, handle, stream is not None, (pack, workspace))
+        else:
+            self._launch(words, handle)
 
-    def _prepare(self, slots: tuple[int, ...], seen: Sequence[Seen]) -> list[Any]:
-        """Shapes and strides are the plan's, so any overlap depends on the slots alone."""
-        binder.check_overlap(self.signature, seen)
-        if len(self._prepared) >= REMEMBERED:
-            self._prepared.clear()
-        slots = tuple(map(int, slots))  # a lent address would keep its array
-        prepared = self._prepared[slots] = self._launcher.prepare(slots + self._held.kept)
-        return prepared
+    def bound(self, pack: Pack, scalars: bytes, workspace: Array) -> Callable[..., None]:
+        """`into`, with all but the stream settled."""
+        self._check_overlap(pack)
+        framework, device, on_gpu = self._framework, self._device, self._on_gpu
+        writes = [(will_write, pack.arrays[slot]) for slot, will_write in self._writes]
 
-    def _keeping(self, launch: Launch, memory: Any) -> Launch:
-        if memory is None or not self._on_gpu:
-            return launch
-        from fuseplan.runtime.cuda import streams
+        @functools.lru_cache(REMEMBERED)
+        def ready_for(stream: int | None) -> tuple[Launch, bytes, object]:
+            owner, address = self._workspace(pack, workspace, stream)
+            launch = _keeping(self._launch, device, owner)
+            return launch, pack.addresses + scalars + address + self._fixed, owner
 
-        return streams.keeping(launch, self.device.ordinal, memory)
+        # A framework reuses freed memory in one stream's order, so each stream takes its own.
+        is_hidden = workspace is None and self._executable.workspace_size > 0
+        is_per_stream = is_hidden and on_gpu and framework.has_streams
+        ready = ready_for(framework.current_stream(device) if is_per_stream else None)
 
-    def _read(
-        self, given: Mapping[str, Any], names: list[str], parameters: Sequence[Parameter]
-    ) -> tuple[list[Seen], list[int]]:
-        if type(given) is not dict or len(given) != len(names):
-            binder.check_names(given, names)
-        passed, constants, read = self._passed, self._constants, adapters.read
-        seen = []
-        try:
-            for parameter in parameters:
-                name = parameter.name
-                address, form = item = (
-                    constants[name] if name in constants else read(name, given[name])
-                )
-                if passed.get(name) is not form:
-                    binder.check_form(parameter, form, self.device)
-                    passed[name] = form
-                if address % parameter.alignment and form.high:
-                    raise binder.misaligned(parameter, address)
-                seen.append(item)
-            if not (scalars := self.signature.scalars):
-                return seen, []
-            return seen, [binder.scalar_word(name, dtype, given[name]) for name, dtype in scalars]
-        except KeyError:
-            binder.check_names(given, names)
-            raise
+        def run(stream: object = None) -> None:
+            if stream is None:
+                handle = framework.current_stream(device) if on_gpu else 0
+            else:
+                handle = self._handle(stream)
+            launch, words, _ = ready_for(handle) if is_per_stream else ready
+            for will_write, output in writes:
+                will_write(output)
+            if self._is_ordered:
+                self._in_order(launch, words, handle, stream is not None, (pack, workspace))
+            else:
+                launch(words, handle)
 
-    def _framework(self, seen: Sequence[Seen]) -> Framework:
-        return seen[self._lead][1].framework if self._lead < len(seen) else FOREIGN
+        return run
 
-    def _stream(self, given: Any, framework: Framework) -> int:
-        if not self._on_gpu:
-            if given is not None and given != 0:
-                raise BindError(f"the plan runs on the CPU, which has no stream; got {given!r}.")
-            return 0
-        if given is None:
-            return framework.current_stream(self.device)
-        return binder.stream_handle(given)
+    def _check_overlap(self, pack: Pack) -> None:
+        binder.check_overlap(self._signature, pack.seen())
+        if len(self._apart) >= REMEMBERED:
+            self._apart.clear()
+        self._apart.add(pack.addresses)
 
-    def _workspace(
-        self, given: Any, framework: Framework, stream: int | None, seen: Sequence[Seen]
-    ) -> tuple[Any, int]:
-        size = self.workspace_size
+    def _in_order(
+        self, launch: Launch, words: bytes, stream: int, is_chosen: bool, used: object
+    ) -> None:
+        queue = functools.partial(launch, words, stream)
+        ordering.launch(queue, self._device, stream, is_chosen, self._forms.each, used)
+
+    def _handle(self, stream: object) -> int:
+        if self._on_gpu:
+            return binder.stream_handle(stream)
+        if stream != 0:
+            raise BindError(f"the plan runs on the CPU, which has no stream; got {stream!r}.")
+        return 0
+
+    def _workspace(self, pack: Pack, given: Array, stream: int | None) -> tuple[object, bytes]:
+        """Memory that we have taken for it, if any, and its slot."""
+        size = self._executable.workspace_size
         if given is not None:
-            return given, binder.check_workspace(given, size, self.device, self.signature, seen)
-        return framework.workspace(size, self.device, stream) if size else (None, 0)
+            address = binder.check_workspace(given, size, self._device, self._signature, pack)
+            return None, native.pack([address])
+        if not size:
+            return None, NO_WORKSPACE
+        owner, address = self._framework.workspace(size, self._device, stream)
+        return owner, native.pack([address])
+
+
+def _keeping(launch: Launch, device: Device, memory: object) -> Launch:
+    if memory is None or device == CPU:
+        return launch
+    from fuseplan.runtime.cuda import streams
+
+    return streams.keeping(launch, device.ordinal, memory)

@@ -1,70 +1,67 @@
 """Loads steps on a device."""
 
+import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import NamedTuple, cast
 
-from fuseplan.runtime.arguments import Template
+from fuseplan.runtime import native
 from fuseplan.runtime.devices import Device
-from fuseplan.runtime.steps import Step, Target
+from fuseplan.runtime.steps import Launch, Step, Target
+from fuseplan.runtime.table import Record, Slots, Word
 
-Launch = Callable[[list[Any], int], None]  # as `Launcher.launch`
-
-
-class Launcher(Protocol):
-    def prepare(self, slots: Sequence[int]) -> list[Any]:
-        """The steps with these addresses and numbers filled in. Launching does not change them."""
-
-    def launch(self, prepared: list[Any], stream: int, /) -> None: ...
+REMEMBERED = 8  # sets of addresses; a framework's allocator hands out the same ones again and again
 
 
-def load(steps: Sequence[Step], binaries: Mapping[str, bytes], device: Device) -> Launcher:
-    if any(step.library for step in steps):
-        return MixedLauncher(steps, binaries, device)
+class Launcher(NamedTuple):
+    """`launch` takes the caller's slots, followed by `slots.values` at the call's sizes."""
+
+    launch: Launch
+    slots: Slots
+
+
+def load(
+    steps: Sequence[Step], binaries: Mapping[str, bytes], device: Device, slot_count: int
+) -> Launcher:
+    native.library(binaries)
+    slots, parts = Slots(slot_count), list[Launch]()
+    for is_library, run in itertools.groupby(steps, lambda step: step.library is not None):
+        if is_library:
+            parts += (_library_call(step, device, slots) for step in run)
+        else:
+            parts.append(_kernels(list(run), binaries, device, slots))
+
+    def in_turn(words: bytes, stream: int) -> None:
+        for part in parts:
+            part(words, stream)
+
+    return Launcher(parts[0] if len(parts) == 1 else in_turn, slots)
+
+
+def _kernels(
+    steps: Sequence[Step], binaries: Mapping[str, bytes], device: Device, slots: Slots
+) -> Launch:
     if device.kind == "cpu":
-        from fuseplan.runtime.cpu.launcher import CpuLauncher
+        from fuseplan.runtime.cpu import launcher as cpu
 
-        return CpuLauncher(steps, binaries)
-    from fuseplan.runtime.cuda.launcher import CudaLauncher
+        return cpu.load(steps, binaries, slots)
+    from fuseplan.runtime.cuda import launcher as cuda
 
-    return CudaLauncher(steps, binaries, device.ordinal)
-
-
-class MixedLauncher:
-    """For steps of which some call a library."""
-
-    def __init__(
-        self, steps: Sequence[Step], binaries: Mapping[str, bytes], device: Device
-    ) -> None:
-        self._parts: list[Launcher] = [
-            LibraryLauncher(step, device) if step.library else load([step], binaries, device)
-            for step in steps
-        ]
-
-    def prepare(self, slots: Sequence[int]) -> list[Any]:
-        return [(part.launch, part.prepare(slots)) for part in self._parts]
-
-    def launch(self, prepared: list[Any], stream: int) -> None:
-        for launch, its in prepared:
-            launch(its, stream)
+    return cuda.load(steps, binaries, slots, device.ordinal)
 
 
-class LibraryLauncher:
-    def __init__(self, step: Step, device: Device) -> None:
-        assert step.library is not None
-        self._routine = step.library(step.source, device)
-        self._template = Template(step.arguments, spare=0)
+def _library_call(step: Step, device: Device, slots: Slots) -> Launch:
+    assert step.library is not None
+    routine, record = step.library(step.source, device), Record(slots)
+    record.add(cast(Sequence[Word], step.arguments))
 
-    def prepare(self, slots: Sequence[int]) -> list[Any]:
-        return [self._routine.bind(list(self._template.fill(slots)))]
+    @functools.lru_cache(REMEMBERED)
+    def bound(words: bytes) -> Callable[[int], None]:
+        return routine.bind(record.filled(native.unpack(words)))
 
-    def launch(self, prepared: list[Any], stream: int) -> None:
-        prepared[0](stream)
+    return lambda words, stream: bound(words)(stream)
 
 
 def helper_sources(target: Target) -> list[str]:
-    """Of the code that launching needs, besides the kernels."""
-    if target.kind != "cpu":
-        return []
-    from fuseplan.runtime.cpu import pool
-
-    return [pool.source(target.triple)]
+    """Of the code that a plan file carries besides its kernels. A GPU's plan suits any host."""
+    return [native.source(target.triple)] if target.kind == "cpu" else []

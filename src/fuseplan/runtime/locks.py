@@ -1,16 +1,11 @@
-"""Locks that a forked child finds free, and the bounded cache built on them."""
+"""Locks that a forked child finds free."""
 
 import contextlib
 import importlib._bootstrap
 import os
 import sys
 import threading
-from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Any, Generic, TypeVar
-
-K = TypeVar("K", bound=Hashable)
-V = TypeVar("V")
+from typing import Any
 
 # Held around each use of LLVM, and around brief updates of shared state.
 llvm_lock = threading.RLock()
@@ -47,27 +42,3 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork
     )
-
-
-class Recent(Generic[K, V]):
-    """A thread-safe map that forgets its least recently used entries."""
-
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._entries: OrderedDict[K, V] = OrderedDict()
-
-    def get(self, key: K) -> V | None:
-        with state_lock:
-            value = self._entries.get(key)
-            if value is not None:
-                self._entries.move_to_end(key)
-            return value
-
-    def put(self, key: K, value: V) -> V:
-        with state_lock:
-            self._entries[key] = value
-            evicted = (
-                self._entries.popitem(last=False) if len(self._entries) > self._limit else None
-            )
-        del evicted  # outside the lock: dropping loaded code calls into LLVM
-        return value

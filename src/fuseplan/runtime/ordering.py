@@ -1,20 +1,14 @@
 """Launches on arrays that the stream of the call's own framework does not look after."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from fuseplan.runtime.arrays.foreign import HIDDEN
-from fuseplan.runtime.arrays.form import Framework
-from fuseplan.runtime.binder import Seen
+from fuseplan.runtime.arrays.form import Form, Framework
 from fuseplan.runtime.devices import Device
 
 
-def is_needed(framework: Framework, seen: Sequence[Seen]) -> bool:
+def is_needed(framework: Framework, forms: Sequence[Form]) -> bool:
     """Whether a GPU call has arrays of several frameworks, or of one with no current stream."""
-    for _, form in seen:
-        if form.framework is not framework and form is not HIDDEN:
-            return True
-    return not framework.has_streams
+    return not framework.has_streams or any(form.framework is not framework for form in forms)
 
 
 def launch(
@@ -22,8 +16,8 @@ def launch(
     device: Device,
     stream: int,
     is_chosen: bool,
-    seen: Sequence[Seen],
-    arrays: Any,
+    forms: Sequence[Form],
+    used: object,
 ) -> None:
     """Call `queue` in order with each array's stream, and keep foreign arrays until it has run.
 
@@ -31,7 +25,6 @@ def launch(
     """
     from fuseplan.runtime.cuda import streams
 
-    forms = [form for _, form in seen if form is not HIDDEN]
     frameworks = {form.framework for form in forms}
     others = [form.stream for form in forms if form.stream is not None]
     if not is_chosen:
@@ -39,4 +32,4 @@ def launch(
     with streams.ordered(device.ordinal, stream, others):
         queue()
     if not all(each.has_streams for each in frameworks):
-        streams.keep_until_done(device.ordinal, stream, (seen, arrays))
+        streams.keep_until_done(device.ordinal, stream, used)

@@ -50,8 +50,12 @@ class TensorMap(NamedTuple):
     corners: tuple[tuple[int, int, int], ...] = ()
 
 
-# Each fills 64 bits of the one structure that a kernel takes; a tensor map fills 128 bytes.
+# Each fills 64 bits of the one structure that a kernel takes; a tensor map fills MAP_BYTES.
+# Any integer in it, as in a launch's geometry, may be symbolic.
 Argument = int | Address | Scalar | TensorMap
+
+MAP_BYTES = 128
+Launch = Callable[[bytes, int], None]  # queues steps, given the words of their slots and a stream
 
 LEGACY_STREAM = 1  # the default stream, as DLPack and the CUDA array interface number it
 CPU_SCRATCH = 2 << 20  # bytes that each CPU thread's task may use

@@ -3,20 +3,22 @@
 import ctypes
 import math
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fuseplan.dtypes import DType, find_dtype
+from fuseplan.dtypes import UINT8, DType, find_dtype
 from fuseplan.errors import BindError
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.form import Form
+from fuseplan.runtime.arrays.foreign import FOREIGN
+from fuseplan.runtime.arrays.form import Array, Form, Pack, Seen, make_form
 from fuseplan.runtime.devices import CPU, Device
 
 SAME_SIZE = {1: "uint8", 2: "float16", 4: "int32", 8: "int64"}
 LOWEST_ADDRESS = 4096  # a smaller int is a number that was passed in place of its buffer
 
-Place = tuple[int, Form | None]  # a Buffer's fields, which are quicker to make for each call
+BARE = make_form(FOREIGN, (0,), (1,), UINT8, CPU, writable=False)  # stands in for an int's form
 
 
 class Buffer(NamedTuple):
@@ -29,12 +31,21 @@ class Buffer(NamedTuple):
 
 
 def read(name: str, given: Any) -> Buffer:
-    return Buffer(*locate(name, given))
+    address, form = _locate(name, given)
+    return Buffer(address, None if form is BARE else form)
 
 
-def locate(name: str, given: Any) -> Place:
+def read_all(arrays: tuple[Array, ...], names: Iterable[str]) -> Pack:
+    return adapters.read_all(arrays, names, _locate)
+
+
+def each_of(pack: Pack) -> list[Buffer]:
+    return [Buffer(address, None if form is BARE else form) for address, form in pack.seen()]
+
+
+def _locate(name: str, given: Any) -> Seen:
     if isinstance(given, (int, np.integer)):
-        return int(given), None
+        return int(given), BARE
     try:
         return adapters.read(name, given)
     except BindError:

@@ -3,21 +3,26 @@
 import ctypes
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fuseplan.compat.cudnn import buffers
-from fuseplan.compat.cudnn.buffers import Buffer, Place
+from fuseplan.compat.cudnn.buffers import Buffer
 from fuseplan.compat.cudnn.datatypes import OURS
 from fuseplan.compat.cudnn.lowering import Lowered, Variant
 from fuseplan.compat.cudnn.overrides import Override
 from fuseplan.compat.cudnn.tensors import Tensor
 from fuseplan.dtypes import BOOL
-from fuseplan.layout import alignment_of, ceil_div, reach
-from fuseplan.runtime import binder, ordering
+from fuseplan.layout import alignment_of, ceil_div
+from fuseplan.runtime import binder, native, ordering
 from fuseplan.runtime.arrays.foreign import FOREIGN
+from fuseplan.runtime.arrays.form import Array, Form, Pack, Seen, make_form
+from fuseplan.runtime.binder import Parameter
+from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.executable import Executable
+
+Picker = Callable[[Array], tuple[Array, ...]]
 
 
 class Ports:
@@ -28,25 +33,34 @@ class Ports:
         self._uids: dict[Any, int] = {x.name: uid for uid, x in self._tensors.items()}
         self._has_norm = any("norm" in op.kind for op in lowered.description.operations)
         self.arrays = {uid: x for uid, x in self._tensors.items() if not x.is_pass_by_value}
-        self._labels = {uid: tensor.label for uid, tensor in self.arrays.items()}
+        self.labels = [tensor.label for tensor in self.arrays.values()]
+        self._pickers: LruCache[tuple[object, ...], tuple[Picker, dict[int, object]]] = LruCache(8)
 
-    def by_uid(self, pack: Any) -> dict[int, Any]:
-        """Its keys may be tensors, uids or names."""
+    def split(self, pack: Any) -> tuple[tuple[Array, ...], dict[int, Array]]:
+        """Its arrays, in the order of `arrays`; and by uid, what it passes by value."""
         if not isinstance(pack, (dict, Mapping)):
             raise TypeError(f"the variant pack must be a dict, got {type(pack).__name__}.")
-        given: dict[Any, Any] = {
-            key.uid if isinstance(key, Tensor) else self._uids.get(key, key): value
+        keys = tuple(pack)
+        pick, by_value = self._pickers.get(keys) or self._pickers.put(keys, self._picker(pack))
+        arrays = pick(pack)
+        scalars = {uid: pack[key] for uid, key in by_value.items()} if by_value else {}
+        for value in (*arrays, *scalars.values()):
+            if value is None:
+                self._picker(pack)  # which says what it lacks
+        return arrays, scalars
+
+    def _picker(self, pack: Any) -> tuple[Picker, dict[int, object]]:
+        """Its keys may be tensors, uids or names."""
+        keys = {
+            key.uid if isinstance(key, Tensor) else self._uids.get(key, key): key
             for key, value in pack.items()
             if value is not None
         }
-        if not self._tensors.keys() <= given.keys():
-            missing = [tensor.label for uid, tensor in self._tensors.items() if uid not in given]
+        if not self._tensors.keys() <= keys.keys():
+            missing = [tensor.label for uid, tensor in self._tensors.items() if uid not in keys]
             raise ValueError(f"the variant pack lacks {', '.join(missing)}.")
-        return given
-
-    def locate(self, given: dict[int, Any]) -> tuple[Place, ...]:
-        """In the order of `arrays`."""
-        return tuple([buffers.locate(label, given[uid]) for uid, label in self._labels.items()])
+        by_value = {uid: keys[uid] for uid in self._tensors if uid not in self.arrays}
+        return binder.picker([keys[uid] for uid in self.arrays]), by_value
 
     def device(self, found: dict[int, Buffer], planned: Device) -> Device:
         places = {uid: buffer.form.device for uid, buffer in found.items() if buffer.form}
@@ -86,94 +100,90 @@ class Call:
         self, lowered: Lowered, executable: Executable, found: dict[int, Buffer], promised: int
     ) -> None:
         """`promised` is the size of workspace that the program was told to bring."""
-        signature, tensors = executable.signature, lowered.tensors
+        signature, tensors, device = executable.signature, lowered.tensors, executable.device
         self._executable, self._promised = executable, promised
-        seen = [(address, form) for address, form in found.values() if form]
-        self.framework = next((form.framework for _, form in seen), FOREIGN)
-        on_gpu = executable.device != CPU
-        self._is_ordered = bool(seen) and on_gpu and ordering.is_needed(self.framework, seen)
-        outputs = (tensors[each.name].uid for each in signature.outputs)
-        self._written = [(uid, form.framework) for uid in outputs if (form := found[uid].form)]
-
+        self._forms = [form for _, form in found.values() if form]
+        self._framework = self._forms[0].framework if self._forms else FOREIGN
+        on_gpu = bool(self._forms) and device != CPU
+        self._is_ordered = on_gpu and ordering.is_needed(self._framework, self._forms)
+        outputs = {tensors[each.name].uid for each in signature.outputs}
+        self._writes = [
+            (place, form.framework.will_write)
+            for place, (uid, (_, form)) in enumerate(found.items())
+            if form and uid in outputs
+        ]
         scalars = ((tensors[name], dtype) for name, dtype in signature.scalars)
         self._scalars = [(tensor.uid, tensor.label, dtype) for tensor, dtype in scalars]
-        spans = [
-            _span(tensors[each.name], found[tensors[each.name].uid], each)
+
+        self._seen = [
+            _as_declared(tensors[each.name], found[tensors[each.name].uid], each, device)
             for each in signature.inputs + signature.outputs
         ]
-        self._addresses = [span.start for span in spans]
-
+        self._addresses = native.pack([address for address, _ in self._seen])
         # An input that an output overlaps is read from a copy.
-        count = len(signature.inputs)
-        written = list(enumerate(spans[count:], count))
-        self._overlapped = [
-            (slot, span)
-            for slot, span in enumerate(spans[:count])
-            if any(_clashes(span, out, (slot, at) in signature.in_place) for at, out in written)
-        ]
+        overlapped = {slot for slot, _ in binder.overlaps(signature, self._seen)}
+        self._overlapped = sorted(slot for slot in overlapped if slot < len(signature.inputs))
 
     def run(
-        self, given: dict[int, Any], places: Sequence[Place], workspace: Any, stream: int | None
+        self, pack: Pack, given: dict[int, Array], workspace: Array, stream: int | None
     ) -> None:
         """With no stream it takes the arrays' current one, and with no workspace its own."""
         device, is_chosen = self._executable.device, stream is not None
         if device == CPU:
             stream = 0
         elif stream is None:
-            stream = self.framework.current_stream(device)
+            stream = self._framework.current_stream(device)
         if not self._is_ordered:
-            return self._launch(given, workspace, stream)
-        seen = [(address, form) for address, form in places if form]
-        queue = functools.partial(self._launch, given, workspace, stream)
-        return ordering.launch(queue, device, stream, is_chosen, seen, (given, workspace))
+            return self._launch(pack, given, workspace, stream)
+        queue = functools.partial(self._launch, pack, given, workspace, stream)
+        return ordering.launch(queue, device, stream, is_chosen, self._forms, (pack, workspace))
 
-    def _launch(self, given: dict[int, Any], workspace: Any, stream: int) -> None:
-        device, size = self._executable.device, self._executable.workspace_size
-        slots = self._addresses.copy()
+    def _launch(self, pack: Pack, given: dict[int, Array], workspace: Array, stream: int) -> None:
+        executable, words = self._executable, []
+        device, size = executable.device, executable.workspace_size
         for uid, label, dtype in self._scalars:
-            slots.append(binder.scalar_word(label, dtype, buffers.number(label, dtype, given[uid])))
+            words.append(binder.scalar_word(label, dtype, buffers.number(label, dtype, given[uid])))
 
         owners = []  # of memory that must outlive the launch
         address = size and buffers.workspace_address(workspace, self._promised, size, device)
         if address is None:
             owner, address = FOREIGN.workspace(size, device, stream)
             owners.append(owner)
-        for slot, span in self._overlapped:
-            owner, slots[slot] = _copied(span, device, stream)
-            owners.append(owner)
-        for uid, framework in self._written:
-            framework.will_write(given[uid])
-        self._executable.run_at((*slots, address), stream)
-
-
-def _span(tensor: Tensor, buffer: Buffer, parameter: binder.Parameter) -> range:
-    """The addresses of a tensor. The step is the size of an element."""
-    size = parameter.dtype.size
-    low, high = reach(parameter.shape, parameter.strides)
-    if low < 0 or (high and not buffer.address):
-        raise ValueError(f"{tensor.label} has a negative stride, or its address is null.")
-    if buffer.size < high * size:
-        raise ValueError(
-            f"{tensor.label} spans {high * size} bytes, but its buffer has {buffer.size}."
+        arrays = self._with_copies(owners, stream) if self._overlapped else self._addresses
+        for place, will_write in self._writes:
+            will_write(pack.arrays[place])
+        executable.program.launch(
+            arrays + native.pack([*words, address]) + executable.fixed, stream
         )
-    if parameter.is_output and buffer.form and not buffer.form.writable:
+
+    def _with_copies(self, owners: list[object], stream: int) -> bytes:
+        addresses = [address for address, _ in self._seen]
+        for slot in self._overlapped:
+            owner, addresses[slot] = _copied(*self._seen[slot], stream)
+            owners.append(owner)
+        return native.pack(addresses)
+
+
+def _as_declared(tensor: Tensor, buffer: Buffer, declared: Parameter, device: Device) -> Seen:
+    """Of a buffer, only the address and the extent count."""
+    form = make_form(FOREIGN, declared.shape, declared.strides, declared.dtype, device)
+    if form.low < 0 or (form.high and not buffer.address):
+        raise ValueError(f"{tensor.label} has a negative stride, or its address is null.")
+    if buffer.size < form.high:
+        raise ValueError(
+            f"{tensor.label} spans {form.high} bytes, but its buffer has {buffer.size}."
+        )
+    if declared.is_output and buffer.form and not buffer.form.writable:
         raise ValueError(f"{tensor.label} is an output, but its buffer is read-only.")
-    return range(buffer.address, buffer.address + high * size, size)
+    return buffer.address, form
 
 
-def _clashes(read: range, written: range, may_be_one: bool) -> bool:
-    if may_be_one and (read.start, read.step) == (written.start, written.step):
-        return False
-    return read.start < written.stop and written.start < read.stop
-
-
-def _copied(span: range, device: Device, stream: int) -> tuple[Any, int]:
-    size = span.stop - span.start
-    owner, address = FOREIGN.workspace(size, device, stream)
-    if device == CPU:
-        ctypes.memmove(address, span.start, size)
+def _copied(source: int, form: Form, stream: int) -> tuple[object, int]:
+    owner, address = FOREIGN.workspace(form.high, form.device, stream)
+    if form.device == CPU:
+        ctypes.memmove(address, source, form.high)
     else:
         from fuseplan.runtime.cuda import driver
 
-        driver.copy(device.ordinal, address, span.start, size, stream)
+        driver.copy(form.device.ordinal, address, source, form.high, stream)
     return owner, address

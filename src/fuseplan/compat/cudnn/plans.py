@@ -5,17 +5,17 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fuseplan.compat.cudnn.buffers import Buffer, Place
+from fuseplan.compat.cudnn import buffers
 from fuseplan.compat.cudnn.enums import behavior_note, heur_mode, knob_type, numerical_note
 from fuseplan.compat.cudnn.lowering import Lowered, Variant
 from fuseplan.compat.cudnn.overrides import Override
 from fuseplan.compat.cudnn.packs import Call, Ports
 from fuseplan.engines.contract import vendors_for
 from fuseplan.planning.candidates import Candidate
+from fuseplan.runtime.arrays.form import Pack
+from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.executable import Executable
-from fuseplan.runtime.locks import Recent
-from fuseplan.runtime.repeats import Repeat
 
 MOST_LISTED = 6  # of the ranked candidates; programs build all that are listed
 MOST_VARIANTS = 64
@@ -44,11 +44,9 @@ class Plan:
         self.notes.add(numerical_note.STRICT_NAN_PROP)
         self.is_built = False
         self._candidate, self._lowered, self._device = candidate, lowered, device
-        self._ready: Recent[Any, tuple[Lowered, Executable]] = Recent(MOST_VARIANTS)
-        self._calls: Recent[Any, Call] = Recent(MOST_CALLS)
+        self._ready: LruCache[Any, tuple[Lowered, Executable]] = LruCache(MOST_VARIANTS)
+        self._calls: LruCache[Any, Call] = LruCache(MOST_CALLS)
         self._ports = Ports(lowered)
-        self._last: Call | None = None
-        self._repeat: Repeat | None = None
 
     @property
     def engine(self) -> str:
@@ -71,32 +69,23 @@ class Plan:
             alike = (each for each in found if each.name == self.name)
             plain = (each for each in found if each.notes <= candidate.notes)
             candidate = next(alike, None) or next(plain, found[0])
-        return lowered, candidate.build()._executable({})
+        return lowered, candidate.build()._executable()
 
     def run(
         self, pack: Any, workspace: Any, stream: int | None, overrides: tuple[Override, ...] = ()
     ) -> None:
-        repeat = self._repeat
-        if repeat and not overrides and repeat.matches(pack):
-            call, uids = repeat.prepared
-            call.run(dict(zip(uids, pack.values(), strict=True)), (), workspace, stream)
-            return
+        arrays, scalars = self._ports.split(pack)
+        found = buffers.read_all(arrays, self._ports.labels)
+        key = (found.forms, found.addresses, overrides)
+        call = self._calls.get(key) or self._calls.put(key, self._checked(found, overrides))
+        call.run(found, scalars, workspace, stream)
 
-        given = self._ports.by_uid(pack)
-        places = self._ports.locate(given)
-        call = self._calls.get((places, overrides)) or self._checked(places, overrides)
-        call.run(given, places, workspace, stream)
-        if call is self._last and not overrides and len(given) == len(pack):
-            self._repeat = Repeat.of(pack, call.framework, (call, list(given)))
-        self._last = call
-
-    def _checked(self, places: tuple[Place, ...], overrides: tuple[Override, ...]) -> Call:
-        places = tuple((int(address), form) for address, form in places)  # none stays lent
-        found = dict(zip(self._ports.arrays, map(Buffer._make, places), strict=True))
+    def _checked(self, pack: Pack, overrides: tuple[Override, ...]) -> Call:
+        found = dict(zip(self._ports.arrays, buffers.each_of(pack), strict=True))
         device = self._ports.device(found, self._device)
         lowered, executable = self.variant(self._ports.variant(found, overrides), device)
         promised = self.workspace_size if not overrides and device == self._device else 0
-        return self._calls.put((places, overrides), Call(lowered, executable, found, promised))
+        return Call(lowered, executable, found, promised)
 
 
 def ranked(lowered: Lowered, device: Device, **filters: Any) -> list[Candidate]:

@@ -34,6 +34,7 @@ class Blocks(NamedTuple):
 
 class Gemm(Engine):
     name, device, general, notes = "cpu.gemm", "cpu", True, machine.NOTES
+    is_symbolic = True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):

@@ -19,6 +19,7 @@ from fuseplan.runtime.steps import Step, Target
 
 class Grouped(Engine):
     name, device, notes = "cpu.grouped", "cpu", machine.NOTES
+    is_symbolic = True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction) or not problem.windows or len(problem.batch) != 1:

@@ -21,6 +21,7 @@ from fuseplan.fusion.problems import POSITION, Access, Body, Program
 from fuseplan.runtime.steps import Argument, Step, Target
 from fuseplan.scalar import casts
 from fuseplan.scalar.expr import Expr
+from fuseplan.symbolic import specialized
 
 
 class OperandSpec(NamedTuple):
@@ -49,11 +50,11 @@ class Launch:
             self.operand(f"out{number}", access)
 
     def numbers(self, **values: int | Sequence[int]) -> None:
-        self._fields |= {name: [v] if isinstance(v, int) else v for name, v in values.items()}
+        self._fields |= {name: v if isinstance(v, Sequence) else [v] for name, v in values.items()}
 
     def operand(self, name: str, access: Access) -> None:
         self._fields[name] = [programs.address_of(access), *access.strides]
-        known = tuple(stride if stride in (0, 1) else None for stride in access.strides)
+        known = tuple(int(stride) if stride in (0, 1) else None for stride in access.strides)
         self._operands[name] = OperandSpec(access.dtype, access.buffer == POSITION, known)
 
     def step(
@@ -65,7 +66,8 @@ class Launch:
         target: Target,
     ) -> Step:
         fields = tuple((name, len(words)) for name, words in self._fields.items())
-        spec = Spec(machine_of(target), knobs, fields, tuple(self._operands.items()), self._program)
+        operands = tuple(self._operands.items())
+        spec = Spec(machine_of(target), specialized(knobs), fields, operands, self._program)
         arguments = tuple(word for words in self._fields.values() for word in words)
         return Step(engine, _source(write, spec), arguments, tasks)
 

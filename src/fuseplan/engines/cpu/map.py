@@ -11,6 +11,7 @@ from fuseplan.runtime.steps import Step, Target
 
 class Map(Engine):
     name, device, general, notes = "cpu.map", "cpu", True, machine.NOTES
+    is_symbolic = True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Pointwise):

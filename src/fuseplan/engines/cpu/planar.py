@@ -61,6 +61,7 @@ def exchanged(problem: Contraction) -> Exchanged | None:
 
 class Planar(Engine):
     name, device, notes = "cpu.planar", "cpu", machine.NOTES
+    is_symbolic = True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):

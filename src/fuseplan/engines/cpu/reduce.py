@@ -40,6 +40,7 @@ class Knobs(NamedTuple):
 
 class Reduce(Engine):
     name, device, general, notes = "cpu.reduce", "cpu", True, machine.NOTES
+    is_symbolic = True
 
     def configs(self, given: Problem, target: Target) -> list[Config] | str:
         problem = as_reduction(given)

@@ -49,6 +49,7 @@ def _of_sums(m: Sequence[Any]) -> list[Any]:
 
 class Winograd(Engine):
     name, device, notes = "cpu.winograd", "cpu", machine.NOTES | {"winograd"}
+    is_symbolic = True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):

@@ -10,6 +10,7 @@ from fuseplan.engines.gather import by_rows
 from fuseplan.engines.programs import Mode
 from fuseplan.fusion.problems import Access, Body, Contraction
 from fuseplan.fusion.rewrite import split_contraction
+from fuseplan.layout import common_power_of_two
 from fuseplan.runtime.steps import Step, Target
 
 TENSOR_CORE = frozenset({"tensor_core"})
@@ -41,8 +42,9 @@ def add_epilogue(
         across = mode_of(access, -1, width)
         if across is Mode.CONTIGUOUS:
             return Mode.STRIDED if problem.columns % width else across
-        is_turned = access.dtype.is_half and math.gcd(run, rows[-1]) % 8 == 0
-        is_turned &= across is Mode.STRIDED and mode_of(access, -2, 8) is Mode.CONTIGUOUS
+        is_turned = access.dtype.is_half and across is Mode.STRIDED
+        is_turned = is_turned and mode_of(access, -2, 8) is Mode.CONTIGUOUS
+        is_turned = is_turned and common_power_of_two(8, run, rows[-1]) == 8
         return Mode.TRANSPOSED if is_turned else across
 
     launch.body(body, (*rows, problem.columns), [mode(access) for access in body.accesses])
@@ -65,7 +67,7 @@ def instructions(problem: Contraction, run: int = 8) -> float:
     count = sum(1 + SLOW_OPS.get(op, 0) * (1 if program.rough else 2) for op in ops)
     for access in problem.body.accesses:
         if access.strides[-1] > 1 and any(access.strides[:-1]):
-            count += TURNED if math.gcd(run, access.strides[-1]) % 8 == 0 else SCATTERED
+            count += TURNED if run % 8 == 0 and access.strides[-1] % 8 == 0 else SCATTERED
     return count
 
 

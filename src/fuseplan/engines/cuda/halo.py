@@ -45,6 +45,7 @@ class Tile(NamedTuple):
 
 class Halo(Engine):
     name, device, notes = "cuda.halo", "cuda", NOTES | epilogue.TENSOR_CORE
+    features, is_symbolic = summary.FEATURES, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if reason := hopper.objection(problem, target):
@@ -70,7 +71,7 @@ class Halo(Engine):
         for tile in sorted(tiles):
             if math.prod(tile) <= 256 and tile.memory(problem, target)[0] >= 1:
                 config = Config(tile._asdict(), _seconds(problem, tile, target), copies=copies)
-                found += summary.variants(problem, config, tile.counts(problem, target)[-1])
+                found += summary.offered(problem, config, tile.counts(problem, target)[-1])
         return found or "its filters and one patch for each consumer do not fit in shared memory"
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
@@ -109,7 +110,7 @@ class Halo(Engine):
         launch.divisors(column_tiles=columns, tiles_down=down, tiles_across=across)
         epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2), run=horizontal.count)
         epilogue.add_fragments(launch, tile.columns)
-        summarizing = summary.add_summary(launch, problem, config, workspace)
+        summarizing = summary.add_summary(launch, problem, workspace)
         parts = (
             "hopper.cuh",
             hopper.multiply(problem.a.dtype, tile.columns),
@@ -120,7 +121,7 @@ class Halo(Engine):
             "halo.cuh",
         )
         step = launch.step(self.name, parts, team * columns, hopper.THREADS, shared)
-        return [step, *summary.joins(problem, config, team, workspace)]
+        return [step, *summary.joins(problem, team, workspace)]
 
 
 def _depth_steps(problem: Contraction) -> int:

@@ -15,6 +15,7 @@ THREADS = 256
 
 class Map(Engine):
     name, device, general, notes = "cuda.map", "cuda", True, NOTES
+    is_symbolic = True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Pointwise):

@@ -1,6 +1,5 @@
 """cuda.reduce: reductions, norms and softmax, along rows or across them as the memory lies."""
 
-import math
 from typing import NamedTuple
 
 from fuseplan.engines import programs
@@ -9,7 +8,7 @@ from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
 from fuseplan.fusion.problems import Problem, Reduction
 from fuseplan.fusion.rewrite import as_reduction, in_two_stages, split_reduction
-from fuseplan.layout import ceil_div, next_power_of_two, round_up
+from fuseplan.layout import ceil_div, common_power_of_two, next_power_of_two, round_up
 from fuseplan.runtime.steps import Step, Target
 
 THREADS = 256
@@ -34,6 +33,7 @@ class Shape(NamedTuple):
 
 class Reduce(Engine):
     name, device, general, notes = "cuda.reduce", "cuda", True, NOTES
+    is_symbolic = True
 
     def configs(self, given: Problem, target: Target) -> list[Config] | str:
         problem = as_reduction(given)
@@ -100,7 +100,9 @@ def _state_bytes(problem: Reduction) -> int:
 def _plain_shape(problem: Reduction) -> Shape:
     """The same at any size: a warp along each row, or eight lanes across rows."""
     axis = _vector_axis(problem)
-    width = math.gcd(widest_vector(problem.body, axis), (problem.kept + problem.reduced)[axis])
+    width = common_power_of_two(
+        widest_vector(problem.body, axis), (problem.kept + problem.reduced)[axis]
+    )
     if problem.along_rows:
         return Shape(width, problem.rows, problem.length // width, 32, THREADS, chunks=0)
     lanes = 8 if THREADS * width * _state_bytes(problem) <= MOST_SHARED else 1

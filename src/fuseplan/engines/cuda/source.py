@@ -66,17 +66,16 @@ class Launch:
 
     def numbers(self, **values: int | Sequence[int]) -> None:
         for name, value in values.items():
-            items = (value,) if isinstance(value, int) else value or (0,)
-            self._fields.append(
-                f"i64 {name}" if isinstance(value, int) else f"i64 {name}[{len(items)}]"
-            )
+            items = value or (0,) if isinstance(value, Sequence) else (value,)
+            is_array = isinstance(value, Sequence)
+            self._fields.append(f"i64 {name}[{len(items)}]" if is_array else f"i64 {name}")
             self._arguments += items
             self._extents += items
 
     def divisors(self, **values: int | Sequence[int]) -> None:
         for name, value in values.items():
-            sizes = (value,) if isinstance(value, int) else value or (1,)
-            shape = "" if isinstance(value, int) else f"[{len(sizes)}]"
+            sizes = value or (1,) if isinstance(value, Sequence) else (value,)
+            shape = f"[{len(sizes)}]" if isinstance(value, Sequence) else ""
             self._fields.append(f"Divisor {name}{shape}")
             self._extents += sizes
             for size in sizes:
@@ -106,9 +105,12 @@ class Launch:
         """`parts` are file names and generated code, with "Params" where that structure goes."""
         self.covers(blocks * threads)
         constants = tuple(
-            (k, v if isinstance(v, int) else tuple(v)) for k, v in self.constants.items()
+            (name, tuple(map(int, value)) if isinstance(value, Sequence) else int(value))
+            for name, value in self.constants.items()
         )
-        is_wide = max(map(abs, self._extents)) >= NARROW_LIMIT
+        is_wide = not all(
+            -NARROW_LIMIT < extent < NARROW_LIMIT for extent in dict.fromkeys(self._extents)
+        )
         source = _source(is_wide, constants, tuple(self._fields), parts)
         return Step(engine, source, tuple(self._arguments), blocks, threads, shared_memory)
 

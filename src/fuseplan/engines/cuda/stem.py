@@ -41,6 +41,7 @@ class Tile(NamedTuple):
 
 class Stem(Engine):
     name, device, notes = "cuda.stem", "cuda", NOTES | epilogue.TENSOR_CORE
+    features, is_symbolic = summary.FEATURES, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):
@@ -57,7 +58,7 @@ class Stem(Engine):
             fits = math.prod(_patch(problem)) <= LARGEST_SHARE * 32 * tile.warps
             if fits and tile.resident(problem, target):
                 config = Config(tile._asdict(), _seconds(problem, tile, target))
-                found += summary.variants(problem, config, tile.team(problem, target))
+                found += summary.offered(problem, config, tile.team(problem, target))
         return found or "its filters and one patch do not fit in shared memory and registers"
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
@@ -91,7 +92,7 @@ class Stem(Engine):
         launch.divisors(column_tiles=columns, tiles_down=down, tiles_across=across)
         epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2), run=windows[1].count)
         epilogue.add_fragments(launch, tile.columns)
-        summarizing = summary.add_summary(launch, problem, config, workspace)
+        summarizing = summary.add_summary(launch, problem, workspace)
         parts = (
             f"using Stored = {STORED_TYPES[problem.a.dtype]};\n",
             "Params",
@@ -103,7 +104,7 @@ class Stem(Engine):
         )
         shared = tile.shared_memory(problem)
         step = launch.step(self.name, parts, team * columns, 32 * tile.warps, shared)
-        return [step, *summary.joins(problem, config, team, workspace)]
+        return [step, *summary.joins(problem, team, workspace)]
 
 
 def _tiles(problem: Contraction) -> int:

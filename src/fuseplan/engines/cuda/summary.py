@@ -7,34 +7,28 @@ from fuseplan.engines.cuda.source import STORED_TYPES, Launch
 from fuseplan.fusion.problems import Contraction
 from fuseplan.runtime.steps import Address, Step
 
+FEATURES = frozenset({"statistics"})
 LONGEST_SHARE = 2**17  # rows of one block; a warp adds up its own one after another
 
 
-def variants(
-    problem: Contraction, config: Config, pieces: int, slowdown: float = 1
-) -> list[Config]:
-    """A config, and the same with statistics if they are wanted. So many blocks share a column."""
-    is_staged = problem.columns % 8 == 0 and problem.body.outputs[-1].run_alignment(-1) >= 16
-    if not (problem.statistics and is_staged and problem.rows <= LONGEST_SHARE * pieces):
+def offered(problem: Contraction, config: Config, pieces: int, slowdown: float = 1) -> list[Config]:
+    """A config, with the statistics if any are wanted and it can. So many blocks share a column."""
+    if problem.statistics is None:
         return [config]
-    whole = config._replace(
-        knobs={**config.knobs, "statistics": 1},
-        seconds=1.05 * slowdown * config.seconds + 2 * costs.LAUNCH,
-        workspace=problem.statistics.size(pieces),
-        is_whole=True,
-    )
-    return [config, whole]
+    is_staged = problem.columns % 8 == 0 and problem.body.outputs[-1].run_alignment(-1) >= 16
+    if not is_staged or problem.rows > LONGEST_SHARE * pieces:
+        return []
+    seconds = 1.05 * slowdown * config.seconds + 2 * costs.LAUNCH
+    return [config._replace(seconds=seconds, workspace=problem.statistics.size(pieces))]
 
 
-def add_summary(launch: Launch, problem: Contraction, config: Config, workspace: int) -> list[str]:
+def add_summary(launch: Launch, problem: Contraction, workspace: int) -> list[str]:
     """Returns the parts of the source that follow fragment.cuh."""
-    if config.is_whole:
+    if problem.statistics:
         launch.field("float* summaries", [Address(workspace)])
-    stored = STORED_TYPES[problem.body.outputs[-1].dtype] if config.is_whole else "Empty"
+    stored = STORED_TYPES[problem.body.outputs[-1].dtype] if problem.statistics else "Empty"
     return [f"using Summarized = {stored};\n", "summary.cuh"]
 
 
-def joins(problem: Contraction, config: Config, pieces: int, workspace: int) -> list[Step]:
-    if not (config.is_whole and problem.statistics):
-        return []
-    return [short_step(problem.statistics.join(pieces, workspace))]
+def joins(problem: Contraction, pieces: int, workspace: int) -> list[Step]:
+    return [short_step(problem.statistics.join(pieces, workspace))] if problem.statistics else []

@@ -36,6 +36,7 @@ class Vector(NamedTuple):
 
 class Tiled(Engine):
     device, notes = "cuda", NOTES
+    is_symbolic = True
     load_cycles = 0.16  # of a multiprocessor, for each vector
 
     @abstractmethod

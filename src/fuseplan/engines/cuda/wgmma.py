@@ -71,6 +71,7 @@ TILES = (
 
 class Wgmma(Engine):
     name, device, notes = "cuda.wgmma", "cuda", NOTES | epilogue.TENSOR_CORE
+    features, is_symbolic = summary.FEATURES, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if reason := hopper.objection(problem, target):
@@ -92,10 +93,10 @@ class Wgmma(Engine):
                 seconds = estimate.seconds(tile, pieces)
                 size = epilogue.partial_bytes(problem, pieces)
                 config = Config(knobs, seconds, notes, size, form.copies)
-                if problem.statistics and pieces == tile.cluster == 1:
-                    found += _with_statistics(problem, form, tile, config, target)
-                else:
+                if not problem.statistics:
                     found.append(config)
+                elif pieces == tile.cluster == 1:
+                    found += _with_statistics(problem, form, tile, config, target)
         return found or f"it adds at most {LONGEST_SUM:,} products in one accumulator"
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
@@ -103,7 +104,7 @@ class Wgmma(Engine):
         step = functools.partial(_step, problem, config, target, workspace)
         steps = epilogue.in_pieces(problem, config.knobs["pieces"], target, workspace, step)
         team = steps[0].blocks // ceil_div(problem.columns, config.knobs["columns"])
-        return steps + summary.joins(problem, config, team, workspace)
+        return steps + summary.joins(problem, team, workspace)
 
 
 def _with_statistics(
@@ -113,7 +114,7 @@ def _with_statistics(
     down, across = tile.counts(problem, form)
     team = min(down, target.cores // across)
     slowdown = ceil_div(down, max(team, 1)) / ceil_div(down * across, target.cores)
-    return summary.variants(problem, config, team, slowdown)
+    return summary.offered(problem, config, team, slowdown)
 
 
 class Estimate:
@@ -173,7 +174,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
     fixed = hopper.OVERHEAD + 8 * epilogue.staging_bytes(tile.columns)
     stage = (tile.rows + tile.columns) * hopper.ROW_BYTES
     stages = min(MOST_STAGES, (target.shared_memory - fixed) // stage)
-    band = 1 if config.is_whole else BAND
+    band = 1 if problem.statistics else BAND
     launch = Launch(
         KIND=form.kind.value,
         SPATIAL=len(form.windows),
@@ -229,7 +230,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         launch, problem, body, order, pieces, run=channels if is_gradient else problem.rows
     )
     epilogue.add_fragments(launch, tile.columns)
-    summarizing = summary.add_summary(launch, problem, config, workspace)
+    summarizing = summary.add_summary(launch, problem, workspace)
     parts = (
         f"#define CLUSTER_DIMS {'__cluster_dims__(CLUSTER)' if tile.cluster > 1 else ''}\n",
         "hopper.cuh",
@@ -241,5 +242,5 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         "wgmma.cuh",
     )
     blocks = min(tiles, target.cores // tile.cluster) * tile.cluster
-    blocks -= blocks % across if config.is_whole else 0
+    blocks -= blocks % across if problem.statistics else 0
     return launch.step(Wgmma.name, parts, blocks, hopper.THREADS, fixed + stages * stage)

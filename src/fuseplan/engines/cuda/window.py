@@ -7,7 +7,7 @@ from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.reduce import reduction_step
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
 from fuseplan.fusion.problems import POSITION, Reduction, Windowed
-from fuseplan.layout import ceil_div
+from fuseplan.layout import ceil_div, common_power_of_two
 from fuseplan.runtime.steps import Step, Target
 
 THREADS = 128
@@ -77,7 +77,9 @@ def _width(problem: Windowed) -> int:
         return 1
     # Indices take many registers, so no operand gets more than 32 bytes.
     sizes = [x.dtype.size for x in problem.body.accesses if x.buffer != POSITION]
-    return math.gcd(widest_vector(problem.body, last), 32 // max(sizes), problem.shape[-1])
+    return common_power_of_two(
+        widest_vector(problem.body, last), 32 // max(sizes), problem.shape[-1]
+    )
 
 
 def _runs(problem: Windowed) -> list[int]:

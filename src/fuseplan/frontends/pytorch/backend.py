@@ -21,7 +21,7 @@ from fuseplan.planning.filters import check_build_options
 
 # Ops that PyTorch's own decompositions turn into ones that we have.
 DECOMPOSED = """
-    addcdiv addcmul celu elu_backward glu hardsigmoid hardsigmoid_backward hardswish
+    addcdiv addcmul celu elu_backward glu hardsigmoid hardswish
     hardswish_backward lerp linalg_vector_norm log_sigmoid_forward log_sigmoid_backward mish
     mish_backward mse_loss mse_loss_backward native_dropout_backward softplus_backward std var_mean
 """

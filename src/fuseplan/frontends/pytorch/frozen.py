@@ -7,6 +7,7 @@ running statistics, and a tensor that was made under `inference_mode` has no ver
 import ctypes
 import functools
 import gc
+import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -14,10 +15,16 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fuseplan.runtime.locks import Recent, state_lock
+from fuseplan.dtypes import NumPyArray
+from fuseplan.frontends.dynamic import DynamicPlan
+from fuseplan.frontends.graph import Graph
+from fuseplan.runtime.binder import picker
+from fuseplan.runtime.cache import LruCache
+from fuseplan.runtime.locks import state_lock
 
-MOST_PLANS = 256
+MOST_CALLS = 256  # kinds of call that are kept ready
 
+_version_of = operator.attrgetter("_version")
 _watchers: weakref.WeakSet["Weights"] = weakref.WeakSet()
 
 
@@ -26,7 +33,8 @@ class Snapshot:
 
     def __init__(self, args: Sequence[Any], weights: Sequence[int], statistics: set[int]) -> None:
         """`weights` are places among a region's arguments, and `statistics` some of those."""
-        self.plans: Recent[Hashable, Any] = Recent(MOST_PLANS)
+        self.calls: LruCache[Hashable, Any] = LruCache(MOST_CALLS)
+        self.plans: LruCache[Hashable, DynamicPlan] = LruCache(MOST_CALLS)
         self.storages: dict[int, weakref.ref[Any]] = {}  # by their ids
         watched = [place for place in weights if not args[place].is_inference()]
         witnesses = _witnesses({place: args[place] for place in watched if place in statistics})
@@ -36,8 +44,12 @@ class Snapshot:
                 set()
             )  # results take their kind, and their stream, from a tensor that is passed
 
-        self.frozen = sorted(frozen)
-        self.varying = [place for place in range(len(args)) if place not in frozen]
+        varying = [place for place in range(len(args)) if place not in frozen]
+        self.tensors = [place for place in varying if torch.is_tensor(args[place])]
+        self.others = [place for place in varying if not torch.is_tensor(args[place])]
+        self.passed, self.numbers = picker(self.tensors), picker(self.others)
+        self._frozen, self._weights = sorted(frozen), picker(sorted(frozen))
+        self._copies: dict[int, NumPyArray] | None = None
         self.unwatched = len(weights) - len(watched) + len(statistics & set(watched) - {*witnesses})
         self._witnesses = [witness for place, witness in witnesses.items() if place in frozen]
         self._stamps = self._read(args)
@@ -45,9 +57,17 @@ class Snapshot:
     def is_current(self, args: Sequence[Any]) -> bool:
         return self._read(args) == self._stamps
 
+    def copies(self, args: Sequence[Any]) -> dict[int, NumPyArray]:
+        """Of the frozen weights, by place. All its plans share them."""
+        if self._copies is None:
+            graph = Graph()
+            for place in self._frozen:
+                graph.constant(f"weight {place}", args[place])
+            self._copies = dict(zip(self._frozen, graph.constants.values(), strict=True))
+        return self._copies
+
     def _read(self, args: Sequence[Any]) -> list[Any]:
-        versions = [args[place]._version for place in self.frozen]
-        return versions + [witness() for witness in self._witnesses]
+        return [*map(_version_of, self._weights(args)), *map(operator.call, self._witnesses)]
 
 
 def _witnesses(statistics: dict[int, Any]) -> dict[int, Callable[[], Any]]:
@@ -76,7 +96,7 @@ class Weights:
     """One snapshot for each instance of a model. It goes when a weight changes, or is freed."""
 
     def __init__(self, places: Sequence[int], statistics: set[int]) -> None:
-        self._places, self._statistics = places, statistics
+        self._places, self._pick, self._statistics = places, picker(places), statistics
         self._snapshots: dict[tuple[int, ...], Snapshot] = {}  # by the weights' addresses
         if places:
             _watch_optimizers()
@@ -84,7 +104,7 @@ class Weights:
                 _watchers.add(self)
 
     def snapshot(self, args: Sequence[Any]) -> Snapshot:
-        addresses = tuple([args[place].data_ptr() for place in self._places])
+        addresses = tuple(map(torch.Tensor.data_ptr, self._pick(args)))
         found = self._snapshots.get(addresses)
         if found is not None and (not addresses or found.is_current(args)):
             return found

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 import fuseplan as fp
@@ -25,6 +26,7 @@ from fuseplan.graph.ops.views import along
 
 aten = torch.ops.aten
 Lowering = Callable[..., Any]
+SIXTH = float(np.float32(1 / 6))  # PyTorch's, even for float64
 
 
 def _scaled(x: Any, factor: Any) -> Any:
@@ -59,7 +61,7 @@ def _sliced(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int 
 
 
 def _split(x: Any, sizes: Any, dim: int = 0) -> list[Any]:
-    if isinstance(sizes, int):
+    if not isinstance(sizes, list | tuple):
         sizes = [sizes] * max(1, -(-x.shape[dim] // max(sizes, 1)))
     starts = (sum(sizes[:number]) for number in range(len(sizes)))
     return [_sliced(x, dim, start, start + n) for start, n in zip(starts, sizes, strict=True)]
@@ -170,6 +172,7 @@ POINTWISE: dict[Any, Lowering] = {
     aten.leaky_relu_backward: lambda dy, x, slope, is_result: fp.leaky_relu_backward(dy, x, slope),
     aten.hardtanh: lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
     aten.hardtanh_backward: _hardtanh_backward,
+    aten.hardsigmoid_backward: lambda dy, x: fp.where(abs(rounded(x)) < 3, dy * SIXTH, 0),
     aten.threshold_backward: lambda dy, x, threshold: fp.where(rounded(x) <= threshold, 0, dy),
     aten.sigmoid_backward: lambda dy, y: dy * y * (1 - y),
     aten.tanh_backward: lambda dy, y: dy * (1 - y * y),
@@ -259,7 +262,7 @@ def _pooling(rank: int) -> dict[Any, Lowering]:
         return [size // count for size, count in pairs]
 
     def factors(small: Sequence[int], large: Sequence[int], *scales: Any) -> list[int]:
-        found = [big // size for size, big in zip(small, large, strict=True)]
+        found = [int(big // size) for size, big in zip(small, large, strict=True)]
         is_whole = [size * n for size, n in zip(small, found, strict=True)] == list(large)
         if not is_whole or any(s not in (None, n) for s, n in zip(scales, found, strict=False)):
             raise fail("it takes whole factors only.")

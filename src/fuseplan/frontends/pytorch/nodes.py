@@ -22,6 +22,7 @@ from fuseplan.frontends.pytorch.lowering import (
 from fuseplan.frontends.pytorch.norms import NORMS
 from fuseplan.frontends.pytorch.promotion import converted
 from fuseplan.graph.sizes import Size
+from fuseplan.symbolic import SymInt
 
 LOWERINGS: dict[Any, Lowering] = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NORMS | OTHERS
 
@@ -78,7 +79,7 @@ def lower(node: Node, find: Callable[[Node], Any]) -> Any:
 def _lowered(node: Node, find: Callable[[Node], Any]) -> Any:
     def operand(other: Node) -> Any:
         value = find(other)  # a size that is computed with must not end up in the binary
-        return Size(value) if type(value) is int and op_of(node) in POINTWISE else value
+        return Size(value) if type(value) in (int, SymInt) and op_of(node) in POINTWISE else value
 
     results = LOWERINGS[op_of(node)](*map_arg(node.args, operand), **map_arg(node.kwargs, operand))
     expected = node.meta["val"]

@@ -15,7 +15,8 @@ from fuseplan.graph.calls import node_of
 from fuseplan.graph.node import INPUT, Kind, fail
 from fuseplan.graph.ops.conversion import CAST
 from fuseplan.graph.ops.declare import common_type
-from fuseplan.graph.sizes import Size
+from fuseplan.graph.sizes import Size, number_of
+from fuseplan.symbolic import SymInt
 
 
 def rounded(x: Any) -> Any:
@@ -48,14 +49,19 @@ def _wrapped(x: Any, dtype: DType) -> Any:
     return ((x - low) & (high - low)) + low
 
 
+def _wrapped_number(x: int, dtype: DType) -> int:
+    low, high = dtype.limits
+    return (x - low) % (high - low + 1) + low
+
+
 def _number(x: Any, dtype: DType) -> Any:
-    if isinstance(x, Size):
-        return Size(_number(x.largest, dtype)) if dtype.is_integer else fp.cast(x, dtype)
+    if isinstance(x, Size | SymInt):
+        return Size(_wrapped_number(number_of(x), dtype)) if dtype.is_integer else fp.cast(x, dtype)
     if dtype.is_half:
         with np.errstate(over="ignore"):
             return float(np.float32(x).astype(dtype.numpy))
     if dtype.is_integer:
-        return _wrapped(int(x), dtype)
+        return _wrapped_number(int(x), dtype)
     return bool(x) if dtype is BOOL else x
 
 

@@ -1,11 +1,11 @@
-"""A stretch of a captured graph that we run. It is planned anew for each shape, type or layout.
+"""A stretch of a captured graph that we run. It is lowered again only where a guard fails.
 
 A call that it cannot take runs its ATen nodes. A failure of an engine or a compiler is raised.
 """
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,16 +13,24 @@ from torch.fx import Graph, GraphModule, Node
 
 import fuseplan as fp
 from fuseplan import settings
+from fuseplan.dtypes import NumPyArray
+from fuseplan.frontends.dynamic import DynamicPlan, Extent, Pattern
+from fuseplan.frontends.graph import share_constant
 from fuseplan.frontends.pytorch import layouts, nodes
 from fuseplan.frontends.pytorch.autograd import in_memory
 from fuseplan.frontends.pytorch.frozen import Snapshot, Weights
 from fuseplan.frontends.pytorch.norms import reads_as_statistic
+from fuseplan.frontends.pytorch.symbols import Symbols
+from fuseplan.planning.drafts import Draft
 from fuseplan.runtime.arrays import adapters
+from fuseplan.runtime.arrays.form import Forms
+from fuseplan.runtime.executable import Call
+from fuseplan.symbolic import Sizes
 
 
 class Planned(NamedTuple):
-    plan: fp.Plan
-    passed: dict[str, int]  # the place of each input among the region's arguments
+    call: Call
+    plan: fp.Plan | Draft
 
 
 class Region:
@@ -36,32 +44,36 @@ class Region:
         options: Mapping[str, Any],
     ) -> None:
         self.members, self.__name__ = members, "fuseplan"
-        self.latest: fp.Plan | None = None
+        self.latest: fp.Plan | Draft | None = None
         self._inputs, self._outputs = inputs, outputs
         self._precision, self._options = precision, options
         weights = {place: node for place, node in enumerate(inputs) if node in frozen}
         statistics = {place for place, node in weights.items() if reads_as_statistic(node)}
         self._weights = Weights(list(weights), statistics)
+        self._symbols = Symbols(inputs)
         self._unwatched = 0  # weights that could not be frozen
         self._declined, self._reason = 0, ""  # calls, and why the last of them was
 
     def __call__(self, *args: Any) -> tuple[Any, ...]:
-        allowed = self._allowed()
         try:
             snapshot = self._weights.snapshot(args)
-            key = (allowed, *[_key(args[place]) for place in snapshot.varying])
         except RuntimeError as error:
-            return self._decline(args, f"a tensor has no plain memory: {error}")
+            return self._decline(args, f"a weight has no plain memory: {error}")
         try:
-            plans = snapshot.plans
-            found = plans.get(key) or plans.put(key, self._build(args, snapshot, allowed))
+            pack = adapters.read_all(snapshot.passed(args), self._names_of(snapshot))
+            key = (self._allowed(), pack.forms, *snapshot.numbers(args))
+            found = snapshot.calls.get(key)
+            found = found or snapshot.calls.put(key, self._plan(args, snapshot, pack.forms))
             if isinstance(found, Planned):
-                results = found.plan({name: args[place] for name, place in found.passed.items()})
+                results = found.call.allocating(pack)
                 self.latest = found.plan
-                return results if len(self._outputs) > 1 else (results,)
+                return tuple(results)
         except fp.BindError as error:  # nothing was written
             found = str(error)
         return self._decline(args, found)
+
+    def _names_of(self, snapshot: Snapshot) -> Iterator[str]:
+        return (self._inputs[place].name for place in snapshot.tensors)
 
     def describe(self) -> list[str]:
         """Its lines of the report."""
@@ -105,48 +117,68 @@ class Region:
         forward: Callable[..., Any] = GraphModule({}, graph).forward
         return forward
 
-    def _allowed(self) -> frozenset[str]:
+    def _allowed(self) -> tuple[bool, bool]:
+        """Whether PyTorch's switches allow TF32, and what is nondeterministic."""
+        has_tf32 = self._precision is not None and self._precision.fp32_precision == "tf32"
+        return has_tf32, not torch.are_deterministic_algorithms_enabled()
+
+    def _filters(self) -> dict[str, Any]:
         given = self._options.get("allow") or ()
         notes = {given} if isinstance(given, str) else set(given)
-        if self._precision is not None and self._precision.fp32_precision == "tf32":
-            notes.add("tf32")
-        if torch.are_deterministic_algorithms_enabled():
-            notes.discard("nondeterministic")
-        return frozenset(notes)
+        has_tf32, may_vary = self._allowed()
+        notes |= {"tf32"} if has_tf32 else set()
+        notes -= set() if may_vary else {"nondeterministic"}
+        filters = {name: value for name, value in self._options.items() if name != "tune"}
+        return filters | {"allow": sorted(notes)}
 
-    def _build(self, args: Sequence[Any], snapshot: Snapshot, allowed: Any) -> Planned | str:
-        """A plan, or why no call with such sizes and addresses can have one."""
-        names = [node.name for node in self._inputs]
-        tensors = [place for place, arg in enumerate(args) if torch.is_tensor(arg)]
-        passed = {names[place]: place for place in sorted({*tensors} - {*snapshot.frozen})}
-        for place in tensors:
-            # This raises for what the key does not tell, such as a lazy sign, so none is cached.
-            address, form = adapters.read(names[place], args[place])
-            if names[place] in passed and form.high and address % form.dtype.size:
-                return f"{names[place]!r} is not aligned to its elements"
-
+    def _plan(self, args: Sequence[Any], snapshot: Snapshot, forms: Forms) -> Planned | str:
+        """Or why no call with such arguments can have one."""
+        sizes: dict[str, int] = {}
+        inputs: dict[int, Pattern | Extent] = {}
+        for place, form, alignment in zip(
+            snapshot.tensors, forms.each, forms.alignments, strict=True
+        ):
+            if alignment < form.dtype.size:
+                return f"{self._inputs[place].name!r} is not aligned to its elements"
+            inputs[place] = self._symbols.of_tensor(place, form, alignment, sizes)
+        for place in snapshot.others:
+            inputs[place] = self._symbols.of_number(place, args[place], sizes)
         self._unwatched = snapshot.unwatched
-        device = nodes.examples(next(iter(self._outputs)))[0].device
+        trace = functools.partial(self._lowered, inputs, snapshot.copies(args))
+        device, sizes, tune = (
+            forms.each[0].device,
+            self._symbols.dims(sizes),
+            self._options.get("tune"),
+        )
         try:
-            graph = self._lowered(args, passed)
-            return Planned(graph.build(str(device), **{**self._options, "allow": allowed}), passed)
+            if tune or not sizes:
+                plan = trace(sizes).build(str(device), tune=bool(tune), **self._filters())
+                return Planned(Call(plan._executable(), forms), plan)
+            key = (self._allowed(), device, *inputs.values())
+            dynamic = snapshot.plans.get(key)
+            dynamic = dynamic or snapshot.plans.put(
+                key, DynamicPlan(trace, [*sizes], device, self._filters())
+            )
+            draft, executable = dynamic.at(sizes)
+            return Planned(Call(executable, forms), draft)
         except fp.GraphError as error:
             return str(error)
 
-    def _lowered(self, args: Sequence[Any], passed: Mapping[str, int]) -> fp.Graph:
-        graph, values = fp.Graph(), {}
-        for node, arg in zip(self._inputs, args, strict=True):
-            declare = graph.input_like if node.name in passed else graph.constant
-            values[node] = declare(node.name, arg) if torch.is_tensor(arg) else arg
+    def _lowered(
+        self, inputs: Mapping[int, Pattern | Extent], weights: Mapping[int, NumPyArray], dims: Sizes
+    ) -> fp.Graph:
+        graph, sizes = fp.Graph(), self._symbols.with_derived(dims)
+        values: dict[Node, Any] = {}
+        for place, node in enumerate(self._inputs):
+            if place in weights:
+                values[node] = share_constant(graph, node.name, weights[place])
+            elif isinstance(given := inputs[place], Pattern):
+                values[node] = given.declare(graph, node.name, sizes)
+            else:
+                values[node] = sizes[given] if isinstance(given, str) else given
         for node in self.members:
             values[node] = nodes.lower(node, values.__getitem__)
         for node, is_pinned in self._outputs.items():
             layout = layouts.of_output(node, values[node], is_pinned)
             graph.output(node.name, values[node], layout=layout)
         return graph
-
-
-def _key(arg: Any) -> Any:
-    if not isinstance(arg, torch.Tensor):
-        return arg
-    return arg.shape, arg.stride(), arg.data_ptr() % 16

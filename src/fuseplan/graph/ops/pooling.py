@@ -20,6 +20,7 @@ from fuseplan.graph.ops.views import broadcast_to
 from fuseplan.graph.sizes import Size
 from fuseplan.graph.windows import Window, each_tap, paddings, slide, spatial_rank
 from fuseplan.layout import Shape
+from fuseplan.symbolic import are_identical
 
 __all__ = ["avg_pool", "avg_pool_backward", "max_pool", "max_pool_backward", "pad"]
 
@@ -217,11 +218,12 @@ def pad(x: Operand, pad_width: Any, value: Operand = 0) -> Any:
         Window(size, pair[0] + size + pair[-1], taps=1, before=pair[0])
         for size, pair in zip(x.shape, pairs, strict=True)
     )
-    if not any(window.is_padded for window in windows):
+    padded = [not are_identical(pair, [0] * len(pair)) for pair in pairs]
+    if not any(padded):
         return x
     inside: Any = True
     for axis, window in enumerate(windows):
-        if window.is_padded:
+        if padded[axis]:
             source = _coordinate(window.count, axis, x.ndim) - Size(window.before)
             inside = (source >= 0) & (source < Size(window.size)) & inside
     border = retype(value, x.dtype) if x.node.is_defaulted else cast(value, x.dtype)

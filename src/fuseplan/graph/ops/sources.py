@@ -15,6 +15,7 @@ from fuseplan.graph.ops.conversion import cast, retype
 from fuseplan.graph.ops.views import broadcast_to
 from fuseplan.graph.sizes import Size
 from fuseplan.layout import Shape
+from fuseplan.symbolic import SymInt, dims_in, is_assuming, maximum, specialized, symbol
 
 __all__ = ["arange", "full"]
 
@@ -35,8 +36,19 @@ def full(shape: Any, value: Operand, dtype: Any = None) -> Any:
 
 def _plain(number: Any) -> Any:
     if isinstance(number, Size):
-        return number.largest
+        return number.value
     return number.item() if isinstance(number, np.generic) else number
+
+
+def _length(start: Any, stop: Any, step: Any) -> int:
+    if not any(isinstance(x, float) for x in (start, stop, step)):
+        return maximum(-((start - stop) // step), 0)
+    # No expression rounds as floats do, so the length holds for these very sizes alone. While a
+    # user describes the graph, a symbol of its own says that it varies.
+    dims = dims_in((start, stop, step))
+    start, stop, step = specialized((start, stop, step))
+    length = int(min(max(np.ceil((stop - start) / step), 0), 2**63))
+    return symbol(f"arange of {sorted(dims)}", 0, length) if dims and not is_assuming() else length
 
 
 @public()
@@ -44,16 +56,16 @@ def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any 
     """start, start + step, ... up to but without stop. arange(n) counts from 0."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = map(_plain, bounds)
-    if not all(isinstance(x, int | float) and math.isfinite(x) for x in (start, stop, step)):
+    numbers = (start, stop, step)
+    if not all(isinstance(x, int | float | SymInt) and math.isfinite(x) for x in numbers):
         raise fail(f"start, stop and step must be finite numbers, got {bounds}.")
     if step == 0:
         raise fail("step must not be 0.")
-    exact = all(isinstance(x, int) for x in (start, stop, step))
-    count = -((start - stop) // step) if exact else np.ceil((stop - start) / step)
-    values = positions(checks.shape(int(min(max(count, 0), 2**63)), "the length"))
+    exact = not any(isinstance(x, float) for x in numbers)
+    values = positions(checks.shape(_length(*numbers), "the length"))
     if not exact:
         values = cast(values, "float64")
-    if (start, step) != (0, 1):
+    if any(isinstance(x, SymInt) for x in (start, step)) or (start, step) != (0, 1):
         values = values * bounds[2] + bounds[0]
     if dtype is not None:
         return retype(values, checks.dtype(dtype))

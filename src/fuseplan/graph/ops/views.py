@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,10 +15,22 @@ from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.declare import common_type
 from fuseplan.graph.windows import spatial_rank
 from fuseplan.layout import Shape, Strides, restride
+from fuseplan.symbolic import are_identical, maximum, minimum
 
 __all__ = ["broadcast_to", "concatenate", "reshape", "transpose", "upsample"]
 
 Moved = tuple[int, Strides] | None  # the change of offset, and the new strides
+
+
+class Span(NamedTuple):
+    """The elements that a slice takes of one axis. Unlike a `range`, it may be symbolic."""
+
+    start: int
+    length: int
+    step: int
+
+    def range(self) -> range:
+        return range(self.start, self.start + self.length * self.step, self.step)
 
 
 def _reshape_strides(source: Shape, strides: Strides, shape: Shape) -> Moved:
@@ -35,14 +47,14 @@ def _broadcast_strides(source: Shape, strides: Strides, shape: Shape) -> Moved:
     return 0, (0,) * (len(shape) - len(source)) + tuple(kept)
 
 
-def _slice_strides(source: Shape, strides: Strides, ranges: tuple[range, ...]) -> Moved:
-    pairs = list(zip(ranges, strides, strict=True))
-    offset = sum(taken.start * stride for taken, stride in pairs if taken)
-    return offset, tuple(taken.step * stride if len(taken) > 1 else 0 for taken, stride in pairs)
+def _slice_strides(source: Shape, strides: Strides, spans: tuple[Span, ...]) -> Moved:
+    pairs = list(zip(spans, strides, strict=True))
+    offset = sum(span.start * stride for span, stride in pairs if span.length)
+    return offset, tuple(span.step * stride if span.length > 1 else 0 for span, stride in pairs)
 
 
-def _take(x: Any, ranges: tuple[range, ...]) -> Any:
-    return x[np.ix_(*ranges)] if ranges else x
+def _take(x: Any, spans: tuple[Span, ...]) -> Any:
+    return x[np.ix_(*(span.range() for span in spans))] if spans else x
 
 
 def _repeat(x: Any, scale: tuple[int, ...]) -> Any:
@@ -75,7 +87,7 @@ def reshape(x: Operand, shape: Any) -> Node:
         sizes = tuple(total // known if size == -1 else size for size in sizes)
     if -1 in sizes or math.prod(sizes) != total:
         raise fail(f"the {total} elements of shape {node.shape} do not fill shape {shape}.")
-    if sizes == node.shape:
+    if are_identical(sizes, node.shape):
         return node
     return Node(RESHAPE, (node,), sizes, node.dtype, {"shape": sizes})
 
@@ -100,7 +112,7 @@ def broadcast_to(x: Operand, shape: Any) -> Node:
     node, sizes = _array(x), checks.shape(shape)
     if checks.broadcast([node.shape, sizes]) != sizes:
         raise fail(f"shape {node.shape} does not broadcast to {sizes}.")
-    if sizes == node.shape:
+    if are_identical(sizes, node.shape):
         return node
     return Node(BROADCAST, (node,), sizes, node.dtype, {"shape": sizes})
 
@@ -109,37 +121,52 @@ def broadcast_to(x: Operand, shape: Any) -> Node:
 def _slice(x: Operand, index: Any) -> Any:
     """x[index], for integers, slices, None and an ellipsis."""
     node = _array(x)
-    ranges: list[range] = []
+    spans: list[Span] = []
     shape = []
     for entry in _one_entry_an_axis(index, node.shape):
         if entry is None:
             shape.append(1)
             continue
-        size = node.shape[len(ranges)]
+        size = node.shape[len(spans)]
         if isinstance(entry, slice):
             bounds = (entry.start, entry.stop, entry.step)
             whole = [b if b is None else checks.integer(b, "a slice's bound") for b in bounds]
             if whole[2] == 0:
                 raise fail("a slice's step must not be 0.")
-            ranges.append(range(size)[slice(*whole)])
-            shape.append(len(ranges[-1]))
+            spans.append(_span(size, *whole))
+            shape.append(spans[-1].length)
             continue
         if "bool" in str(getattr(entry, "dtype", type(entry))):
             raise fail("an index must not be a bool. Use fp.where to mask a tensor.")
         if isinstance(entry, tuple) or getattr(entry, "shape", None):
             raise fail(
-                f"the index {entry!r:.60} picks several elements of axis {len(ranges)}."
+                f"the index {entry!r:.60} picks several elements of axis {len(spans)}."
                 " Concatenate slices for that."
             )
         position = checks.integer(entry, "an index that is no slice, None or ellipsis")
         if not -size <= position < size:
-            raise fail(f"index {position} is out of range on axis {len(ranges)} of {node.shape}.")
-        ranges.append(range(position % size, position % size + 1))
+            raise fail(f"index {position} is out of range on axis {len(spans)} of {node.shape}.")
+        spans.append(Span(position + size if position < 0 else position, 1, 1))
 
-    if ranges != [range(size) for size in node.shape]:
-        sliced = tuple(map(len, ranges))
-        node = Node(SLICE, (node,), sliced, node.dtype, {"ranges": tuple(ranges)})
+    sliced = tuple(span.length for span in spans)
+    is_reversed = any(span.step < 0 and not are_identical([span.length], [1]) for span in spans)
+    if is_reversed or not are_identical(sliced, node.shape):
+        node = Node(SLICE, (node,), sliced, node.dtype, {"spans": tuple(spans)})
     return reshape(node, tuple(shape))
+
+
+def _span(size: int, start: int | None, stop: int | None, step: int | None) -> Span:
+    """As `slice.indices`, by a formula that holds at every size."""
+    step = 1 if step is None else step
+    first, last = (0, size) if step > 0 else (-1, size - 1)
+
+    def clamped(bound: int) -> int:
+        from_end = -minimum(maximum(-bound, 0), 1)  # -1 for a bound that counts from the end
+        return minimum(maximum(bound - from_end * size, first), last)
+
+    begin = (first if step > 0 else last) if start is None else clamped(start)
+    end = (last if step > 0 else first) if stop is None else clamped(stop)
+    return Span(begin, maximum(-((begin - end) // step), 0), step)
 
 
 def along(x: Any, axis: int, entry: Any) -> Any:
@@ -166,7 +193,8 @@ def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Node:
     nodes = [_array(tensor) for tensor in tensors]
     shapes = [node.shape for node in nodes]
     axis = checks.axis(axis, shapes[0])
-    if len({(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes}) > 1:
+    rests = [(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes]
+    if any(rest != rests[0] for rest in rests):
         raise fail(f"shapes {', '.join(map(str, shapes))} must agree except on axis {axis}.")
     dtype = common_type(nodes)
     shape = (*shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :])

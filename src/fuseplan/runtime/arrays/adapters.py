@@ -1,18 +1,25 @@
 """Finds an array's framework, and copies arrays to and from NumPy."""
 
+import functools
 import sys
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
 
 from fuseplan.dtypes import UINT8
 from fuseplan.errors import BindError
+from fuseplan.layout import alignment_of
+from fuseplan.runtime import native
 from fuseplan.runtime.arrays.foreign import FOREIGN, DeviceArray, download
-from fuseplan.runtime.arrays.form import Form, Framework
+from fuseplan.runtime.arrays.form import Array, Form, Forms, Framework, Pack, Seen
 from fuseplan.runtime.arrays.host import NUMPY, address_of, view_of
+from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import CPU, Device
 
 _by_type: dict[type, Framework] = {np.ndarray: NUMPY}
+_described: LruCache[Hashable, Forms] = LruCache(4096)
+_new = tuple.__new__  # a named tuple's own constructor takes twice as long
 
 
 def framework_of(array: object) -> Framework | None:
@@ -61,6 +68,27 @@ def read(name: str, array: object) -> tuple[int, Form]:
         return framework.read(array)
     except BindError as error:
         raise BindError(f"{name!r}: {error}") from error.__cause__
+
+
+def read_all(
+    arrays: tuple[Array, ...], names: Iterable[str], read: Callable[[str, Array], Seen] = read
+) -> Pack:
+    framework = _by_type.get(type(arrays[0])) if arrays else None
+    described = framework and framework.describe(arrays)
+    if described and (forms := _described.get((read, described[0]))):
+        return _new(Pack, (forms, described[1], arrays, None))
+    seen = list(map(read, names, arrays))
+    forms = forms_of(tuple([(form, address % 16) for address, form in seen]))
+    if described:
+        _described.put((read, described[0]), forms)
+    return _new(Pack, (forms, native.pack([address for address, _ in seen]), arrays, seen))
+
+
+@functools.lru_cache(4096)
+def forms_of(pairs: tuple[tuple[Form, int], ...]) -> Forms:
+    """From each form, with its address modulo 16."""
+    alignments = (alignment_of(rest if form.high else 0) for form, rest in pairs)
+    return Forms(tuple(form for form, _ in pairs), tuple(alignments))
 
 
 def to_numpy(name: str, array: object) -> np.ndarray[Any, Any]:

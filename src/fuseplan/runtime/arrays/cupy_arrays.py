@@ -1,6 +1,6 @@
 """CuPy arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,12 +8,9 @@ import cupy
 
 from fuseplan.dtypes import UINT8, DType
 from fuseplan.layout import Shape, Strides, reach
-from fuseplan.runtime.arrays.form import Form, Framework, make_form
+from fuseplan.runtime import native
+from fuseplan.runtime.arrays.form import Array, Form, Framework, make_form
 from fuseplan.runtime.devices import Device
-
-
-def _facts(arrays: Sequence[Any]) -> list[Any]:
-    return [(type(x), x.data.ptr, x.shape, x.strides, x.dtype) for x in arrays]
 
 
 class CuPy(Framework):
@@ -26,9 +23,16 @@ class CuPy(Framework):
             self, array.shape, array.strides, array.dtype, device, True, None, True
         )
 
-    def recognizer(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        expected = _facts(arrays)
-        return lambda *others: _facts(others) == expected
+    def describe(self, arrays: tuple[Array, ...]) -> tuple[Hashable, bytes] | None:
+        if {*map(type, arrays)} != {cupy.ndarray}:
+            return None
+        memory = [x.data for x in arrays]
+        addresses = [each.ptr for each in memory]
+        facts = (
+            (x.shape, x.strides, x.dtype, each.device_id, address % 16)
+            for x, each, address in zip(arrays, memory, addresses, strict=True)
+        )
+        return tuple(facts), native.pack(addresses)
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device

@@ -41,7 +41,7 @@ class Versioned(ctypes.Structure):
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
 )
-_pointer_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
+pointer_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
@@ -49,7 +49,7 @@ _pointer_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 def contents(capsule: Any) -> tuple[Tensor, int]:
     """The tensor and its flags. The capsule stays unconsumed, so it frees them itself."""
     name = _name_of(capsule)
-    address = _pointer_in(capsule, name)
+    address = pointer_in(capsule, name)
     if name == b"dltensor":
         return Tensor.from_address(address), 0
     if name != b"dltensor_versioned":
@@ -66,7 +66,7 @@ def contents(capsule: Any) -> tuple[Tensor, int]:
 def mark_copied(capsule: Any) -> None:
     """Only a versioned capsule has flags."""
     if (name := _name_of(capsule)) == b"dltensor_versioned":
-        Versioned.from_address(_pointer_in(capsule, name)).flags |= COPIED
+        Versioned.from_address(pointer_in(capsule, name)).flags |= COPIED
 
 
 def type_name(tensor: Tensor) -> str:

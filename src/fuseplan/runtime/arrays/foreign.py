@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fuseplan.dtypes import BFLOAT16, UINT8, DType, find_dtype
+from fuseplan.dtypes import BFLOAT16, DType, find_dtype
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides, dense_strides
 from fuseplan.runtime import devices
@@ -184,5 +184,3 @@ class Foreign(Framework):
 
 
 FOREIGN = Foreign()
-# The form of a plan's constant, which no caller's array can overlap.
-HIDDEN = make_form(FOREIGN, (0,), (1,), UINT8, CPU)

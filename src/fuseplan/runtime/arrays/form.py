@@ -2,14 +2,17 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from fuseplan.dtypes import UINT8, DType, find_dtype
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides, reach
 from fuseplan.runtime.devices import Device
+from fuseplan.runtime.native import unpack
+
+Array: TypeAlias = Any  # of any framework
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -53,6 +56,29 @@ def make_form(
     return Form(framework, shape, strides, known, device, writable, stream, low, high)
 
 
+Seen = tuple[int, Form]  # an array's address and form
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Forms:
+    """All about a call's arrays but their addresses. Equal ones are usually one object too."""
+
+    each: tuple[Form, ...]
+    alignments: tuple[int, ...]
+
+
+class Pack(NamedTuple):
+    """A call's arrays, as they have been read."""
+
+    forms: Forms
+    addresses: bytes
+    arrays: tuple[Array, ...]
+    lent: object = None  # whatever else must live for the addresses to be valid
+
+    def seen(self) -> list[Seen]:
+        return list(zip(unpack(self.addresses), self.forms.each, strict=True))
+
+
 class Lent(int):
     """An address that is valid only while its `owner` lives, as a DLPack capsule's is."""
 
@@ -70,8 +96,8 @@ class Framework(ABC):
     def read(self, array: Any) -> tuple[int, Form]:
         """The address of the first element, and the form."""
 
-    def recognizer(self, arrays: Sequence[Any]) -> Callable[..., bool] | None:
-        """A quick test that `read` would say the same of other arrays, if there is one."""
+    def describe(self, arrays: tuple[Array, ...]) -> tuple[Hashable, bytes] | None:
+        """If quicker than `read`: a key that decides their `Forms`, and the addresses."""
         return None
 
     @abstractmethod

@@ -1,7 +1,7 @@
 """PyTorch tensors."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch.autograd.graph import increment_version
 from fuseplan.dtypes import UINT8, DType
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides
-from fuseplan.runtime.arrays import pages, torch_internals
-from fuseplan.runtime.arrays.form import Form, Framework, make_form
+from fuseplan.runtime.arrays import exchange, pages, torch_internals
+from fuseplan.runtime.arrays.form import Array, Form, Framework, make_form
 from fuseplan.runtime.devices import CPU, Device
 
 _TYPES = {dtype: getattr(torch, dtype) for dtype in DType}
@@ -45,6 +45,14 @@ def _form(shape: Any, strides: Strides, dtype: Any, device: Any) -> Form:
     return make_form(PYTORCH, shape, strides, dtype, where)
 
 
+_is_negated = torch.Tensor.is_neg
+
+
+@functools.cache
+def _describer() -> exchange.Describe | None:
+    return exchange.describer(torch.Tensor, torch.nn.Parameter)
+
+
 def _has_no_memory(array: Any) -> bool:
     return bool(array.data_ptr() in (0, array.storage_offset() * array.element_size()))
 
@@ -69,13 +77,13 @@ class PyTorch(Framework):
             )
         return address, form
 
-    def recognizer(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        """Dynamo's guard compares types, devices, flags, shapes and strides in one native call."""
-        guards = torch._C._dynamo.guards.TensorGuards
-        are_alike = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        address = torch.Tensor.data_ptr
-        addresses = [*map(address, arrays)]
-        return lambda *others: are_alike(*others) and [*map(address, others)] == addresses
+    def describe(self, arrays: tuple[Array, ...]) -> tuple[Hashable, bytes] | None:
+        describe = _describer()
+        found = describe(arrays) if describe and len(arrays) <= exchange.MOST_ARRAYS else None
+        # DLPack tells of neither a lazy sign nor a tangent.
+        if not found or any(map(_is_negated, arrays)) or torch_internals.is_in_forward_mode():
+            return None
+        return found
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device

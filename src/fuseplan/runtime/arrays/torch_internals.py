@@ -18,8 +18,12 @@ def is_recording() -> bool:
     return bool(_is_jit_tracing()) or get_proxy_mode() is not None
 
 
+def is_in_forward_mode() -> bool:
+    return bool(forward_ad._current_level >= 0)
+
+
 def has_tangent(tensor: Any) -> bool:
-    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+    return is_in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_zero_tensor(tensor: Any) -> bool:

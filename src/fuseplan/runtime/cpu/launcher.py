@@ -2,40 +2,35 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import cast
 
-from fuseplan.runtime.arguments import Template
+from fuseplan.runtime import native, table
+from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.cpu import compiler
 from fuseplan.runtime.cpu.pool import shared_pool
-from fuseplan.runtime.locks import Recent
-from fuseplan.runtime.steps import Step
+from fuseplan.runtime.steps import Launch, Step
+from fuseplan.runtime.table import STREAM, Record, Slots, Word
+from fuseplan.symbolic import are_identical
 
-JOB_WORDS = 3  # the kernel, its arguments and its number of tasks, as pool.ll reads them
-
-_loaded: Recent[bytes, Any] = Recent(1024)
+_loaded: LruCache[bytes, Mapping[str, int]] = LruCache(1024)
 
 
-class CpuLauncher:
-    def __init__(self, steps: Sequence[Step], binaries: Mapping[str, bytes]) -> None:
-        self._pool = shared_pool(binaries)
-        self._libraries = []  # keeps the code mapped
-        self._templates = []
-        for step in steps:
-            code = binaries[step.source]
-            library = _loaded.get(code) or _loaded.put(code, compiler.link(code, ("kernel",)))
-            template = Template(step.arguments, spare=JOB_WORDS)
-            template.words[-3], template.words[-1] = library["kernel"], step.blocks
-            self._libraries.append(library)
-            self._templates.append((template, step.blocks))
+def load(steps: Sequence[Step], binaries: Mapping[str, bytes], slots: Slots) -> Launch:
+    """In the place of a stream, the pool is told of its caller."""
+    pool, libraries, records = shared_pool(), [], []
+    for step in steps:
+        code = binaries[step.source]
+        libraries.append(_loaded.get(code) or _loaded.put(code, compiler.link(code, ("kernel",))))
+        record = Record(slots)
+        arguments = record.add(cast(Sequence[Word], step.arguments))
+        job = record.add([libraries[-1]["kernel"], arguments, step.blocks])
+        record.call(native.library()["run"], STREAM, job)
+        records.append(record)
+    run = table.runner(records)
+    wants_help = not are_identical([step.blocks for step in steps], [1] * len(steps))
 
-    def prepare(self, slots: Sequence[int]) -> list[Any]:
-        jobs = []
-        for template, tasks in self._templates:
-            words = template.fill(slots)
-            words[-2] = address = ctypes.addressof(words)
-            jobs.append((address + 8 * (len(words) - JOB_WORDS), tasks, words))
-        return jobs
+    def launch(words: bytes, stream: int) -> None:
+        run(words, ctypes.addressof(pool.caller(wants_help)))
 
-    def launch(self, jobs: list[Any], stream: int) -> None:
-        for job, tasks, _ in jobs:
-            self._pool.run(job, tasks)
+    launch.__dict__["keeps_mapped"] = libraries
+    return launch

@@ -16,6 +16,7 @@
   ptr                                                ; 8: a share for the caller and each worker
 }
 %Worker = type { i64, ptr, ptr, ptr, i64, [11 x i64] }  ; asleep, lock, scratch, stand-in's, number
+%Caller = type { ptr, ptr, ptr }                     ; the pool, scratch, and OpenMP's functions or null
 %Share = type { i64, i64, [14 x i64] }               ; tasks left in it, and the task after its last
 
 ; CPython's own locks put a thread to sleep on every platform, and need no interpreter lock.
@@ -211,10 +212,14 @@ run:
   ret void
 }
 
-; Run every task of a job. `openmp` is null, or holds GOMP_parallel and omp_get_thread_num.
-define void @run(ptr %pool, ptr %job_at, ptr %scratch, ptr %openmp) nounwind {
+; Run every task of a job.
+define i32 @run(ptr %caller_at, ptr %job_at) nounwind {
 entry:
   %team = alloca { ptr, ptr, ptr }
+  %caller = load %Caller, ptr %caller_at
+  %pool = extractvalue %Caller %caller, 0
+  %scratch = extractvalue %Caller %caller, 1
+  %openmp = extractvalue %Caller %caller, 2
   %job = load %Job, ptr %job_at
   %kernel = extractvalue %Job %job, 0
   %arguments = extractvalue %Job %job, 1
@@ -271,7 +276,7 @@ give_back:
   store atomic i64 0, ptr %held seq_cst, align 8
   br label %done
 done:
-  ret void
+  ret i32 0
 }
 
 declare i64 @llvm.umin.i64(i64, i64)

@@ -9,18 +9,15 @@ import mmap
 import os
 import sys
 import threading
-from collections.abc import Mapping
 from ctypes import c_int64, c_void_p
 from pathlib import Path
-from typing import Any
 
-from fuseplan.errors import DeviceError
-from fuseplan.runtime import binaries, devices
+from fuseplan.runtime import devices, native
 from fuseplan.runtime.cpu import compiler
 from fuseplan.runtime.locks import llvm_lock
+from fuseplan.runtime.native import immortal
 from fuseplan.runtime.steps import CPU_SCRATCH
 
-FAMILIES = {"x86_64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 FORKED_WITHOUT_EXEC = 0x40  # a flag in Linux's /proc/self/stat
 
 
@@ -55,59 +52,43 @@ class Scratch:
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
 
 
-class CallerScratch(Scratch, threading.local):
-    pass
+class Caller(threading.local):
+    """What `run` of pool.ll is told of the thread that calls it."""
 
-
-def source(triple: str) -> str:
-    family = FAMILIES.get(triple.split("-")[0], "other")
-    files = ("pool.ll", f"pool_{family}.ll")
-    return "".join(Path(__file__).with_name(name).read_text() for name in files)
-
-
-def _link(trusted: Mapping[str, bytes]) -> Any:
-    target = devices.target_of(devices.CPU)
-    names = ("PyThread_acquire_lock", "PyThread_release_lock")
-    imports = {name: compiler.address_of(ctypes.pythonapi, name) for name in names}
-    text = source(target.triple)
-    code = trusted.get(text) or binaries.binary(text, target, counted=False)
-    return compiler.link(code, ("run", "work"), imports)
-
-
-def _immortal(thing: Any) -> Any:
-    """Workers outlive the interpreter's teardown, and so must all that they touch."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-    return thing
+    def __init__(self) -> None:
+        self._scratch = Scratch()
+        self.words = (c_int64 * 3)(0, self._scratch.address, 0)
 
 
 class Pool:
-    def __init__(self, threads: int, library: Any) -> None:
-        self._threads, self._library = threads, library
-        self._caller = CallerScratch()
+    def __init__(self, threads: int) -> None:
+        self._threads, self._caller = threads, Caller()
         self._scratches = [(Scratch(), Scratch()) for _ in range(threads - 1)]
-        self._openmp: Any = None
-        self._run = ctypes.CFUNCTYPE(None, *[c_void_p] * 4)(library["run"])
+        self._openmp = 0
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         """Begin with no threads: a forked child has none of its parent's."""
-        self._workers = _immortal((Worker * len(self._scratches))())
+        self._workers = immortal((Worker * len(self._scratches))())
         for number, (own, lent) in enumerate(self._scratches, 1):
             worker = self._workers[number - 1]
             worker.scratch, worker.team_scratch, worker.number = own.address, lent.address, number
         state = State(worker_count=len(self._workers), workers=ctypes.addressof(self._workers))
-        state.shares = ctypes.addressof(_immortal((Share * self._threads)()))
-        self._state = ctypes.addressof(_immortal(state))
+        state.shares = ctypes.addressof(immortal((Share * self._threads)()))
+        self._state = ctypes.addressof(immortal(state))
         self._started = False
         self._may_borrow = self._threads > 1 and not _is_forked()
 
-    def run(self, job: int, tasks: int) -> None:
-        """Run the job at this address: a kernel, its arguments and its number of tasks."""
-        self._run(self._state, job, self._caller.address, self._helpers() if tasks > 1 else None)
+    def caller(self, wants_help: bool) -> ctypes.Array[c_int64]:
+        words = self._caller.words
+        words[0] = self._state
+        if wants_help:
+            words[2] = self._helpers()
+        return words
 
-    def _helpers(self) -> Any:
-        """OpenMP's entry points; or None, with our own workers started."""
+    def _helpers(self) -> int:
+        """The address of OpenMP's entry points; or 0, with our own workers started."""
         if self._may_borrow and _torch_threads() == self._threads:
             self._openmp = self._openmp or _find_openmp()
             if self._openmp:
@@ -115,7 +96,7 @@ class Pool:
             self._may_borrow = False
         if not self._started:
             self._start()
-        return None
+        return 0
 
     def _start(self) -> None:
         with llvm_lock:
@@ -123,7 +104,7 @@ class Pool:
                 return
             self._started = True
             new_lock = ctypes.PYFUNCTYPE(c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
-            work = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(self._library["work"])
+            work = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)(native.library()["work"])
             for worker in self._workers:
                 worker.lock = new_lock()
                 ctypes.pythonapi.PyThread_acquire_lock(c_void_p(worker.lock), 1)
@@ -136,14 +117,15 @@ def _torch_threads() -> int:
     return 0 if count is None else int(count())
 
 
-def _find_openmp() -> Any:
+def _find_openmp() -> int:
     """GOMP_parallel and omp_get_thread_num, from the library that PyTorch itself is linked to."""
     try:
         library = ctypes.CDLL(sys.modules["torch._C"].__file__)
         names = ("GOMP_parallel", "omp_get_thread_num")
-        return (c_void_p * 2)(*(compiler.address_of(library, name) for name in names))
+        entries = (c_void_p * 2)(*(compiler.address_of(library, name) for name in names))
     except (AttributeError, KeyError, OSError):
-        return None
+        return 0
+    return ctypes.addressof(immortal(entries))
 
 
 def _is_forked() -> bool:
@@ -158,16 +140,8 @@ def _is_forked() -> bool:
 _pools: list[Pool] = []
 
 
-def shared_pool(trusted: Mapping[str, bytes]) -> Pool:
-    """`trusted` may hold the pool's own binary, by its source."""
-    if not _pools:
-        if os.name != "posix":
-            raise DeviceError(
-                f"CPU kernels need a Unix, such as Linux, and this is {sys.platform}. On Windows,"
-                " use WSL."
-            )
-        library = _link(trusted)  # takes a file lock, which must not wait under LLVM's
-        with llvm_lock:
-            if not _pools:
-                _pools.append(_immortal(Pool(devices.target_of(devices.CPU).cores, library)))
+def shared_pool() -> Pool:
+    with llvm_lock:
+        if not _pools:
+            _pools.append(immortal(Pool(devices.target_of(devices.CPU).cores)))
     return _pools[0]

@@ -59,6 +59,13 @@ def version() -> int:
 
 
 @functools.cache
+def entry_point(name: str) -> int:
+    """The address of a driver function, as CUDA 12.0 declares it."""
+    flags = cu.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
+    return int(check(cu.cuGetProcAddress(name.encode(), 12000, flags)))
+
+
+@functools.cache
 def device_count() -> int:
     return int(check(cu.cuDeviceGetCount()))
 

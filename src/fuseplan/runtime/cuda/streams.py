@@ -10,9 +10,8 @@ from cuda.bindings import driver as cu
 
 from fuseplan.runtime.cuda import driver
 from fuseplan.runtime.cuda.driver import check
-from fuseplan.runtime.launchers import Launch
 from fuseplan.runtime.locks import state_lock
-from fuseplan.runtime.steps import LEGACY_STREAM
+from fuseplan.runtime.steps import LEGACY_STREAM, Launch
 
 _queued: deque[tuple[driver.Event, Any]] = deque()  # what kernels use, and an event after them
 _captured: list[tuple["GraphLifetime", Any]] = []
@@ -51,8 +50,8 @@ def keep_until_done(ordinal: int, stream: int, memory: Any) -> None:
 def keeping(launch: Launch, ordinal: int, memory: Any) -> Launch:
     """`launch`, for kernels that use memory of ours. A graph that captures them keeps that."""
 
-    def launch_and_keep(prepared: list[Any], stream: int) -> None:
-        launch(prepared, stream)
+    def launch_and_keep(words: bytes, stream: int) -> None:
+        launch(words, stream)
         if stream > LEGACY_STREAM and cu.cuStreamIsCapturing(stream)[1]:
             keep_until_done(ordinal, stream, memory)
 

@@ -1,0 +1,48 @@
+"""The ops as the package exports them. On tensors they describe, and on arrays they run at once."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from fuseplan.frontends import numbers
+from fuseplan.frontends.arguments import Fixed
+from fuseplan.frontends.fuse import Fused
+from fuseplan.graph.calls import PublicOp, Tensor, is_array
+
+
+def exported(op: PublicOp) -> Callable[..., Any]:
+    @functools.wraps(op.function)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        has_arrays = has_scalars = False
+        for value in (*args, *kwargs.values()):
+            for item in value if isinstance(value, list | tuple) else (value,):
+                if isinstance(item, Tensor):
+                    return op.function(*args, **kwargs)
+                has_arrays = has_arrays or is_array(item)
+                has_scalars = has_scalars or isinstance(item, np.generic)
+        if has_arrays:
+            return _run_on_arrays(op, args, kwargs)
+        return numbers.call(op, args, kwargs) if has_scalars else op.function(*args, **kwargs)
+
+    function.__module__ = "fuseplan"  # where pickle finds it
+    return function
+
+
+@functools.cache
+def _fused(op: PublicOp) -> tuple[Fused, list[bool]]:
+    return Fused(op.function, {}), [name in op.operands for name in op.signature.parameters]
+
+
+def _run_on_arrays(op: PublicOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An attribute is never a run-time scalar, even if it is a float."""
+    torch = sys.modules.get("torch")
+    if torch and torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_run_on_arrays)(op, args, kwargs)
+    fused, is_operand = _fused(op)
+    if not all(is_operand[: len(args)]):
+        args = tuple(a if all(is_operand[i : i + 1]) else Fixed(a) for i, a in enumerate(args))
+    kwargs = {k: v if k in op.operands or k == "out" else Fixed(v) for k, v in kwargs.items()}
+    return fused(*args, **kwargs)

@@ -1,0 +1,71 @@
+"""The sizes that Dynamo left symbolic in a region's inputs, as our Dims."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fuseplan.frontends.dynamic import Extent, Pattern, pattern_of
+from fuseplan.runtime.arrays.form import Form
+from fuseplan.symbolic import Sizes
+
+
+class Symbols:
+    """A size is named by its expression. One that is a polynomial in others is no Dim by itself."""
+
+    def __init__(self, inputs: Sequence[Node]) -> None:
+        self._examples = [node.meta.get("val") for node in inputs]
+        sizes = [n for x in self._examples for n in (x.shape if torch.is_tensor(x) else [x])]
+        expressions = {name: size.node.expr for size in sizes if (name := _name(size))}
+        known = {each for each in expressions.values() if each.is_Symbol}
+        self._derived = {
+            name: each
+            for name, each in expressions.items()
+            if not each.is_Symbol and each.free_symbols <= known and _is_polynomial(each)
+        }
+        tensors = filter(torch.is_tensor, self._examples)
+        self.vary = bool(expressions) or any(_name(n) for x in tensors for n in x.stride())
+        self._axes = [
+            [*map(_name, x.shape)] if torch.is_tensor(x) else [_name(x)] for x in self._examples
+        ]
+        self._steps = [
+            [_name(n) and f"stride {n}" for n in x.stride()] if torch.is_tensor(x) else []
+            for x in self._examples
+        ]
+
+    def of_tensor(self, place: int, form: Form, alignment: int, sizes: dict[str, int]) -> Pattern:
+        return pattern_of(form, alignment, self._axes[place], self._steps[place], sizes)
+
+    def of_number(self, place: int, number: int, sizes: dict[str, int]) -> Extent:
+        (name,) = self._axes[place]
+        return name if name and sizes.setdefault(name, number) == number else number
+
+    def dims(self, sizes: Sizes) -> dict[str, int]:
+        return {name: size for name, size in sizes.items() if name not in self._derived}
+
+    def with_derived(self, dims: Sizes) -> Sizes:
+        return {**dims, **{name: _value(each, dims) for name, each in self._derived.items()}}
+
+
+def _name(size: object) -> str | None:
+    is_symbolic = isinstance(size, torch.SymInt) and size.node.expr.free_symbols
+    return str(size) if is_symbolic else None
+
+
+def _is_polynomial(expression: Any) -> bool:
+    if expression.is_Pow:
+        return bool(expression.base.is_Symbol and expression.exp.is_Integer and expression.exp > 0)
+    if expression.is_Add or expression.is_Mul:
+        return all(map(_is_polynomial, expression.args))
+    return bool(expression.is_Symbol or expression.is_Integer)
+
+
+def _value(expression: Any, dims: Sizes) -> int:
+    if not expression.args:
+        return dims[str(expression)] if expression.is_Symbol else int(expression)
+    operands = [_value(each, dims) for each in expression.args]
+    if expression.is_Pow:
+        return math.prod(operands[:1] * operands[1])
+    return sum(operands) if expression.is_Add else math.prod(operands)

@@ -1,0 +1,147 @@
+"""Ranks the ways to run a group by estimated time. Its buffers have numbers of its own, so equal
+layers share one ranking."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fuseplan.engines.contract import NUMERIC_NOTES, Config, Engine, Vendor, engines_for
+from fuseplan.errors import DeviceError
+from fuseplan.fusion.alternatives import Alternative, Alternatives
+from fuseplan.fusion.problems import Contraction, Problem
+from fuseplan.layout import round_up
+from fuseplan.planning import copies, workspace
+from fuseplan.planning.choices import Choice, Part, Ranking
+from fuseplan.planning.filters import NO_FILTERS, Filters
+from fuseplan.runtime.steps import Target
+
+ROW_COUNTS = {False: (8, 64, 256, 512, 1024), True: (64, 128, 256, 512, 1024)}  # by "is 16-bit"
+
+
+class Room(NamedTuple):
+    """Where a group's scratch space would start, and where the plan's other buffers end."""
+
+    base: int = 0
+    top: int = 0
+
+    @staticmethod
+    def above(top: int) -> "Room":
+        return Room(round_up(top, workspace.ALIGNMENT), top)
+
+    def needs(self, scratch: int) -> int:
+        return self.base + scratch if scratch else self.top
+
+
+def rank(
+    alternatives: Alternatives,
+    target: Target,
+    filters: Filters,
+    room: Room,
+    vendors: Sequence[Vendor] = (),
+) -> Ranking:
+    """With our engines for the main problems, or else with these vendors."""
+    room = Room() if filters.max_workspace is None else room
+    if not vendors:
+        alternatives = tuple(each.changed(with_rows_rounded) for each in alternatives)
+    return _rank(alternatives, tuple(vendors) or engines_for(target.kind), target, filters, room)
+
+
+def with_rows_rounded(problem: Problem) -> Problem:
+    """A matmul is ranked with its rows rounded up. A model that meets every number of tokens then
+    comes to few kernels, and ranks just once for each."""
+    if not isinstance(problem, Contraction) or problem.windows or problem.images == 1:
+        return problem
+    counts = ROW_COUNTS[problem.a.dtype.is_half]
+    rows = next((count for count in counts if count >= problem.images), problem.images)
+    return problem._replace(images=rows, origin=None)
+
+
+@functools.lru_cache(1024)
+def _rank(
+    alternatives: Alternatives,
+    engines: tuple[Engine, ...],
+    target: Target,
+    filters: Filters,
+    room: Room,
+) -> Ranking:
+    named: dict[str, Choice] = {}
+    left_out: dict[str, str] = {}
+    for number, alternative in enumerate(alternatives):
+        choices, reasons = _choices(number, alternative, engines, target, filters, room)
+        named |= {choice.name: choice for choice in choices if choice.name not in named}
+        left_out = reasons | left_out
+    offering = {choice.parts[0].engine.name for choice in named.values()}
+    left_out = {name: why for name, why in left_out.items() if name not in offering}
+    return Ranking(sorted(named.values(), key=lambda choice: choice.seconds), left_out)
+
+
+def _choices(
+    number: int,
+    alternative: Alternative,
+    engines: Sequence[Engine],
+    target: Target,
+    filters: Filters,
+    room: Room,
+) -> tuple[list[Choice], dict[str, str]]:
+    temporaries = workspace.stacked(alternative.temporaries)[-1]
+    if temporaries:
+        room = Room(room.base + temporaries, room.base + temporaries)
+    mains, left_out = _parts(alternative.main, alternative.knobs, engines, target, filters, room)
+    others = []
+    for problem in alternative.problems[1:] if mains else ():
+        # Other phases follow the first where they can. A fill, or statistics, are ours to choose.
+        is_phase = isinstance(problem, Contraction)
+        rules = filters if is_phase else Filters(max_workspace=filters.max_workspace)
+        found, why = _parts(problem, (), engines_for(target.kind), target, rules, room)
+        if not found:
+            return [], why | left_out
+        others.append(found)
+
+    def completed(main: Part) -> Choice:
+        alike = (next((p for p in found if p.name == main.name), found[0]) for found in others)
+        return Choice(number, (main, *alike), temporaries)
+
+    return [completed(main) for main in mains], left_out
+
+
+def offers(engine: Engine, problem: Problem, target: Target) -> list[Config] | str:
+    if lacking := problem.features - engine.features:
+        return f"it does not take {' or '.join(sorted(lacking))}"
+    try:
+        return engine.configs(problem, target)
+    except DeviceError as error:  # a library is missing, is too old, or has failed
+        return str(error)
+
+
+def _parts(
+    problem: Problem,
+    knobs: Sequence[tuple[str, int]],
+    engines: Sequence[Engine],
+    target: Target,
+    filters: Filters,
+    room: Room,
+) -> tuple[list[Part], dict[str, str]]:
+    parts, left_out = [], {}
+    contracts = isinstance(problem, Contraction)
+    for engine in engines:
+        offered = filters.bars_engine(engine) or offers(engine, problem, target)
+        if isinstance(offered, str):
+            left_out[engine.name] = offered
+            continue
+        copying: dict[int, tuple[float, int]] = {}  # configs often share one request
+        reasons = []
+        for config in offered:
+            if config.copies and id(config.copies) not in copying:
+                copying[id(config.copies)] = copies.cost(problem, config, target)
+            seconds, size = copying.get(id(config.copies), (0, 0))
+            named = config._replace(knobs={**config.knobs, **dict(knobs)}) if knobs else config
+            part = Part(engine, named, config.seconds + seconds, size + config.workspace)
+            reason = None
+            if filters is not NO_FILTERS or not part.notes.isdisjoint(NUMERIC_NOTES):
+                reason = filters.bars(part.name, part.notes, room.needs(part.scratch), contracts)
+            reasons.append(reason)
+            if reason is None:
+                parts.append(part)
+        if None not in reasons:
+            left_out[engine.name] = next(filter(None, reasons), "it has no config for these sizes")
+    return sorted(parts, key=lambda part: part.seconds), left_out

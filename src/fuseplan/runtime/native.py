@@ -1,0 +1,67 @@
+"""The runtime's own machine code: the step loop, the thread pool and the reader of arrays."""
+
+import ctypes
+import os
+import struct
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import TypeVar
+
+from fuseplan.errors import DeviceError
+from fuseplan.runtime import binaries, devices
+from fuseplan.runtime.locks import llvm_lock
+
+T = TypeVar("T")
+
+FILES = ("table.ll", "arrays/describe.ll", "cpu/pool.ll")
+FAMILIES = {"x86_64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+EXPORTS = ("run_table", "describe", "run", "work")
+IMPORTS = (
+    *("PyThread_acquire_lock", "PyThread_release_lock", "PyTuple_Size", "PyTuple_GetItem"),
+    *("PyObject_Type", "Py_DecRef", "PyErr_Clear", "PyBytes_FromStringAndSize", "Py_BuildValue"),
+    "memcpy",
+)
+
+_loaded: list[Mapping[str, int]] = []
+
+
+def source(triple: str) -> str:
+    family = FAMILIES.get(triple.split("-")[0], "other")
+    files = (*FILES, f"cpu/pool_{family}.ll")
+    return "".join((Path(__file__).parent / name).read_text() for name in files)
+
+
+def library(trusted: Mapping[str, bytes] = MappingProxyType({})) -> Mapping[str, int]:
+    """The address of each function. `trusted` may hold the binary, by its source."""
+    if _loaded:
+        return _loaded[0]
+    if os.name != "posix":
+        raise DeviceError(f"fuseplan runs on a Unix, such as Linux, not {sys.platform}. Use WSL.")
+    from fuseplan.runtime.cpu import compiler
+
+    target = devices.target_of(devices.CPU)
+    text = source(target.triple)
+    # The cache takes a file lock, which must not wait under LLVM's.
+    code = trusted.get(text) or binaries.binary(text, target, counted=False)
+    imports = {name: compiler.address_of(ctypes.pythonapi, name) for name in IMPORTS}
+    with llvm_lock:
+        if not _loaded:
+            _loaded.append(immortal(compiler.link(code, EXPORTS, imports)))
+    return _loaded[0]
+
+
+def immortal(thing: T) -> T:
+    """Workers outlive the interpreter's teardown, and so must all that they touch."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+    return thing
+
+
+def pack(words: Sequence[int]) -> bytes:
+    """Signed words of 64 bits, as native code reads them."""
+    return struct.pack(f"{len(words)}q", *words)
+
+
+def unpack(words: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"{len(words) // 8}q", words)
