@@ -202,10 +202,10 @@ def rows(kind, count, dtype):
 
 SUMS = {"sum-all": total(None), "sum-0": total(0), "sum-1": total(1), "sum-2": total(2)}
 GPU = {
-    "seed-conv": conv(8, 64, 128, 32, 3, None),
-    "seed-conv-elu": conv(8, 64, 128, 32, 3, "elu"),
-    "seed-conv-relu6": conv(8, 64, 128, 32, 3, "relu6"),
-    "seed-conv-add-relu": conv(8, 64, 128, 32, 3, "relu", residual=True),
+    "conv3x3-128": conv(8, 64, 128, 32, 3, None),
+    "conv3x3-128-elu": conv(8, 64, 128, 32, 3, "elu"),
+    "conv3x3-128-relu6": conv(8, 64, 128, 32, 3, "relu6"),
+    "conv3x3-128-add-relu": conv(8, 64, 128, 32, 3, "relu", residual=True),
     "r50-stem": conv(64, 3, 224, 64, 7, "relu", stride=2),
     "r50-3x3-56": conv(64, 64, 56, 64, 3, "relu"),
     "r50-3x3-28": conv(64, 128, 28, 128, 3, "relu"),
@@ -220,8 +220,8 @@ GPU = {
     "square-tanh": matmul(4096, 4096, 4096, "tanh"),
     "dlrm-sigmoid": matmul(8192, 1024, 1024, "sigmoid"),
     "decode-silu": matmul(16, 4096, 14336, "silu"),
-    "seed-dgrad": conv_gradient(8, 64, 128, 32, "data"),
-    "seed-wgrad": conv_gradient(8, 64, 128, 32, "filter"),
+    "conv3x3-128-dgrad": conv_gradient(8, 64, 128, 32, "data"),
+    "conv3x3-128-wgrad": conv_gradient(8, 64, 128, 32, "filter"),
     "r50-28-dgrad": conv_gradient(64, 128, 28, 128, "data"),
     "r50-28-wgrad": conv_gradient(64, 128, 28, 128, "filter"),
     "float32-tanh": matmul(2048, 2048, 2048, "tanh", dtype=torch.float32),
@@ -237,11 +237,11 @@ GPU = {
     "softmax": rows("softmax", 16384, torch.float16),
 }
 CPU = {
-    "seed-conv-elu": conv(8, 64, 128, 32, 3, "elu", dtype=torch.float32),
+    "conv3x3-128-elu": conv(8, 64, 128, 32, 3, "elu", dtype=torch.float32),
     "r50-3x3-28": conv(8, 128, 28, 128, 3, "relu", dtype=torch.float32),
     "r50-1x1-56": conv(8, 256, 56, 64, 1, "relu", dtype=torch.float32),
     "bert-gelu": matmul(512, 768, 3072, "gelu", dtype=torch.float32),
-    "seed-matmul-gelu": matmul(8, 16, 32, "gelu", dtype=torch.float32),
+    "tiny-gelu": matmul(8, 16, 32, "gelu", dtype=torch.float32),
     **SUMS,
     "max-pool": pool("max", 8, torch.float32),
     "avg-pool": pool("avg", 8, torch.float32),

@@ -60,7 +60,7 @@ def support(device):
     ours("float64")
     contenders = {"ours": ours}
     if device == "cuda":
-        case = cases.GPU["seed-conv-elu"]
+        case = cases.GPU["conv3x3-128-elu"]
         inputs = case.inputs(device)
         views = peers.cudnn_views(case.cudnn, inputs, case.eager(**inputs))
         contenders["cudnn"] = lambda: peers.cudnn_graph(case.cudnn, views)
@@ -106,7 +106,7 @@ def loaded(device):
 
 
 def suite_graphs(device):
-    names = ("seed-conv-elu", "bert-gelu", "r50-3x3-28", "sum-all", "layer-norm")
+    names = ("conv3x3-128-elu", "bert-gelu", "r50-3x3-28", "sum-all", "layer-norm")
     suite = suite_of(device)
     return {name: graph_of(suite[name], suite[name].inputs(device)) for name in names}
 

@@ -1,7 +1,7 @@
 """Times fuseplan beside its peers, and prints the ratios.
 
 python benchmarks/run.py                          # the suite, on the GPU if there is one
-python benchmarks/run.py seed-conv-elu 'bert*' --peers cudnn
+python benchmarks/run.py conv3x3-128-elu 'bert*' --peers cudnn
 python benchmarks/run.py --sweep --json sweep.json
 """
 

@@ -1,5 +1,7 @@
 import importlib
+import json
 import os
+import shlex
 import shutil
 import tempfile
 
@@ -83,3 +85,17 @@ def device(request):
     if request.param == "cuda":
         request.getfixturevalue("gpu")
     return request.param
+
+
+@pytest.fixture
+def facts(capsys):
+    """Runs a command line, and gives its report."""
+    from fuseplan.frontends.cli.main import main
+
+    def run(command):
+        assert main([*shlex.split(command), "--json"]) == 0
+        found = json.loads(capsys.readouterr().out)
+        assert found["verified"] and found["time_ms"] > 0
+        return found
+
+    return run

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from test_cli import CONV, MATMUL
+from commands import CONV, MATMUL
 
 ROOT = Path(__file__).parent.parent
 

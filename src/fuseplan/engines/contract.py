@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fuseplan.errors import UnsupportedError
 from fuseplan.fusion.problems import Problem
 from fuseplan.layout import Strides
+from fuseplan.runtime.locks import setup_lock
 from fuseplan.runtime.steps import Step, Target
 
 # A config with one of these notes changes numerics, and is barred unless the user allows it.
@@ -106,7 +107,8 @@ def register(engine: Engine) -> None:
 
 def _family(name: str, device: str) -> list[Engine]:
     """A family is imported when it is first needed."""
-    listed = (*importlib.import_module(f"fuseplan.engines.{name}").ENGINES, *_registered)
+    with setup_lock:
+        listed = (*importlib.import_module(f"fuseplan.engines.{name}").ENGINES, *_registered)
     return [engine for engine in listed if engine.device == device]
 
 

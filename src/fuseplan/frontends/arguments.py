@@ -11,7 +11,7 @@ from fuseplan.frontends.graph import Graph, declare_like
 from fuseplan.graph.calls import Tensor
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.form import Form
+from fuseplan.runtime.arrays.meta import ArrayMeta
 
 PLAIN_TYPES = frozenset({int, bool, str, type(None)})
 
@@ -78,14 +78,14 @@ def unused_name(graph: Graph, name: str) -> str:
     return name if is_free else f"{name}#{taken}"
 
 
-def declared(graph: Graph, name: str, value: Any, arrays: Iterator[tuple[Form, int]]) -> Any:
+def declared(graph: Graph, name: str, value: Any, arrays: Iterator[tuple[ArrayMeta, int]]) -> Any:
     """An argument with tensors in place of its arrays and floats, in the order of `Arguments`."""
     if type(value) is Fixed:
         return value.value
     if adapters.framework_of(value) is not None:
-        form, alignment = next(arrays)
+        meta, alignment = next(arrays)
         try:
-            return declare_like(graph, unused_name(graph, name), form, alignment)
+            return declare_like(graph, unused_name(graph, name), meta, alignment)
         except GraphError as error:  # an array that is not even aligned to its elements
             raise BindError(f"{error} Pass a copy.") from None
     if _is_float(value):
@@ -100,18 +100,18 @@ def declared(graph: Graph, name: str, value: Any, arrays: Iterator[tuple[Form, i
 
 
 def declare_output(
-    graph: Graph, name: str, result: Tensor, target: tuple[Form, int] | None
+    graph: Graph, name: str, result: Tensor, target: tuple[ArrayMeta, int] | None
 ) -> None:
     if target is None:
         return graph.output(name, result)
-    form, alignment = target
-    if (form.shape, form.dtype) != (result.shape, result.dtype):
+    meta, alignment = target
+    if (meta.shape, meta.dtype) != (result.shape, result.dtype):
         raise BindError(
-            f"{name} is {form.dtype} of shape {form.shape}, but the result is {result.dtype} of"
+            f"{name} is {meta.dtype} of shape {meta.shape}, but the result is {result.dtype} of"
             f" shape {result.shape}. Pass an array like that, or cast the result."
         )
     try:
-        return graph.output(name, result, strides=form.strides, alignment=alignment)
+        return graph.output(name, result, strides=meta.strides, alignment=alignment)
     except GraphError as error:
         raise BindError(str(error)) from None
 

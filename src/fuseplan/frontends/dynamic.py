@@ -14,7 +14,7 @@ from fuseplan.planning.loader import Loader
 from fuseplan.planning.specializer import Specializer
 from fuseplan.planning.vendors import Asking
 from fuseplan.runtime import devices
-from fuseplan.runtime.arrays.form import Form
+from fuseplan.runtime.arrays.meta import ArrayMeta
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.executable import Executable
 from fuseplan.symbolic import Sizes
@@ -45,7 +45,7 @@ class Pattern(NamedTuple):
 
 
 def pattern_of(
-    form: Form,
+    meta: ArrayMeta,
     alignment: int,
     axes: Sequence[str | None],
     steps: Sequence[str | None],
@@ -57,12 +57,12 @@ def pattern_of(
         pairs = zip(names, numbers, strict=True)
         return tuple([name if name and sizes.setdefault(name, n) == n else n for name, n in pairs])
 
-    shape, strides = form.shape, form.strides
+    shape, strides = meta.shape, meta.strides
     order = layout.memory_order(shape, strides) or tuple(range(len(shape)))
     if any(axes) and layout.same_elements(shape, strides, layout.dense_strides(shape, order)):
-        return Pattern(named(axes, shape), form.dtype, order, None, alignment)
+        return Pattern(named(axes, shape), meta.dtype, order, None, alignment)
     steps = [name if step > 1 else None for name, step in zip(steps, strides, strict=True)]
-    return Pattern(named(axes, shape), form.dtype, None, named(steps, strides), alignment)
+    return Pattern(named(axes, shape), meta.dtype, None, named(steps, strides), alignment)
 
 
 class DynamicPlan:

@@ -28,7 +28,7 @@ from fuseplan.graph.calls import Tensor
 from fuseplan.planning.filters import check_build_options
 from fuseplan.runtime import binder, native
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.form import Array, Form, Forms
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta, PackMeta
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.executable import Call
@@ -91,14 +91,14 @@ class Fused:
         structure = given.key if out is None else (given.key, given.add(out))
         pack = adapters.read_all(tuple(given.arrays), UNNAMED)
         needs_gradients = _needs_gradients(pack.arrays)
-        if needs_gradients and (out is not None or len({x.framework for x in pack.forms.each}) > 1):
+        if needs_gradients and (out is not None or len({x.framework for x in pack.metas.each}) > 1):
             raise BindError(
                 "a tensor requires a gradient, which out= or an array of another framework would"
                 " lose. Pass PyTorch tensors and no out=, or call this under torch.no_grad()."
             )
-        key = structure, pack.forms
+        key = structure, pack.metas
         call, container = self._plans.get(key) or self._plans.put(
-            key, self._trace(args, kwargs, pack.forms, count, out)
+            key, self._trace(args, kwargs, pack.metas, count, out)
         )
         scalars = native.pack(given.words) if given.words else b""
         if out is not None:
@@ -144,14 +144,14 @@ class Fused:
         return Fused(backward, self._options)
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], forms: Forms, count: int, out: Any
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], metas: PackMeta, count: int, out: Any
     ) -> Traced:
         if not count:
             raise GraphError(
                 f"{self._name} was called with no array, so there is no device to run on."
                 " Pass a number as an array with no axes, as np.asarray gives."
             )
-        graph, arrays = Graph(), zip(forms.each, forms.alignments, strict=True)
+        graph, arrays = Graph(), zip(metas.each, metas.alignments, strict=True)
         names = self._parameter_names()
         tensors = [declared(graph, next(names), arg, arrays) for arg in args]
         returned = self._function(
@@ -175,10 +175,10 @@ class Fused:
             name = unused_name(graph, "out" if container is None else f"out[{number}]")
             declare_output(graph, name, result, targets[number] if targets else None)
 
-        device = _device_of(graph, forms.each)
-        executable = self._generalizer.executable(graph, forms, device) if out is None else None
+        device = _device_of(graph, metas.each)
+        executable = self._generalizer.executable(graph, metas, device) if out is None else None
         executable = executable or graph.build(device, **self._options)._executable()
-        return Traced(Call(executable, forms), container)
+        return Traced(Call(executable, metas), container)
 
     @property
     def _name(self) -> str:
@@ -191,17 +191,17 @@ class Fused:
             yield "argument"
 
 
-def _device_of(graph: Graph, forms: Sequence[Form]) -> Device:
+def _device_of(graph: Graph, metas: Sequence[ArrayMeta]) -> Device:
     """That of the first array. Every array is checked here, once for each kind of call."""
-    device = forms[0].device
-    for port, form in zip((graph.inputs | graph.outputs).values(), forms, strict=False):
-        if form.device != device:
+    device = metas[0].device
+    for port, meta in zip((graph.inputs | graph.outputs).values(), metas, strict=False):
+        if meta.device != device:
             raise BindError(
-                f"{port.name!r} is on {form.device}, but the first array is on {device}. Move one."
+                f"{port.name!r} is on {meta.device}, but the first array is on {device}. Move one."
             )
         is_output = port.name in graph.outputs
         expected = binder.Parameter(port.name, port.shape, port.strides, port.dtype, 1, is_output)
-        binder.check_form(expected, form, device)
+        binder.check_meta(expected, meta, device)
     return device
 
 

@@ -14,7 +14,7 @@ from fuseplan.frontends.dynamic import DynamicPlan, Pattern, pattern_of
 from fuseplan.frontends.graph import Graph
 from fuseplan.graph import resize
 from fuseplan.graph.calls import Registry, Tensor
-from fuseplan.runtime.arrays.form import Forms
+from fuseplan.runtime.arrays.meta import PackMeta
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.executable import Executable
@@ -27,7 +27,7 @@ MOST_KEPT = 64
 
 @dataclass
 class History:
-    first: Forms
+    first: PackMeta
     shapes: int = 0
     plans: LruCache[Hashable, DynamicPlan] = field(default_factory=lambda: LruCache(MOST_KEPT))
 
@@ -38,19 +38,19 @@ class Generalizer:
         self._filters = {name: value for name, value in options.items() if name != "tune"}
         self._histories: LruCache[Hashable, History] = LruCache(MOST_KEPT)
 
-    def executable(self, graph: Graph, forms: Forms, device: Device) -> Executable | None:
+    def executable(self, graph: Graph, metas: PackMeta, device: Device) -> Executable | None:
         """None if the graph is to be planned by itself."""
         program = None if self._is_tuned else _program(graph)
         if program is None:
             return None
-        key = program, device, tuple(len(form.shape) for form in forms.each)
-        history = self._histories.get(key) or self._histories.put(key, History(forms))
+        key = program, device, tuple(len(meta.shape) for meta in metas.each)
+        history = self._histories.get(key) or self._histories.put(key, History(metas))
         history.shapes += 1
         if history.shapes <= PATIENCE:
             return None
 
         sizes: dict[str, int] = {}
-        patterns = tuple(_patterns(history.first, forms, sizes))
+        patterns = tuple(_patterns(history.first, metas, sizes))
         if not 0 < len(sizes) <= MOST_DIMS:
             return None
         plan = history.plans.get(patterns)
@@ -79,16 +79,16 @@ def _program(graph: Graph) -> str | None:
     return repr(([*graph.inputs], [*graph.scalars], calls, outputs))
 
 
-def _patterns(first: Forms, forms: Forms, sizes: dict[str, int]) -> list[Pattern]:
+def _patterns(first: PackMeta, metas: PackMeta, sizes: dict[str, int]) -> list[Pattern]:
     """Axes that have changed alike, from the first shapes to these, share a Dim."""
     names: dict[tuple[int, int], str] = {}
     found = []
-    for old, form, alignment in zip(first.each, forms.each, forms.alignments, strict=True):
+    for old, meta, alignment in zip(first.each, metas.each, metas.alignments, strict=True):
         axes = [
             None if pair[0] == pair[1] else names.setdefault(pair, f"d{len(names)}")
-            for pair in zip(old.shape, form.shape, strict=True)
+            for pair in zip(old.shape, meta.shape, strict=True)
         ]
-        found.append(pattern_of(form, alignment, axes, [None] * len(axes), sizes))
+        found.append(pattern_of(meta, alignment, axes, [None] * len(axes), sizes))
     return found
 
 

@@ -14,8 +14,8 @@ from fuseplan.graph.calls import Tensor
 from fuseplan.graph.reference import evaluate
 from fuseplan.layout import alignment_of, dense_strides, memory_order
 from fuseplan.planning import tuning
+from fuseplan.planning.buckets import ShapeBuckets
 from fuseplan.planning.candidates import Candidate, candidates, explain
-from fuseplan.planning.coverage import Coverage
 from fuseplan.planning.drafts import check_outputs
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.plan import Plan
@@ -23,7 +23,7 @@ from fuseplan.planning.planner import Planner
 from fuseplan.planning.vendors import Asking
 from fuseplan.runtime import binder, devices
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.form import Form
+from fuseplan.runtime.arrays.meta import ArrayMeta
 
 
 class Graph(core.Graph):
@@ -35,14 +35,14 @@ class Graph(core.Graph):
 
     def input_like(self, name: str, array: Any) -> Tensor:
         """Declare an input with an array's shape, type, strides and alignment."""
-        address, form = _read("input", name, array)
-        return declare_like(self, name, form, alignment_of(address) if form.high else 16)
+        address, meta = _read("input", name, array)
+        return declare_like(self, name, meta, alignment_of(address) if meta.high else 16)
 
     def constant(self, name: str, array: Any) -> Tensor:
         """Declare an array whose values never change. It is copied now."""
-        _, form = _read("constant", name, array)
-        strides = dense_strides(form.shape, memory_order(form.shape, form.strides))
-        tensor = self.input(name, form.shape, form.dtype, strides=strides)
+        _, meta = _read("constant", name, array)
+        strides = dense_strides(meta.shape, memory_order(meta.shape, meta.strides))
+        tensor = self.input(name, meta.shape, meta.dtype, strides=strides)
         self.hold(name, adapters.to_numpy(name, array))
         return tensor
 
@@ -81,7 +81,7 @@ class Graph(core.Graph):
     def build(self, device: Any = "auto", *, tune: bool = False, **filters: Any) -> Plan:
         """Compile the first candidate; or with `tune`, each kernel's fastest config."""
         planner = self._planner(device, filters, Asking.NONE if tune else Asking.FAVOURED)
-        return Plan(Coverage(planner, tuning.tune(planner) if tune else planner.best()))
+        return Plan(ShapeBuckets(planner, tuning.tune(planner) if tune else planner.best()))
 
     def _planner(
         self, device: Any, filters: Mapping[str, Any], asking: Asking = Asking.FAVOURED
@@ -89,8 +89,8 @@ class Graph(core.Graph):
         return Planner(self, *devices.resolve(device), Filters.parse(filters), asking)
 
 
-def declare_like(graph: core.Graph, name: str, form: Form, alignment: int = 16) -> Tensor:
-    return graph.input(name, form.shape, form.dtype, strides=form.strides, alignment=alignment)
+def declare_like(graph: core.Graph, name: str, meta: ArrayMeta, alignment: int = 16) -> Tensor:
+    return graph.input(name, meta.shape, meta.dtype, strides=meta.strides, alignment=alignment)
 
 
 def share_constant(graph: core.Graph, name: str, array: NumPyArray) -> Tensor:
@@ -100,7 +100,7 @@ def share_constant(graph: core.Graph, name: str, array: NumPyArray) -> Tensor:
     return tensor
 
 
-def _read(kind: str, name: str, array: Any) -> tuple[int, Form]:
+def _read(kind: str, name: str, array: Any) -> tuple[int, ArrayMeta]:
     try:
         return adapters.read(name, array)
     except BindError as error:
@@ -127,10 +127,10 @@ def reference(graph: core.Graph, values: Mapping[str, Any]) -> dict[str, np.ndar
     graph = at_sizes_of(graph, values)
     known: dict[str, Any] = dict(graph.constants)
     for name in arrays:
-        port, form = graph.inputs[name], adapters.read(name, values[name])[1]
+        port, meta = graph.inputs[name], adapters.read(name, values[name])[1]
         # Any type of the same category will do, so that exact inputs can be given in float64.
-        dtype = form.dtype if form.dtype.category == port.dtype.category else port.dtype
-        binder.check_contents(binder.Parameter(name, port.shape, port.strides, dtype, 1), form)
+        dtype = meta.dtype if meta.dtype.category == port.dtype.category else port.dtype
+        binder.check_contents(binder.Parameter(name, port.shape, port.strides, dtype, 1), meta)
         known[name] = adapters.to_numpy(name, values[name])
     for name, tensor in graph.scalars.items():
         binder.scalar_word(name, tensor.dtype, values[name])

@@ -5,24 +5,28 @@ a change of iteration space needs it. Whether a node stays in its producer's ker
 by its strides alone, never by its name.
 """
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fuseplan.dtypes import BOOL
-from fuseplan.fusion.groups import Credit, Group, Value, row_major
+from fuseplan.fusion.groups import Group, Provenance, Value, row_major
+from fuseplan.fusion.layouts import Layouts, natural_order
+from fuseplan.fusion.overlaps import extra_reads
 from fuseplan.fusion.problems import Access, Given
 from fuseplan.fusion.schedule import Schedule
 from fuseplan.fusion.terms import Term, tidy, walk
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import INDEX, INPUT, SCALAR, Kind, Node, Op, ancestors
 from fuseplan.graph.ops.contractions import MATMUL
-from fuseplan.graph.ops.pooling import SCATTER
+from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
 from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE
 from fuseplan.layout import Order, Shape, dense_strides, restride
 from fuseplan.symbolic import dims_in
 
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
+TRIP_TERMS = 12  # computing this many costs about as much as a store and a load
 
 
 def slot_names(graph: Graph) -> list[str]:
@@ -42,6 +46,13 @@ class Fuser:
         self.written: dict[Node, Access] = {}
         for port in graph.outputs.values():
             self.unwritten.setdefault(port.node, []).append(self._access(port))
+        self.nodes = ancestors(self.unwritten)
+
+    @functools.cached_property
+    def orders(self) -> Mapping[Node, Order | None]:
+        """Worked out only if some value is stored."""
+        ports = (*self.graph.outputs.values(), *self.graph.inputs.values())
+        return Layouts(self.nodes, {port.node: port.order for port in ports}).orders
 
     def run(self) -> Schedule:
         lower = {
@@ -53,13 +64,14 @@ class Fuser:
             Kind.REDUCTION: self._reduction,
             Kind.WINDOW: self._window,
         }
-        for node in ancestors(self.unwritten):
+        rereads = extra_reads(self.nodes)
+        for node in self.nodes:
             value = self._filled(node, 0) if 0 in node.shape else lower[node.op.kind](node)
             self.values[node] = value
             for target in self.unwritten.pop(node, []):
                 self.schedule.write(value, target)
                 self.written[node] = target
-            if value.group is None and len(walk([value.term])) > MAX_FREE_TERMS:
+            if value.group is None and _is_worth_storing(value.term, rereads.get(node, 0)):
                 self._stored(node)
         return self.schedule
 
@@ -70,13 +82,18 @@ class Fuser:
         return _made_by(node, Value(self.terms.number(number, node.dtype), node.shape))
 
     def _free(self, node: Node) -> Value:
-        return self.schedule.free(self.values[node], node.order)
+        return self._freed(self.values[node], node)
+
+    def _freed(self, value: Value, node: Node) -> Value:
+        return self.schedule.free(value, self.orders[node]) if value.group else value
 
     def _stored(self, node: Node, order: Order | None = None) -> Value:
         if node in self.written:
             value = self.schedule.load(self.written[node], node.shape)
+        elif (value := self.values[node]).is_in_memory:
+            return value
         else:
-            value = self.schedule.store(self.values[node], order or node.order)
+            value = self.schedule.store(value, order or self.orders[node])
         if self.values[node].group is None:
             self.values[node] = value
         return value
@@ -137,7 +154,7 @@ class Fuser:
         return self._seen_through(value, BROADCAST, shape, {"shape": shape})
 
     def _free_broadcast(self, value: Value, operand: Node, shape: Shape) -> Value:
-        found = self._broadcast(self.schedule.free(value, operand.order), shape)
+        found = self._broadcast(self._freed(value, operand), shape)
         assert found is not None
         return found
 
@@ -148,8 +165,9 @@ class Fuser:
         targets = self.unwritten.get(node)
         if targets and fits(targets[-1]):
             return targets.pop()
-        wanted = row_major(node.shape).moved(dense_strides(node.shape, node.order))
-        order, parts = node.order if fits(wanted) else None, [self.values[x] for x in node.inputs]
+        wanted = row_major(node.shape).moved(dense_strides(node.shape, self.orders[node]))
+        order = self.orders[node] if fits(wanted) else None
+        parts = [self.values[x] for x in node.inputs]
         return self.schedule.allocate(node.shape, node.dtype, order, *parts)
 
     def _copy_reshaped(self, node: Node, value: Value) -> Value:
@@ -191,7 +209,8 @@ class Fuser:
 
     def _folded(self, node: Node) -> Value:
         if node not in self.folded:
-            self.folded[node] = self.schedule.fold(self._free(node), node.order)._replace(after=-1)
+            folded = self.schedule.fold(self._free(node), self.orders[node])
+            self.folded[node] = folded._replace(after=-1)
         return self.folded[node]
 
     def _operands(self, node: Node) -> list[Value]:
@@ -227,7 +246,7 @@ class Fuser:
         terms, used = [], []
         for operand, given, value in zip(node.inputs, operands, values, strict=True):
             term: Term | None
-            if value and (value.group, value.place, value.space) == host[4:]:
+            if value and value.is_colocated_with(host):
                 term = value.term
             else:
                 if not value or value.group:
@@ -263,7 +282,7 @@ class Fuser:
         if any(0 in operand.shape for operand in node.inputs):
             return self._filled(node, 0)
         # An operand that has yet to be stored gets the layout that convolutions read fastest.
-        order = None if node.op is MATMUL else node.order
+        order = None if node.op is MATMUL else natural_order(node)
         a, b = (self._stored(operand, order) for operand in node.inputs)
         anchor = (node, a.term.value, b.term.value)
         after, is_constant = max(a.after, b.after), self._runs_once(node.shape, [a, b])
@@ -301,7 +320,7 @@ class Fuser:
     def _window(self, node: Node) -> Value:
         if 0 in node.inputs[0].shape:
             return self._filled(node, 0)
-        rank, transposed = len(node.shape), node.op is SCATTER
+        rank, transposed = len(node.shape), node.op is WINDOW_TRANSPOSE
         every = dict(enumerate(node.attrs["windows"], rank - len(node.attrs["windows"])))
         sliding = {a: w for a, w in every.items() if w[1:] != (w.size, 1, 1, 1, 0)}
         sliding = sliding or {rank - 1: every[rank - 1]}
@@ -327,6 +346,12 @@ class Fuser:
         return self.terms.make("where", then.dtype, args, (), (BOOL, then.dtype, then.dtype))
 
 
+def _is_worth_storing(term: Term, extra_reads: float) -> bool:
+    """Ten steps of a stencil in one formula would compute the first of them hundreds of times."""
+    count = len(walk([term]))
+    return count > MAX_FREE_TERMS or count * extra_reads > TRIP_TERMS
+
+
 def _mover(
     view: Op, source: Shape, shape: Shape, attrs: dict[str, Any]
 ) -> Callable[[Access], Access | None]:
@@ -341,5 +366,5 @@ def _mover(
 def _made_by(node: Node, value: Value, *operands: Value) -> Value:
     """The value, credited with the node's call and with all that its operands depend on."""
     sources = (value, *operands)
-    credit = Credit(node.call, tuple([each.credit for each in sources]), value.term)
-    return value._replace(credit=credit, after=max(each.after for each in sources))
+    provenance = Provenance(node.call, tuple([each.provenance for each in sources]), value.term)
+    return value._replace(provenance=provenance, after=max(each.after for each in sources))

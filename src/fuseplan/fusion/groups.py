@@ -17,27 +17,27 @@ MAX_TERMS = 192  # with its stores; it bounds a kernel's compile time and its ar
 
 
 @dataclass(eq=False, slots=True)
-class Credit:
+class Provenance:
     """The calls that made a value. A set in each value would grow with the square of a chain."""
 
     call: Call | None = None
-    earlier: tuple[Credit, ...] = ()
+    earlier: tuple[Provenance, ...] = ()
     term: Term | None = None  # the value's, as it was then
 
-    def history(self, known: Container[Credit] = ()) -> list[Credit]:
-        """This credit and the earlier ones, the latest first. It stops at those that are known."""
+    def history(self, known: Container[Provenance] = ()) -> list[Provenance]:
+        """This one and the earlier ones, the latest first. It stops at those that are known."""
         found, seen = [self], {self}
-        for credit in found:
-            new = [each for each in dict.fromkeys(credit.earlier) if each not in seen]
+        for provenance in found:
+            new = [each for each in dict.fromkeys(provenance.earlier) if each not in seen]
             seen.update(new)
             found += (each for each in new if each not in known)
         return found
 
-    def split(self, cut: Term) -> tuple[Credit, Credit]:
+    def split(self, cut: Term) -> tuple[Provenance, Provenance]:
         """What made a term that this value passes through, and all else that made the value."""
-        before = next(credit for credit in self.history() if credit.term is cut)
+        before = next(provenance for provenance in self.history() if provenance.term is cut)
         others = (each for each in self.history({before}) if each is not before)
-        return before, Credit(None, tuple(Credit(each.call) for each in others))
+        return before, Provenance(None, tuple(Provenance(each.call) for each in others))
 
 
 @dataclass(eq=False)
@@ -55,14 +55,14 @@ class Group:
     is_constant: bool = False  # it touches constants alone, and runs once, before all others
     stores: list[tuple[Term, Access]] = field(default_factory=list)
     terms: set[Term] = field(default_factory=set)
-    credits: set[Credit] = field(default_factory=set)
+    provenances: set[Provenance] = field(default_factory=set)
 
     @property
     def calls(self) -> set[Call]:
-        return {credit.call for credit in self.credits if credit.call}
+        return {provenance.call for provenance in self.provenances if provenance.call}
 
-    def take_credit(self, value: Value) -> None:
-        self.credits.update(value.credit.history(self.credits))
+    def take_provenance(self, value: Value) -> None:
+        self.provenances.update(value.provenance.history(self.provenances))
 
     @property
     def kept(self) -> Shape:
@@ -119,11 +119,18 @@ class Value(NamedTuple):
 
     term: Term
     shape: Shape
-    credit: Credit = Credit()
+    provenance: Provenance = Provenance()
     after: int = -1  # the last group whose stores it loads
     group: Group | None = None
     place: Access = row_major(())
     space: Shape = ()  # the group's shape, or that of its reduced results
+
+    @property
+    def is_in_memory(self) -> bool:
+        return not self.group and self.term.op == "load" and self.term.value.buffer != POSITION
+
+    def is_colocated_with(self, other: Value) -> bool:
+        return (self.group, self.place, self.space) == (other.group, other.place, other.space)
 
     @property
     def order(self) -> Order:

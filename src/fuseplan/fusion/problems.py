@@ -293,16 +293,30 @@ class Contraction(NamedTuple):
         return self._replace(a=a, b=b, body=body, statistics=statistics, origin=origin)
 
     @property
-    def rows(self) -> int:
+    def m(self) -> int:
         return self.images * math.prod(window.count for window in self.windows)
+
+    @property
+    def n(self) -> int:
+        return self.columns
+
+    @property
+    def k(self) -> int:
+        return self.taps * self.channels
+
+    @property
+    def rows(self) -> int:
+        """The released name of `m`."""
+        return self.m
+
+    @property
+    def depth(self) -> int:
+        """The released name of `k`."""
+        return self.k
 
     @property
     def taps(self) -> int:
         return math.prod(window.taps for window in self.windows)
-
-    @property
-    def depth(self) -> int:
-        return self.taps * self.channels
 
     @property
     def shape(self) -> Shape:

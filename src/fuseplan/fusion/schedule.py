@@ -96,15 +96,14 @@ class Schedule:
         else:
             return self.write(self.free(value, None), target)
         group.stores.append((value.term, access))
-        group.take_credit(value)
+        group.take_provenance(value)
         self._last_writer[access.buffer] = max(self._last_writer[access.buffer], group.index)
 
     def store(self, value: Value, order: Order | None) -> Value:
         """The value as a plain load. A new buffer gets this order of axes if it can."""
-        if value.group is None:
-            if value.term.op == "load" and value.term.value.buffer != POSITION:
-                return value
-        else:
+        if value.is_in_memory:
+            return value
+        if value.group:
             if found := self._stored_already(value):
                 return found
             wanted = Access(POSITION, value.term.dtype, 0, dense_strides(value.shape, order))
@@ -132,8 +131,8 @@ class Schedule:
         if rest is None:
             return self.store(value, order)
         # Whatever widens a value is done after its trip through memory, not before it.
-        before, after = value.credit.split(cut)
-        narrow = self.store(value._replace(term=cut, credit=before), order)
+        before, after = value.provenance.split(cut)
+        narrow = self.store(value._replace(term=cut, provenance=before), order)
         term = self.terms.swap(rest, hole, narrow.term)
         return Value(term, value.shape, after, max(narrow.after, value.after))
 

@@ -11,7 +11,7 @@ from fuseplan.graph.ops import reductions
 from fuseplan.graph.ops.arithmetic import where
 from fuseplan.graph.ops.contractions import CONV, DGRAD, MATMUL, WGRAD, contract
 from fuseplan.graph.ops.conversion import retype
-from fuseplan.graph.ops.pooling import GATHER, SCATTER, fold, pad_axis, spread
+from fuseplan.graph.ops.pooling import WINDOW_REDUCE, WINDOW_TRANSPOSE, fold, pad_axis, spread
 from fuseplan.graph.ops.sources import full, positions
 from fuseplan.graph.ops.views import (
     BROADCAST,
@@ -140,7 +140,7 @@ def _reduce(g: Any, node: Node, x: Any) -> tuple[Any]:
     return (where(is_extreme, g / reductions.sum(is_extreme, axes, keepdims=True), 0),)
 
 
-def _gather(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor]:
+def _window_reduce(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor]:
     windows = node.attrs["windows"]
     if node.attrs["combiner"] == "sum" or all(window.taps == 1 for window in windows):
         return (spread(windows, x.shape, g),)
@@ -148,7 +148,7 @@ def _gather(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor]:
     return (spread(windows, x.shape, g, retype(fold("argmax", windows, x, places), INT64), places),)
 
 
-def _scatter(g: Tensor, node: Node, dy: Tensor, *indexed: Tensor) -> tuple[Tensor]:
+def _window_transpose(g: Tensor, node: Node, dy: Tensor, *indexed: Tensor) -> tuple[Tensor]:
     if indexed:
         raise fail("max_pool_backward has no gradient. Detach its operands.")
     return (fold("sum", node.attrs["windows"], g),)
@@ -166,6 +166,6 @@ RULES: dict[Op, Callable[..., tuple[Any, ...]]] = {
     DGRAD: _convolution,
     WGRAD: _convolution,
     reductions.REDUCE: _reduce,
-    GATHER: _gather,
-    SCATTER: _scatter,
+    WINDOW_REDUCE: _window_reduce,
+    WINDOW_TRANSPOSE: _window_transpose,
 }

@@ -1,5 +1,6 @@
 """A graph's boundary: its inputs, scalars, constants and outputs."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,11 @@ class Port:
     @property
     def strides(self) -> Strides:
         return tuple(map(symbolic.value_of, self.symbolic_strides))
+
+    @functools.cached_property
+    def order(self) -> Order | None:
+        """Of its axes in memory; None where the strides do not tell."""
+        return layouts.memory_order(self.node.shape, self.symbolic_strides)
 
     @property
     def dtype(self) -> DType:
@@ -86,8 +92,7 @@ class Graph:
         shape = checks.shape(shape, f"{where}: shape")
         strides, layout = _memory(where, shape, layout, strides, default=None)
         aligned = _alignment(where, alignment, dtype)
-        order = layouts.memory_order(shape, strides)
-        node = Node(INPUT, (), shape, dtype, {"name": name}, order=order)
+        node = Node(INPUT, (), shape, dtype, {"name": name})
         node.graph = self._owner
         tensor = Tensor(node, dims=self._adopt(where, declared))
         self.inputs[name] = Port(name, tensor, node, strides, aligned, layout)
@@ -209,8 +214,8 @@ class Graph:
         if node.after_matmul:
             return None
         for port in self.inputs.values():
-            if len(port.shape) == len(node.shape) and port.node.order:
-                return port.node.order
+            if len(port.shape) == len(node.shape) and (order := port.order):
+                return order
         return None
 
 

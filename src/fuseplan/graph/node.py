@@ -12,7 +12,7 @@ from typing import Any
 
 from fuseplan.dtypes import FLOAT32, DType
 from fuseplan.errors import GraphError
-from fuseplan.layout import Order, Shape
+from fuseplan.layout import Shape
 
 MAX_RANK = 16
 MAX_NODES = 100_000
@@ -126,7 +126,6 @@ class Node:
         "is_defaulted",
         "op",
         "operand_types",
-        "order",
         "serial",
         "shape",
         "weak",
@@ -141,7 +140,6 @@ class Node:
         attrs: dict[str, Any] | None = None,
         *,
         weak: bool = False,
-        order: Order | None = None,
         operand_types: tuple[DType, ...] = (),
     ) -> None:
         if len(shape) > MAX_RANK:
@@ -153,7 +151,6 @@ class Node:
         self.attrs = attrs or {}
         self.weak = weak  # a number, which takes the type of the array beside it
         self.operand_types = operand_types  # what a pointwise op converts its operands to
-        self.order = order  # the memory order to prefer, should the value be stored
         self.after_matmul: bool = op.name == "matmul"
         self.graph: Owner | None = None  # None as long as no input or scalar takes part
         self.call = current_call.get()
@@ -169,8 +166,6 @@ class Node:
             self.graph = operand.graph
         elif operand.graph is not None and operand.graph is not self.graph:
             raise fail("its operands belong to different graphs. Declare each input in one graph.")
-        if self.order is None and len(operand.shape) == len(self.shape):
-            self.order = operand.order
         if operand.after_matmul and self.op.kind is not Kind.CONTRACTION:
             self.after_matmul = True
         if self.is_defaulted and operand.dtype.is_float:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from fuseplan.planning.buckets import ShapeBuckets
 from fuseplan.planning.choices import Choice
-from fuseplan.planning.coverage import Coverage
 from fuseplan.planning.plan import Plan
 from fuseplan.planning.planner import Planner
 
@@ -35,7 +35,7 @@ class Candidate:
         return self._planner.workspace_size(self._chosen)
 
     def build(self) -> Plan:
-        return Plan(Coverage(self._planner, self._chosen))
+        return Plan(ShapeBuckets(self._planner, self._chosen))
 
     def __repr__(self) -> str:
         return f"Candidate({self.rank}, {self.name!r}, workspace_size={self.workspace_size})"

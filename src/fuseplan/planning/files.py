@@ -16,7 +16,7 @@ from fuseplan.engines.contract import NUMERIC_NOTES
 from fuseplan.errors import GraphError, PlanFileError, UnsupportedError
 from fuseplan.graph import decode, encode
 from fuseplan.graph.graph import Graph
-from fuseplan.planning.coverage import Coverage
+from fuseplan.planning.buckets import ShapeBuckets
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.planner import Planner
 from fuseplan.runtime import devices, launchers
@@ -35,14 +35,14 @@ def _hash(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest()
 
 
-def pack(coverage: Coverage, binaries: Mapping[str, bytes]) -> bytes:
-    planner, blobs = coverage.planner, bytearray()
+def pack(buckets: ShapeBuckets, binaries: Mapping[str, bytes]) -> bytes:
+    planner, blobs = buckets.planner, bytearray()
 
     def add(blob: bytes) -> list[int]:
         blobs.extend(blob)
         return [len(blobs) - len(blob), len(blobs)]
 
-    code = {source: binaries[source] for source in coverage.sources}
+    code = {source: binaries[source] for source in buckets.sources}
     for source in launchers.helper_sources(planner.target):
         code[source] = binaries.get(source) or binary(source, planner.target, counted=False)
     index = {
@@ -50,8 +50,8 @@ def pack(coverage: Coverage, binaries: Mapping[str, bytes]) -> bytes:
         "constants": {k: add(encode.constant_bytes(a)) for k, a in planner.graph.constants.items()},
         "target": asdict(planner.target),
         "filters": asdict(planner.filters),
-        "choices": coverage.names,
-        "sizes": coverage.landmarks,
+        "choices": buckets.names,
+        "sizes": buckets.landmarks,
         "binaries": {_hash(source): add(blob) for source, blob in code.items()},
     }
     text = json.dumps(index, allow_nan=False).encode()
@@ -68,7 +68,7 @@ class Stored:
     sizes: list[Sizes]
     binaries: dict[str, memoryview]  # by the hash of the source
 
-    def replanned(self, name: Any) -> Coverage:
+    def replanned(self, name: Any) -> ShapeBuckets:
         """The plan for the named device: the stored one, as far as that can run there."""
         if name is None:
             name = "cpu" if self.target.kind == "cpu" else "auto"
@@ -81,18 +81,18 @@ class Stored:
             target = self.target  # another count of multiprocessors might choose other kernels
         planner = self._planner(target, device)
         chosen = planner.named(self.choices)
-        coverage = Coverage(planner, chosen, self.sizes)
-        is_unchanged = all(_hash(source) in self.binaries for source in coverage.sources)
-        return coverage if is_unchanged else Coverage(planner, chosen)
+        buckets = ShapeBuckets(planner, chosen, self.sizes)
+        is_unchanged = all(_hash(source) in self.binaries for source in buckets.sources)
+        return buckets if is_unchanged else ShapeBuckets(planner, chosen)
 
     def own_target(self) -> Any:
         """What to plan for, to see the plan as it was built."""
         return self.target.arch if self.target.kind == "cuda" else self.target
 
-    def binaries_for(self, coverage: Coverage) -> dict[str, bytes]:
+    def binaries_for(self, buckets: ShapeBuckets) -> dict[str, bytes]:
         """By source, those that are still wanted and that the device can run."""
-        target = coverage.planner.target
-        sources = [*coverage.sources, *launchers.helper_sources(target)] * self._fits(target)
+        target = buckets.planner.target
+        sources = [*buckets.sources, *launchers.helper_sources(target)] * self._fits(target)
         return {s: bytes(self.binaries[_hash(s)]) for s in sources if _hash(s) in self.binaries}
 
     def _fits(self, target: Target) -> bool:

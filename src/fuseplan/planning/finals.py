@@ -53,7 +53,7 @@ class Track:
         self._benches += [Bench(planner, task, device, is_exact=False) for _ in more]
 
     def seconds(self, choice: Choice) -> float:
-        from fuseplan.runtime.cuda import driver
+        from fuseplan.runtime.cuda import driver, graphs
 
         runs = [bench.load(choice) for bench in self._benches]
 
@@ -61,12 +61,12 @@ class Track:
             for run in itertools.islice(itertools.cycle(runs), self._calls):
                 run(stream)
 
-        recording = driver.Recording(self._ordinal, row)
+        graph = graphs.CudaGraph(self._ordinal, row)
         driver.finish(self._ordinal)
         time.sleep(REST)
         marks = []
         for _ in range(REPLAYS + 1):
-            recording.replay(0)
+            graph.replay(0)
             marks.append(driver.Event(self._ordinal, timed=True).record(0))
         spans = [after.seconds_since(before) for before, after in itertools.pairwise(marks)]
         return statistics.median(spans) / self._calls

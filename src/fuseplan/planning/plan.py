@@ -8,12 +8,12 @@ from typing import Any
 from fuseplan import settings
 from fuseplan.errors import BindError, DeviceError, PlanFileError
 from fuseplan.graph import resize
-from fuseplan.planning.coverage import Coverage
+from fuseplan.planning.buckets import ShapeBuckets
 from fuseplan.planning.drafts import Kernel
 from fuseplan.planning.loader import Loader
 from fuseplan.runtime import binder, devices, native
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.form import Array, Forms, Pack
+from fuseplan.runtime.arrays.meta import Array, Pack, PackMeta
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.disk import read_whole, write_atomically
@@ -34,19 +34,19 @@ class Names:
 class Plan:
     """Immutable. Arrays, stream and workspace come with each call, so threads can share one."""
 
-    def __init__(self, coverage: Coverage, trusted: Mapping[str, bytes] | None = None) -> None:
-        planner = coverage.planner
-        self._coverage, self._graph, self._target = coverage, planner.graph, planner.target
+    def __init__(self, buckets: ShapeBuckets, trusted: Mapping[str, bytes] | None = None) -> None:
+        planner = buckets.planner
+        self._buckets, self._graph, self._target = buckets, planner.graph, planner.target
         self._loader = Loader(self._target, trusted)
-        self._loader.compile(coverage.sources)
-        signature = coverage.largest.signature
+        self._loader.compile(buckets.sources)
+        signature = buckets.largest.signature
         inputs, outputs = ([each.name for each in side] for side in signature[:2])
         self._scalars, scalars = signature.scalars, [name for name, _ in signature.scalars]
         self._allocating, self._into = Names(inputs, scalars), Names(inputs + outputs, scalars)
         self._varying = {
             n: i for i, n in enumerate(inputs) if self._graph.inputs[n].tensor.varies_with
         }
-        self._calls: LruCache[Forms, Call] = LruCache(MOST_CALLS)
+        self._calls: LruCache[PackMeta, Call] = LruCache(MOST_CALLS)
         self._largest: Executable | None = None
         if planner.device:
             self._executable()
@@ -54,21 +54,21 @@ class Plan:
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         """One entry for each fused group that a call runs. With Dims, at their maximum."""
-        return self._coverage.largest.kernels
+        return self._buckets.largest.kernels
 
     @property
     def steps(self) -> tuple[Step, ...]:
         """Every launch of a call, layout copies included."""
-        return self._coverage.largest.steps
+        return self._buckets.largest.steps
 
     @property
     def workspace_size(self) -> int:
         """Bytes, enough for every size of its Dims."""
-        return self._coverage.workspace_size
+        return self._buckets.workspace_size
 
     @property
     def notes(self) -> frozenset[str]:
-        return self._coverage.notes
+        return self._buckets.notes
 
     def __call__(self, arrays: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
         """Run on inputs and scalars, given by name. Several outputs come as a tuple."""
@@ -96,7 +96,7 @@ class Plan:
         """Which nodes fused into which kernel, and why each cut was made."""
         from fuseplan.planning import views
 
-        return views.text(self._coverage)
+        return views.text(self._buckets)
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Write an SVG picture of the graph, with its kernels outlined."""
@@ -107,26 +107,26 @@ class Plan:
     def _repr_svg_(self) -> str:
         from fuseplan.planning import views
 
-        return views.picture(self._coverage)
+        return views.picture(self._buckets)
 
     def __repr__(self) -> str:
         from fuseplan.planning import views
 
-        return views.summary(self._coverage)
+        return views.summary(self._buckets)
 
     def __deepcopy__(self, memo: Any) -> "Plan":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickle can run any code, so its binaries are trusted as well."""
-        device = self._coverage.planner.device
+        device = self._buckets.planner.device
         return Plan.from_bytes, (self.to_bytes(), True, str(device or self._target.arch))
 
     def to_bytes(self) -> bytes:
         """The graph, the choices and the binaries, as a plan file holds them."""
         from fuseplan.planning import files
 
-        return files.pack(self._coverage, self._loader.binaries)
+        return files.pack(self._buckets, self._loader.binaries)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         _write(path, self.to_bytes())
@@ -139,15 +139,15 @@ class Plan:
         if not isinstance(trust, bool):  # "no" must not count as true
             raise PlanFileError(f"trust must be True or False, got {trust!r}.")
         stored = files.unpack(data)
-        coverage = stored.replanned(device)
+        buckets = stored.replanned(device)
         if trust:
             try:
-                return Plan(coverage, stored.binaries_for(coverage))
+                return Plan(buckets, stored.binaries_for(buckets))
             except DeviceError as error:  # such as a driver older than their compiler
                 settings.log.warning(
                     "the stored binaries do not load, so they are rebuilt: %s", error
                 )
-        return Plan(coverage)
+        return Plan(buckets)
 
     def _read(self, given: Mapping[str, Array], names: Names) -> tuple[Call, Pack, bytes]:
         if type(given) is not dict or len(given) != names.count:
@@ -158,18 +158,18 @@ class Plan:
         except KeyError:
             binder.check_names(given, names.all)
             raise
-        return self._calls.get(pack.forms) or self._new_call(pack.forms), pack, scalars
+        return self._calls.get(pack.metas) or self._new_call(pack.metas), pack, scalars
 
     def _scalar_words(self, given: Mapping[str, object]) -> bytes:
         return native.pack([binder.scalar_word(n, dtype, given[n]) for n, dtype in self._scalars])
 
-    def _new_call(self, forms: Forms) -> Call:
+    def _new_call(self, metas: PackMeta) -> Call:
         executable = self._executable()
         if self._varying:
-            shapes = {name: forms.each[slot].shape for name, slot in self._varying.items()}
+            shapes = {name: metas.each[slot].shape for name, slot in self._varying.items()}
             sizes = resize.sizes_of(self._graph, shapes)
             with resize.checking(sizes):
-                draft = self._coverage.draft_at(sizes)
+                draft = self._buckets.draft_at(sizes)
             if (
                 not self._loader.is_loaded(draft)
                 and {*draft.sources} - self._loader.binaries.keys()
@@ -178,13 +178,13 @@ class Plan:
                     "the sizes %s need a kernel that the plan did not foresee", sizes
                 )
             executable = self._loader.executable(draft, sizes, executable.device)
-        return self._calls.put(forms, Call(executable, forms))
+        return self._calls.put(metas, Call(executable, metas))
 
     def _executable(self) -> Executable:
         """With Dims, at their maximum."""
         if self._largest is None:
-            device = self._coverage.planner.device or self._gpu()
-            self._largest = self._loader.executable(self._coverage.largest, {}, device)
+            device = self._buckets.planner.device or self._gpu()
+            self._largest = self._loader.executable(self._buckets.largest, {}, device)
         return self._largest
 
     def _gpu(self) -> Device:

@@ -18,7 +18,7 @@ from fuseplan.planning.families import Family, family_of
 from fuseplan.planning.filters import NO_FILTERS, Filters
 from fuseplan.planning.launches import Launches
 from fuseplan.planning.ranking import Room
-from fuseplan.planning.variants import Buckets, Domain, Trace
+from fuseplan.planning.variants import Bucketing, Domain, Trace
 from fuseplan.planning.vendors import Asking
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.steps import Target
@@ -50,7 +50,7 @@ class Variant(NamedTuple):
     """The graph as it is fused within a domain, and the drafts that have been made of it."""
 
     fusion: Fusion
-    buckets: Buckets
+    bucketing: Bucketing
     members: list[Members]
     drafts: LruCache[tuple[Launches, ...], Draft]
 
@@ -103,14 +103,14 @@ class Specializer:
             )
             for numbers in tasks.values()
         ]
-        buckets = Buckets(domain, fusion, minds_alignment=self.target.kind == "cuda")
-        return Variant(fusion, buckets, members, LruCache(MOST_DRAFTS))
+        bucketing = Bucketing(domain, fusion, minds_alignment=self.target.kind == "cuda")
+        return Variant(fusion, bucketing, members, LruCache(MOST_DRAFTS))
 
     def draft_at(self, sizes: Sizes, prefers: Preference | None = None) -> Draft:
         """Each group takes its best choice within the workspace's limit, of those that the caller
         `prefers` if there are any."""
         variant = self.valid_variant_at(sizes)
-        nominal = sizes if self._is_exact else variant.buckets.nominal(sizes)
+        nominal = sizes if self._is_exact else variant.bucketing.nominal(sizes)
         chosen = tuple([self._choose(each, sizes, nominal, prefers) for each in variant.members])
         return variant.drafts.get(chosen) or variant.drafts.put(
             chosen, self._draft(variant, chosen)

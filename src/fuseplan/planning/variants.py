@@ -57,7 +57,7 @@ def _attempt(
     return Domain(maxima, fixed, assumed), fusion
 
 
-class Buckets:
+class Bucketing:
     """Sorts a domain's sizes into those that share their rankings."""
 
     def __init__(self, domain: Domain, fusion: Fusion, minds_alignment: bool) -> None:

@@ -8,7 +8,7 @@ from fuseplan.graph.calls import Tensor
 from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import Call
 from fuseplan.graph.sizes import leaves
-from fuseplan.planning.coverage import Coverage
+from fuseplan.planning.buckets import ShapeBuckets
 from fuseplan.planning.drafts import Kernel
 from fuseplan.runtime.steps import PACKING
 
@@ -18,11 +18,11 @@ LONGEST_LABEL = 30  # characters
 COLUMNS = {"input": (0, "#e8f0fe"), "op": (1, "#ffffff"), "output": (2, "#e6f4ea")}
 
 
-def summary(coverage: Coverage) -> str:
-    target, draft = coverage.planner.target, coverage.largest
+def summary(buckets: ShapeBuckets) -> str:
+    target, draft = buckets.planner.target, buckets.largest
     return (
         f"Plan({target.kind} {target.arch}: {len(draft.kernels)} kernel(s),"
-        f" {len(draft.steps)} step(s), {coverage.workspace_size} bytes of workspace)"
+        f" {len(draft.steps)} step(s), {buckets.workspace_size} bytes of workspace)"
     )
 
 
@@ -41,11 +41,11 @@ def _knobs(kernel: Kernel) -> str:
     return " ".join(f"{name}={value}" for name, value in kernel.knobs.items())
 
 
-def text(coverage: Coverage) -> str:
-    planner, draft = coverage.planner, coverage.largest
-    lines = [summary(coverage)]
+def text(buckets: ShapeBuckets) -> str:
+    planner, draft = buckets.planner, buckets.largest
+    lines = [summary(buckets)]
     if dims := ", ".join(map(repr, planner.graph.dims.values())):
-        lines.append(f"shown at the maximum of {dims}; {len(coverage.sources)} binaries in all")
+        lines.append(f"shown at the maximum of {dims}; {len(buckets.sources)} binaries in all")
     lines += [f"folded once: {', '.join(task.nodes)}" for task in planner.work.setup]
     if packs := sum(step.purpose == PACKING for step in draft.setup):
         lines.append(f"constants are packed once, in {packs} step(s)")
@@ -60,12 +60,12 @@ def text(coverage: Coverage) -> str:
     return "\n".join(lines)
 
 
-def picture(coverage: Coverage) -> str:
+def picture(buckets: ShapeBuckets) -> str:
     """SVG. A node that several kernels compute is drawn in each."""
-    drawing = Drawing(coverage.planner.graph)
-    for task in coverage.planner.work.setup:
+    drawing = Drawing(buckets.planner.graph)
+    for task in buckets.planner.work.setup:
         drawing.add_kernel("folded once", "", task.nodes)
-    for number, kernel in enumerate(coverage.largest.kernels):
+    for number, kernel in enumerate(buckets.largest.kernels):
         drawing.add_kernel(f"kernel {number}: {kernel.engine}", _knobs(kernel), kernel.nodes)
     return drawing.finish()
 

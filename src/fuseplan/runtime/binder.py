@@ -12,8 +12,8 @@ from fuseplan.dtypes import BOOL, DType
 from fuseplan.errors import BindError, suggest
 from fuseplan.layout import Shape, Strides, alignment_of, dense_strides, same_elements
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.form import Array, Form, Forms, Pack, Seen
 from fuseplan.runtime.arrays.host import view_of
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Pack, PackMeta, Seen
 from fuseplan.runtime.devices import Device
 
 OVERLAP_EFFORT: Any = 100_000  # steps that NumPy may spend on proving interleaved arrays disjoint
@@ -89,43 +89,43 @@ def check_names(given: Any, expected: Sequence[str]) -> None:
         )
 
 
-def check_contents(parameter: Parameter, form: Form) -> None:
+def check_contents(parameter: Parameter, meta: ArrayMeta) -> None:
     name = parameter.name
-    if form.dtype is not parameter.dtype:
+    if meta.dtype is not parameter.dtype:
         raise BindError(
-            f"{name!r} is {form.dtype}, but the graph declares {parameter.dtype}."
+            f"{name!r} is {meta.dtype}, but the graph declares {parameter.dtype}."
             " Convert the array, or declare that type."
         )
-    if form.shape != parameter.shape:
+    if meta.shape != parameter.shape:
         raise BindError(
-            f"{name!r} has shape {form.shape}, but the graph declares {parameter.shape}."
+            f"{name!r} has shape {meta.shape}, but the graph declares {parameter.shape}."
             " Build for that shape, or use @fuse, which adapts to each call."
         )
 
 
-def check_form(parameter: Parameter, form: Form, device: Device) -> None:
+def check_meta(parameter: Parameter, meta: ArrayMeta, device: Device) -> None:
     name = parameter.name
-    if form.device != device:
+    if meta.device != device:
         raise BindError(
-            f"{name!r} is on {form.device}, but the plan runs on {device}."
-            f" Move the array, or build for '{form.device}'."
+            f"{name!r} is on {meta.device}, but the plan runs on {device}."
+            f" Move the array, or build for '{meta.device}'."
         )
-    check_contents(parameter, form)
-    if parameter.is_output and not form.writable:
-        why = "JAX arrays are immutable" if form.framework.is_immutable else "it is read-only"
+    check_contents(parameter, meta)
+    if parameter.is_output and not meta.writable:
+        why = "JAX arrays are immutable" if meta.framework.is_immutable else "it is read-only"
         raise BindError(f"{name!r} cannot be an output: {why}. Let the call allocate its results.")
-    if not same_elements(form.shape, form.strides, parameter.strides):
+    if not same_elements(meta.shape, meta.strides, parameter.strides):
         raise BindError(
-            f"{name!r} has strides {form.strides}, but the plan was built for {parameter.strides}"
+            f"{name!r} has strides {meta.strides}, but the plan was built for {parameter.strides}"
             " (in elements). Declare the array's strides or layout, or pass a copy that has these."
         )
 
 
-def check_forms(signature: Signature, forms: Forms, device: Device) -> None:
+def check_metas(signature: Signature, metas: PackMeta, device: Device) -> None:
     """Those of the inputs, and of the outputs if they follow."""
     parameters = signature.inputs + signature.outputs
-    for parameter, form, alignment in zip(parameters, forms.each, forms.alignments, strict=False):
-        check_form(parameter, form, device)
+    for parameter, meta, alignment in zip(parameters, metas.each, metas.alignments, strict=False):
+        check_meta(parameter, meta, device)
         if alignment < min(parameter.alignment, 16):
             raise BindError(
                 f"{parameter.name!r} starts at an address aligned to {alignment} bytes, but the"
@@ -154,12 +154,12 @@ def scalar_word(name: str, dtype: DType, value: Any) -> int:
 def overlaps(signature: Signature, seen: Sequence[Seen]) -> Iterator[tuple[int, int]]:
     """Each array that shares memory with a later output, unless the plan allows that pair."""
     for target in range(len(signature.inputs), len(seen)):
-        address, form = seen[target]
-        low, high = address + form.low, address + form.high
+        address, meta = seen[target]
+        low, high = address + meta.low, address + meta.high
         for slot in range(target):
             other, its = seen[slot]
             if other + its.low < high and low < other + its.high:
-                is_one = other == address and its.dtype.size == form.dtype.size
+                is_one = other == address and its.dtype.size == meta.dtype.size
                 is_allowed = is_one and (slot, target) in signature.in_place
                 if not is_allowed and _share_memory(seen[slot], seen[target]):
                     yield slot, target
@@ -186,17 +186,17 @@ def check_workspace(
     workspace: Array, size: int, device: Device, signature: Signature, pack: Pack
 ) -> int:
     """The address of a caller's workspace."""
-    address, form = adapters.read("workspace", workspace)
+    address, meta = adapters.read("workspace", workspace)
     if not size:
         return address
     remedy = f"Pass {size} contiguous, writable bytes on {device}, aligned to 16; or None."
-    if form.device != device:
-        raise BindError(f"the workspace is on {form.device}. {remedy}")
-    if not form.writable or not same_elements(form.shape, form.strides, dense_strides(form.shape)):
+    if meta.device != device:
+        raise BindError(f"the workspace is on {meta.device}. {remedy}")
+    if not meta.writable or not same_elements(meta.shape, meta.strides, dense_strides(meta.shape)):
         raise BindError(f"the workspace is read-only or has gaps. {remedy}")
-    if form.high < size or address % 16:
+    if meta.high < size or address % 16:
         raise BindError(
-            f"the workspace has {form.high} bytes, aligned to {alignment_of(address)}. {remedy}"
+            f"the workspace has {meta.high} bytes, aligned to {alignment_of(address)}. {remedy}"
         )
     for parameter, (other, its) in zip(
         signature.inputs + signature.outputs, pack.seen(), strict=True

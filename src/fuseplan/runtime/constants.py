@@ -12,7 +12,7 @@ from typing import NamedTuple
 from fuseplan.dtypes import NumPyArray
 from fuseplan.runtime import launchers, native
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.form import Array
+from fuseplan.runtime.arrays.meta import Array
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.steps import Step
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fuseplan import extras, settings
 from fuseplan.errors import DeviceError
+from fuseplan.runtime.locks import setup_lock
 from fuseplan.runtime.steps import Target
 
 OLDEST_CAPABILITY = 75
@@ -83,7 +84,8 @@ def name_of(device: Device) -> str:
 
 @functools.cache
 def _host() -> Target:
-    from fuseplan.runtime.cpu import compiler
+    with setup_lock:
+        from fuseplan.runtime.cpu import compiler
 
     return compiler.host(settings.thread_count())
 
@@ -100,7 +102,8 @@ def _current_gpu() -> int:
 def why_no_gpu() -> str | None:
     """Why no GPU can be used, with the remedy; None if one can."""
     try:
-        from fuseplan.runtime.cuda import driver
+        with setup_lock:
+            from fuseplan.runtime.cuda import driver
     except ImportError:
         return f"the GPU needs fuseplan's CUDA extra. {extras.remedy()} Or use the device 'cpu'."
     return driver.start()

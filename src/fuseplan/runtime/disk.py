@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fuseplan import settings
+from fuseplan.runtime.locks import setup_lock
 
 LOCK_TIMEOUT = 120  # seconds; after that the work is simply done twice
 LARGEST_FILE, LARGEST_STREAM = 32 << 30, 1 << 30
@@ -85,7 +86,8 @@ class Folder:
     @contextlib.contextmanager
     def locked(self, key: str) -> Iterator[None]:
         """Keep other processes and threads from making the same entry meanwhile."""
-        import filelock
+        with setup_lock:
+            import filelock
 
         # Keys share a bounded set of lock files, which therefore never need deleting.
         lock = filelock.FileLock(self.path / "locks" / key[:3], timeout=LOCK_TIMEOUT)

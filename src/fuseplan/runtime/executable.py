@@ -7,7 +7,7 @@ from fuseplan import symbolic
 from fuseplan.errors import BindError
 from fuseplan.runtime import binder, native, ordering
 from fuseplan.runtime.arrays.foreign import FOREIGN
-from fuseplan.runtime.arrays.form import Array, Forms, Pack
+from fuseplan.runtime.arrays.meta import Array, Pack, PackMeta
 from fuseplan.runtime.binder import Signature
 from fuseplan.runtime.constants import Held
 from fuseplan.runtime.devices import CPU, Device
@@ -52,21 +52,21 @@ class Executable:
 
 
 class Call:
-    """An executable with arrays of these forms: its inputs, or its inputs and outputs.
+    """An executable with arrays like these: its inputs, or its inputs and outputs.
 
     Making one checks all but their addresses, so a front end keeps it for the next such call.
     """
 
-    def __init__(self, executable: Executable, forms: Forms) -> None:
+    def __init__(self, executable: Executable, metas: PackMeta) -> None:
         signature, device = executable.signature, executable.device
-        binder.check_forms(signature, forms, device)
+        binder.check_metas(signature, metas, device)
         self._executable, self._signature, self._device = executable, signature, device
         self._launch, self._fixed = executable.program.launch, executable.fixed
-        self._forms, self._on_gpu = forms, device != CPU
-        self._framework = forms.each[0].framework if forms.each else FOREIGN
-        self._is_ordered = self._on_gpu and ordering.is_needed(self._framework, forms.each)
-        outputs = list(enumerate(forms.each))[len(signature.inputs) :]
-        self._writes = [(slot, form.framework.will_write) for slot, form in outputs]
+        self._metas, self._on_gpu = metas, device != CPU
+        self._framework = metas.each[0].framework if metas.each else FOREIGN
+        self._is_ordered = self._on_gpu and ordering.is_needed(self._framework, metas.each)
+        outputs = list(enumerate(metas.each))[len(signature.inputs) :]
+        self._writes = [(slot, meta.framework.will_write) for slot, meta in outputs]
         self._apart: set[bytes] = set()  # addresses at which nothing overlaps
 
     def allocating(self, pack: Pack, scalars: bytes = b"") -> list[Array]:
@@ -147,7 +147,7 @@ class Call:
         self, launch: Launch, words: bytes, stream: int, is_chosen: bool, used: object
     ) -> None:
         queue = functools.partial(launch, words, stream)
-        ordering.launch(queue, self._device, stream, is_chosen, self._forms.each, used)
+        ordering.launch(queue, self._device, stream, is_chosen, self._metas.each, used)
 
     def _handle(self, stream: object) -> int:
         if self._on_gpu:

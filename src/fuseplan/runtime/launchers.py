@@ -7,6 +7,7 @@ from typing import NamedTuple, cast
 
 from fuseplan.runtime import native
 from fuseplan.runtime.devices import Device
+from fuseplan.runtime.locks import setup_lock
 from fuseplan.runtime.steps import Launch, Step, Target
 from fuseplan.runtime.table import Record, Slots, Word
 
@@ -42,7 +43,8 @@ def _kernels(
     steps: Sequence[Step], binaries: Mapping[str, bytes], device: Device, slots: Slots
 ) -> Launch:
     if device.kind == "cpu":
-        from fuseplan.runtime.cpu import launcher as cpu
+        with setup_lock:
+            from fuseplan.runtime.cpu import launcher as cpu
 
         return cpu.load(steps, binaries, slots)
     from fuseplan.runtime.cuda import launcher as cuda

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from fuseplan.errors import DeviceError
 from fuseplan.runtime import binaries, devices
-from fuseplan.runtime.locks import llvm_lock
+from fuseplan.runtime.locks import setup_lock
 
 T = TypeVar("T")
 
@@ -39,14 +39,14 @@ def library(trusted: Mapping[str, bytes] = MappingProxyType({})) -> Mapping[str,
         return _loaded[0]
     if os.name != "posix":
         raise DeviceError(f"fuseplan runs on a Unix, such as Linux, not {sys.platform}. Use WSL.")
+    target = devices.target_of(devices.CPU)  # which imports the compiler
     from fuseplan.runtime.cpu import compiler
 
-    target = devices.target_of(devices.CPU)
     text = source(target.triple)
     # The cache takes a file lock, which must not wait under LLVM's.
     code = trusted.get(text) or binaries.binary(text, target, counted=False)
     imports = {name: compiler.address_of(ctypes.pythonapi, name) for name in IMPORTS}
-    with llvm_lock:
+    with setup_lock:
         if not _loaded:
             _loaded.append(immortal(compiler.link(code, EXPORTS, imports)))
     return _loaded[0]

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 
-from fuseplan.runtime.arrays.form import Form, Framework
+from fuseplan.runtime.arrays.meta import ArrayMeta, Framework
 from fuseplan.runtime.devices import Device
 
 
-def is_needed(framework: Framework, forms: Sequence[Form]) -> bool:
+def is_needed(framework: Framework, metas: Sequence[ArrayMeta]) -> bool:
     """Whether a GPU call has arrays of several frameworks, or of one with no current stream."""
-    return not framework.has_streams or any(form.framework is not framework for form in forms)
+    return not framework.has_streams or any(meta.framework is not framework for meta in metas)
 
 
 def launch(
@@ -16,7 +16,7 @@ def launch(
     device: Device,
     stream: int,
     is_chosen: bool,
-    forms: Sequence[Form],
+    metas: Sequence[ArrayMeta],
     used: object,
 ) -> None:
     """Call `queue` in order with each array's stream, and keep foreign arrays until it has run.
@@ -25,8 +25,8 @@ def launch(
     """
     from fuseplan.runtime.cuda import streams
 
-    frameworks = {form.framework for form in forms}
-    others = [form.stream for form in forms if form.stream is not None]
+    frameworks = {meta.framework for meta in metas}
+    others = [meta.stream for meta in metas if meta.stream is not None]
     if not is_chosen:
         others += [each.current_stream(device) for each in frameworks if each.has_streams]
     with streams.ordered(device.ordinal, stream, others):

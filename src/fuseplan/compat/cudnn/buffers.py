@@ -12,27 +12,27 @@ from fuseplan.dtypes import UINT8, DType, find_dtype
 from fuseplan.errors import BindError
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.foreign import FOREIGN
-from fuseplan.runtime.arrays.form import Array, Form, Pack, Seen, make_form
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Pack, Seen, make_meta
 from fuseplan.runtime.devices import CPU, Device
 
 SAME_SIZE = {1: "uint8", 2: "float16", 4: "int32", 8: "int64"}
 LOWEST_ADDRESS = 4096  # a smaller int is a number that was passed in place of its buffer
 
-BARE = make_form(FOREIGN, (0,), (1,), UINT8, CPU, writable=False)  # stands in for an int's form
+BARE = make_meta(FOREIGN, (0,), (1,), UINT8, CPU, writable=False)  # stands in for an int's metadata
 
 
 class Buffer(NamedTuple):
     address: int
-    form: Form | None  # None for a bare address
+    meta: ArrayMeta | None  # None for a bare address
 
     @property
     def size(self) -> float:
-        return self.form.high if self.form else math.inf
+        return self.meta.high if self.meta else math.inf
 
 
 def read(name: str, given: Any) -> Buffer:
-    address, form = _locate(name, given)
-    return Buffer(address, None if form is BARE else form)
+    address, meta = _locate(name, given)
+    return Buffer(address, None if meta is BARE else meta)
 
 
 def read_all(arrays: tuple[Array, ...], names: Iterable[str]) -> Pack:
@@ -40,7 +40,7 @@ def read_all(arrays: tuple[Array, ...], names: Iterable[str]) -> Pack:
 
 
 def each_of(pack: Pack) -> list[Buffer]:
-    return [Buffer(address, None if form is BARE else form) for address, form in pack.seen()]
+    return [Buffer(address, None if meta is BARE else meta) for address, meta in pack.seen()]
 
 
 def _locate(name: str, given: Any) -> Seen:
@@ -63,7 +63,7 @@ def number(name: str, dtype: DType, given: Any) -> Any:
     if isinstance(given, (float, np.floating)):
         return given
     buffer = read(name, given)
-    if buffer.form and buffer.form.device != CPU:
+    if buffer.meta and buffer.meta.device != CPU:
         raise ValueError(f"{name} is pass-by-value, so its buffer must be on the host.")
     if buffer.size < dtype.size or buffer.address < LOWEST_ADDRESS:
         raise ValueError(f"{name} needs a host buffer that holds one {dtype}.")
@@ -78,7 +78,7 @@ def workspace_address(given: Any, promised: int, needed: int, device: Device) ->
     if buffer.size < promised:
         raise ValueError(f"the workspace has {buffer.size} bytes, but the plan needs {promised}.")
 
-    is_there = buffer.form is None or buffer.form.device == device
-    fits = needed <= (buffer.size if buffer.form else promised)
+    is_there = buffer.meta is None or buffer.meta.device == device
+    fits = needed <= (buffer.size if buffer.meta else promised)
     is_aligned = buffer.address > 0 and buffer.address % 16 == 0
     return buffer.address if is_there and fits and is_aligned else None

@@ -67,7 +67,7 @@ class Builder:
             return self._description.add(copy)
 
         with translated("tensor_like"):
-            form = buffers.read("the array", input).form
+            form = buffers.read("the array", input).meta
         if form is None:
             raise TypeError("tensor_like takes an array or a tensor, not an address.")
         is_number = form.device == CPU and math.prod(form.shape) == 1

@@ -270,11 +270,11 @@ class pygraph(Builder):
         plan, device = self._built(None), self._planning()[1]
         if device == CPU:
             raise cudnnGraphNotSupportedError("a CUDA graph needs a plan for a GPU. Use execute.")
-        from fuseplan.runtime.cuda import driver
+        from fuseplan.runtime.cuda.graphs import capturing
 
         with (
             translated("cuda_graph"),
-            driver.capturing(device.ordinal, cuda_graph, replaces) as stream,
+            capturing(device.ordinal, cuda_graph, replaces) as stream,
         ):
             plan.run(pack, workspace, stream)
 

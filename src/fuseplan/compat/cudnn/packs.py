@@ -16,7 +16,7 @@ from fuseplan.dtypes import BOOL
 from fuseplan.layout import alignment_of, ceil_div
 from fuseplan.runtime import binder, native, ordering
 from fuseplan.runtime.arrays.foreign import FOREIGN
-from fuseplan.runtime.arrays.form import Array, Form, Pack, Seen, make_form
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Pack, Seen, make_meta
 from fuseplan.runtime.binder import Parameter
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import CPU, Device
@@ -63,7 +63,7 @@ class Ports:
         return binder.picker([keys[uid] for uid in self.arrays]), by_value
 
     def device(self, found: dict[int, Buffer], planned: Device) -> Device:
-        places = {uid: buffer.form.device for uid, buffer in found.items() if buffer.form}
+        places = {uid: buffer.meta.device for uid, buffer in found.items() if buffer.meta}
         if len(set(places.values())) > 1:
             named = {self.arrays[uid].name: str(device) for uid, device in places.items()}
             raise ValueError(
@@ -88,9 +88,9 @@ class Ports:
 
     def _is_packed(self, buffer: Buffer, count: int) -> bool:
         """Their norms keep a mask in bits, and their other engines in bytes."""
-        if buffer.form is None:
+        if buffer.meta is None:
             return self._has_norm
-        return buffer.form.dtype is not BOOL and ceil_div(count, 8) <= buffer.size < count
+        return buffer.meta.dtype is not BOOL and ceil_div(count, 8) <= buffer.size < count
 
 
 class Call:
@@ -102,15 +102,15 @@ class Call:
         """`promised` is the size of workspace that the program was told to bring."""
         signature, tensors, device = executable.signature, lowered.tensors, executable.device
         self._executable, self._promised = executable, promised
-        self._forms = [form for _, form in found.values() if form]
-        self._framework = self._forms[0].framework if self._forms else FOREIGN
-        on_gpu = bool(self._forms) and device != CPU
-        self._is_ordered = on_gpu and ordering.is_needed(self._framework, self._forms)
+        self._metas = [meta for _, meta in found.values() if meta]
+        self._framework = self._metas[0].framework if self._metas else FOREIGN
+        on_gpu = bool(self._metas) and device != CPU
+        self._is_ordered = on_gpu and ordering.is_needed(self._framework, self._metas)
         outputs = {tensors[each.name].uid for each in signature.outputs}
         self._writes = [
-            (place, form.framework.will_write)
-            for place, (uid, (_, form)) in enumerate(found.items())
-            if form and uid in outputs
+            (place, meta.framework.will_write)
+            for place, (uid, (_, meta)) in enumerate(found.items())
+            if meta and uid in outputs
         ]
         scalars = ((tensors[name], dtype) for name, dtype in signature.scalars)
         self._scalars = [(tensor.uid, tensor.label, dtype) for tensor, dtype in scalars]
@@ -136,7 +136,7 @@ class Call:
         if not self._is_ordered:
             return self._launch(pack, given, workspace, stream)
         queue = functools.partial(self._launch, pack, given, workspace, stream)
-        return ordering.launch(queue, device, stream, is_chosen, self._forms, (pack, workspace))
+        return ordering.launch(queue, device, stream, is_chosen, self._metas, (pack, workspace))
 
     def _launch(self, pack: Pack, given: dict[int, Array], workspace: Array, stream: int) -> None:
         executable, words = self._executable, []
@@ -166,24 +166,24 @@ class Call:
 
 def _as_declared(tensor: Tensor, buffer: Buffer, declared: Parameter, device: Device) -> Seen:
     """Of a buffer, only the address and the extent count."""
-    form = make_form(FOREIGN, declared.shape, declared.strides, declared.dtype, device)
-    if form.low < 0 or (form.high and not buffer.address):
+    meta = make_meta(FOREIGN, declared.shape, declared.strides, declared.dtype, device)
+    if meta.low < 0 or (meta.high and not buffer.address):
         raise ValueError(f"{tensor.label} has a negative stride, or its address is null.")
-    if buffer.size < form.high:
+    if buffer.size < meta.high:
         raise ValueError(
-            f"{tensor.label} spans {form.high} bytes, but its buffer has {buffer.size}."
+            f"{tensor.label} spans {meta.high} bytes, but its buffer has {buffer.size}."
         )
-    if declared.is_output and buffer.form and not buffer.form.writable:
+    if declared.is_output and buffer.meta and not buffer.meta.writable:
         raise ValueError(f"{tensor.label} is an output, but its buffer is read-only.")
-    return buffer.address, form
+    return buffer.address, meta
 
 
-def _copied(source: int, form: Form, stream: int) -> tuple[object, int]:
-    owner, address = FOREIGN.workspace(form.high, form.device, stream)
-    if form.device == CPU:
-        ctypes.memmove(address, source, form.high)
+def _copied(source: int, meta: ArrayMeta, stream: int) -> tuple[object, int]:
+    owner, address = FOREIGN.workspace(meta.high, meta.device, stream)
+    if meta.device == CPU:
+        ctypes.memmove(address, source, meta.high)
     else:
         from fuseplan.runtime.cuda import driver
 
-        driver.copy(form.device.ordinal, address, source, form.high, stream)
+        driver.copy(meta.device.ordinal, address, source, meta.high, stream)
     return owner, address

@@ -12,7 +12,7 @@ from fuseplan.compat.cudnn.overrides import Override
 from fuseplan.compat.cudnn.packs import Call, Ports
 from fuseplan.engines.contract import vendors_for
 from fuseplan.planning.candidates import Candidate
-from fuseplan.runtime.arrays.form import Pack
+from fuseplan.runtime.arrays.meta import Pack
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.executable import Executable
@@ -76,7 +76,7 @@ class Plan:
     ) -> None:
         arrays, scalars = self._ports.split(pack)
         found = buffers.read_all(arrays, self._ports.labels)
-        key = (found.forms, found.addresses, overrides)
+        key = (found.metas, found.addresses, overrides)
         call = self._calls.get(key) or self._calls.put(key, self._checked(found, overrides))
         call.run(found, scalars, workspace, stream)
 

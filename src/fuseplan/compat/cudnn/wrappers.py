@@ -12,7 +12,7 @@ from fuseplan.compat.cudnn.errors import translated
 from fuseplan.compat.cudnn.graphs import pygraph
 from fuseplan.compat.cudnn.operations import DECLARED
 from fuseplan.compat.cudnn.tensors import Tensor
-from fuseplan.runtime.arrays.form import Form
+from fuseplan.runtime.arrays.meta import ArrayMeta
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -197,8 +197,8 @@ class Graph:
         if missing := [x.name for x in self._needed() if x not in pack and x not in produced]:
             raise RuntimeError(f"the call lacks the inputs {missing}.")
         with translated("Graph"):
-            form, plan = _leading_form(pack), self._graph._built(None)
-            empty, device = form.framework.empty, form.device
+            meta, plan = _leading_meta(pack), self._graph._built(None)
+            empty, device = meta.framework.empty, meta.device
             made = {
                 y: empty(tuple(y.dim), tuple(y.stride), OURS[y.data_type], device)[0]
                 for y in self._needed()
@@ -206,21 +206,21 @@ class Graph:
             }
             stream = 0 if handle == "auto" else handles.get_stream(handle)
             if handle == "auto" and device.kind == "cuda":
-                stream = form.framework.current_stream(device)
+                stream = meta.framework.current_stream(device)
             if workspace is None and plan.workspace_size:
-                _keeps_alive, workspace = form.framework.workspace(
+                _keeps_alive, workspace = meta.framework.workspace(
                     plan.workspace_size, device, stream
                 )
             plan.run(pack | made, workspace, stream)
         return made
 
 
-def _leading_form(pack: dict[Tensor, Any]) -> Form:
+def _leading_meta(pack: dict[Tensor, Any]) -> ArrayMeta:
     """Results are of its kind, and on its device."""
-    forms = (
-        buffers.read(x.label, value).form for x, value in pack.items() if not x.is_pass_by_value
+    metas = (
+        buffers.read(x.label, value).meta for x, value in pack.items() if not x.is_pass_by_value
     )
-    form = next(filter(None, forms), None)
-    if form is None:
+    meta = next(filter(None, metas), None)
+    if meta is None:
         raise RuntimeError("a Graph takes arrays, not addresses. Use a pygraph for those.")
-    return form
+    return meta

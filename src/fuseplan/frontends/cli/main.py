@@ -12,8 +12,8 @@ from fuseplan.frontends.cli import files, flags, problems, report, upkeep
 from fuseplan.frontends.cli.flags import UsageError
 from fuseplan.planning import files as plan_files
 from fuseplan.planning import views
+from fuseplan.planning.buckets import ShapeBuckets
 from fuseplan.planning.candidates import Candidate
-from fuseplan.planning.coverage import Coverage
 from fuseplan.planning.filters import Filters
 from fuseplan.runtime import devices
 from fuseplan.runtime.devices import Device
@@ -50,7 +50,7 @@ def _run_file(options: Namespace) -> int:
         named = options.device and str(_device_to_run_on(options.device))
         plan = fp.Plan.from_bytes(data, options.trust, named)
         problem = files.stored_problem(options.file, plan._graph, options.inputs)
-        return _report(problem, plan, plan._coverage.planner.device or devices.CPU, options)
+        return _report(problem, plan, plan._buckets.planner.device or devices.CPU, options)
     graph = fp.Graph.from_json(data)
     problem = files.stored_problem(options.file, graph, options.inputs)
     if options.list_engines:
@@ -74,7 +74,7 @@ def _inspect(options: Namespace) -> int:
     data = files.read_bytes(options.file)
     if _is_plan(data, options):
         stored = plan_files.unpack(data)
-        coverage = stored.replanned(
+        buckets = stored.replanned(
             _known(options.device) if options.device else stored.own_target()
         )
     else:
@@ -82,14 +82,14 @@ def _inspect(options: Namespace) -> int:
         if options.list_engines:
             return _list_engines(graph, options)
         chosen = _candidate(graph, options)
-        coverage = Coverage(chosen._planner, chosen._chosen)
+        buckets = ShapeBuckets(chosen._planner, chosen._chosen)
     if options.svg == "-":
-        print(views.picture(coverage))
+        print(views.picture(buckets))
         return 0
     if options.svg:
-        files.write_bytes(options.svg, views.picture(coverage).encode())
-    print(views.interface(coverage.planner.graph))
-    print(views.text(coverage))
+        files.write_bytes(options.svg, views.picture(buckets).encode())
+    print(views.interface(buckets.planner.graph))
+    print(views.text(buckets))
     return 0
 
 

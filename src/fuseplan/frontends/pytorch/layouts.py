@@ -1,24 +1,42 @@
 """Our results may have other strides than PyTorch's. Its nodes must not mind, or must not see."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+import fuseplan as fp
 from fuseplan.frontends.pytorch import nodes
 from fuseplan.frontends.pytorch.lowering import aten
-from fuseplan.layout import Order, Shape, Strides, channels_last, is_dense, memory_order
+from fuseplan.fusion.layouts import Layouts, innermost
+from fuseplan.graph.calls import Tensor
+from fuseplan.graph.node import ancestors
+from fuseplan.layout import Order, Shape, Strides, is_dense, memory_order
 
 
 def _traced(example: Any) -> tuple[Shape, Strides]:
     return tuple(map(nodes.hint, example.shape)), tuple(map(nodes.hint, example.stride()))
 
 
-def of_output(node: Node, value: Any, is_pinned: bool) -> Order:
-    """PyTorch's order of axes; or channels-last, if only our regions read the result."""
-    (example,) = nodes.examples(node)
-    if not is_pinned and example.ndim > 2 and value.node.order == channels_last(example.ndim):
-        return channels_last(example.ndim)
+def of_outputs(
+    graph: fp.Graph, values: Mapping[Node, Tensor], pinned: Mapping[Node, bool]
+) -> dict[Node, Order]:
+    """PyTorch's orders of axes. A result that only our regions read may have our innermost one."""
+    orders = {node: _order_of(*nodes.examples(node)) for node in pinned}
+    if all(pinned.values()):
+        return orders
+    given = {values[node].node: orders[node] for node in pinned if pinned[node]}
+    inputs = {port.node: port.order for port in graph.inputs.values()}
+    ours = Layouts(ancestors(values[node].node for node in pinned), {**given, **inputs}).orders
+    for node in (node for node in pinned if not pinned[node]):
+        shape, order = values[node].node.shape, ours[values[node].node]
+        if order and innermost(shape, order) != innermost(shape, orders[node]):
+            orders[node] = order
+    return orders
+
+
+def _order_of(example: Any) -> Order:
     return memory_order(*_traced(example)) or tuple(range(example.ndim))
 
 

@@ -23,7 +23,7 @@ from fuseplan.frontends.pytorch.norms import reads_as_statistic
 from fuseplan.frontends.pytorch.symbols import Symbols
 from fuseplan.planning.drafts import Draft
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.form import Forms
+from fuseplan.runtime.arrays.meta import PackMeta
 from fuseplan.runtime.executable import Call
 from fuseplan.symbolic import Sizes
 
@@ -61,9 +61,9 @@ class Region:
             return self._decline(args, f"a weight has no plain memory: {error}")
         try:
             pack = adapters.read_all(snapshot.passed(args), self._names_of(snapshot))
-            key = (self._allowed(), pack.forms, *snapshot.numbers(args))
+            key = (self._allowed(), pack.metas, *snapshot.numbers(args))
             found = snapshot.calls.get(key)
-            found = found or snapshot.calls.put(key, self._plan(args, snapshot, pack.forms))
+            found = found or snapshot.calls.put(key, self._plan(args, snapshot, pack.metas))
             if isinstance(found, Planned):
                 results = found.call.allocating(pack)
                 self.latest = found.plan
@@ -131,36 +131,36 @@ class Region:
         filters = {name: value for name, value in self._options.items() if name != "tune"}
         return filters | {"allow": sorted(notes)}
 
-    def _plan(self, args: Sequence[Any], snapshot: Snapshot, forms: Forms) -> Planned | str:
+    def _plan(self, args: Sequence[Any], snapshot: Snapshot, metas: PackMeta) -> Planned | str:
         """Or why no call with such arguments can have one."""
         sizes: dict[str, int] = {}
         inputs: dict[int, Pattern | Extent] = {}
-        for place, form, alignment in zip(
-            snapshot.tensors, forms.each, forms.alignments, strict=True
+        for place, meta, alignment in zip(
+            snapshot.tensors, metas.each, metas.alignments, strict=True
         ):
-            if alignment < form.dtype.size:
+            if alignment < meta.dtype.size:
                 return f"{self._inputs[place].name!r} is not aligned to its elements"
-            inputs[place] = self._symbols.of_tensor(place, form, alignment, sizes)
+            inputs[place] = self._symbols.of_tensor(place, meta, alignment, sizes)
         for place in snapshot.others:
             inputs[place] = self._symbols.of_number(place, args[place], sizes)
         self._unwatched = snapshot.unwatched
         trace = functools.partial(self._lowered, inputs, snapshot.copies(args))
         device, sizes, tune = (
-            forms.each[0].device,
+            metas.each[0].device,
             self._symbols.dims(sizes),
             self._options.get("tune"),
         )
         try:
             if tune or not sizes:
                 plan = trace(sizes).build(str(device), tune=bool(tune), **self._filters())
-                return Planned(Call(plan._executable(), forms), plan)
+                return Planned(Call(plan._executable(), metas), plan)
             key = (self._allowed(), device, *inputs.values())
             dynamic = snapshot.plans.get(key)
             dynamic = dynamic or snapshot.plans.put(
                 key, DynamicPlan(trace, [*sizes], device, self._filters())
             )
             draft, executable = dynamic.at(sizes)
-            return Planned(Call(executable, forms), draft)
+            return Planned(Call(executable, metas), draft)
         except fp.GraphError as error:
             return str(error)
 
@@ -178,7 +178,6 @@ class Region:
                 values[node] = sizes[given] if isinstance(given, str) else given
         for node in self.members:
             values[node] = nodes.lower(node, values.__getitem__)
-        for node, is_pinned in self._outputs.items():
-            layout = layouts.of_output(node, values[node], is_pinned)
+        for node, layout in layouts.of_outputs(graph, values, self._outputs).items():
             graph.output(node.name, values[node], layout=layout)
         return graph

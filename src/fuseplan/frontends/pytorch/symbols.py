@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from fuseplan.frontends.dynamic import Extent, Pattern, pattern_of
-from fuseplan.runtime.arrays.form import Form
+from fuseplan.runtime.arrays.meta import ArrayMeta
 from fuseplan.symbolic import Sizes
 
 
@@ -35,8 +35,10 @@ class Symbols:
             for x in self._examples
         ]
 
-    def of_tensor(self, place: int, form: Form, alignment: int, sizes: dict[str, int]) -> Pattern:
-        return pattern_of(form, alignment, self._axes[place], self._steps[place], sizes)
+    def of_tensor(
+        self, place: int, meta: ArrayMeta, alignment: int, sizes: dict[str, int]
+    ) -> Pattern:
+        return pattern_of(meta, alignment, self._axes[place], self._steps[place], sizes)
 
     def of_number(self, place: int, number: int, sizes: dict[str, int]) -> Extent:
         (name,) = self._axes[place]

@@ -14,7 +14,7 @@ from fuseplan.graph.node import Kind, Node, Op, fail
 from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.views import reshape
 from fuseplan.graph.windows import Window, each_tap, paddings, slide, spatial_rank
-from fuseplan.layout import Shape, channels_last
+from fuseplan.layout import Shape
 
 __all__ = ["conv", "conv_dgrad", "conv_transpose", "conv_wgrad", "matmul"]
 
@@ -75,8 +75,7 @@ def contract(op: Op, a: Node, b: Node, shape: Shape, dtype: Any, attrs: dict[str
         # Sums of a 16-bit type could be stored in it, on their way to the type that is wanted.
         natural = natural.compute
     operands = (retype(a, common).node, retype(b, common).node)
-    order = tuple(range(len(shape))) if op is MATMUL else channels_last(len(shape))
-    return retype(Node(op, operands, checks.shape(shape), natural, attrs, order=order), wanted)
+    return retype(Node(op, operands, checks.shape(shape), natural, attrs), wanted)
 
 
 @public()

@@ -27,7 +27,7 @@ __all__ = ["avg_pool", "avg_pool_backward", "max_pool", "max_pool_backward", "pa
 Windows = tuple[Window, ...]  # one for each of the trailing axes
 
 
-def _gather(x: Any, position: Any = None, *, combiner: str, windows: Windows) -> Any:
+def _window_reduce(x: Any, position: Any = None, *, combiner: str, windows: Windows) -> Any:
     shape = x.shape[: -len(windows)] + tuple(window.count for window in windows)
     lowest = -math.inf if x.dtype.kind == "f" else INT64.limits[0]
     y = np.full(shape, 0 if combiner == "sum" else lowest, x.dtype)
@@ -41,7 +41,9 @@ def _gather(x: Any, position: Any = None, *, combiner: str, windows: Windows) ->
     return y if position is None else chosen
 
 
-def _scatter(dy: Any, indices: Any = None, position: Any = None, *, windows: Windows) -> Any:
+def _window_transpose(
+    dy: Any, indices: Any = None, position: Any = None, *, windows: Windows
+) -> Any:
     dx = np.zeros(dy.shape[: -len(windows)] + tuple(window.size for window in windows), dy.dtype)
     for _, here, elements in each_tap(windows):
         is_mine = True if indices is None else indices[here] == position[elements]
@@ -49,20 +51,22 @@ def _scatter(dy: Any, indices: Any = None, position: Any = None, *, windows: Win
     return dx
 
 
-GATHER = Op("gather", Kind.WINDOW, _gather)  # each position folds the elements under its window
-SCATTER = Op("scatter", Kind.WINDOW, _scatter)  # each element sums the positions that cover it
+# Each position folds the elements under its window. In the transpose, each element sums the
+# positions that cover it.
+WINDOW_REDUCE = Op("window_reduce", Kind.WINDOW, _window_reduce)
+WINDOW_TRANSPOSE = Op("window_transpose", Kind.WINDOW, _window_transpose)
 
 
 def fold(combiner: str, windows: Windows, *operands: Tensor) -> Tensor:
     nodes = tuple(operand.node for operand in operands)
     shape = nodes[0].shape[: -len(windows)] + tuple(window.count for window in windows)
     attrs = {"combiner": combiner, "windows": windows}
-    return Tensor(Node(GATHER, nodes, checks.shape(shape), nodes[-1].dtype, attrs))
+    return Tensor(Node(WINDOW_REDUCE, nodes, checks.shape(shape), nodes[-1].dtype, attrs))
 
 
 def spread(windows: Windows, shape: Shape, *operands: Tensor) -> Tensor:
     nodes = tuple(operand.node for operand in operands)
-    return Tensor(Node(SCATTER, nodes, shape, nodes[0].dtype, {"windows": windows}))
+    return Tensor(Node(WINDOW_TRANSPOSE, nodes, shape, nodes[0].dtype, {"windows": windows}))
 
 
 def _windows(

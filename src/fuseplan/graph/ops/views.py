@@ -102,8 +102,7 @@ def transpose(x: Operand, axes: Any = None) -> Node:
     if sorted(moved) != list(range(rank)):
         raise fail(f"axes {axes!r} must name each axis of shape {node.shape} once.")
     shape = tuple(node.shape[axis] for axis in moved)
-    order = tuple(moved.index(axis) for axis in node.order or range(rank))
-    return Node(TRANSPOSE, (node,), shape, node.dtype, {"axes": moved}, order=order)
+    return Node(TRANSPOSE, (node,), shape, node.dtype, {"axes": moved})
 
 
 @public()

@@ -12,13 +12,13 @@ from fuseplan.errors import BindError
 from fuseplan.layout import alignment_of
 from fuseplan.runtime import native
 from fuseplan.runtime.arrays.foreign import FOREIGN, DeviceArray, download
-from fuseplan.runtime.arrays.form import Array, Form, Forms, Framework, Pack, Seen
 from fuseplan.runtime.arrays.host import NUMPY, address_of, view_of
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Framework, Pack, PackMeta, Seen
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import CPU, Device
 
 _by_type: dict[type, Framework] = {np.ndarray: NUMPY}
-_described: LruCache[Hashable, Forms] = LruCache(4096)
+_described: LruCache[Hashable, PackMeta] = LruCache(4096)
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long
 
 
@@ -56,8 +56,8 @@ def _find(array: object) -> Framework | None:
     return None
 
 
-def read(name: str, array: object) -> tuple[int, Form]:
-    """An array's address and form. `name` is how an error refers to it."""
+def read(name: str, array: object) -> tuple[int, ArrayMeta]:
+    """An array's address and metadata. `name` is how an error refers to it."""
     try:
         framework = _by_type.get(type(array)) or framework_of(array)
         if framework is None:
@@ -75,28 +75,28 @@ def read_all(
 ) -> Pack:
     framework = _by_type.get(type(arrays[0])) if arrays else None
     described = framework and framework.describe(arrays)
-    if described and (forms := _described.get((read, described[0]))):
-        return _new(Pack, (forms, described[1], arrays, None))
+    if described and (metas := _described.get((read, described[0]))):
+        return _new(Pack, (metas, described[1], arrays, None))
     seen = list(map(read, names, arrays))
-    forms = forms_of(tuple([(form, address % 16) for address, form in seen]))
+    metas = metas_of(tuple([(meta, address % 16) for address, meta in seen]))
     if described:
-        _described.put((read, described[0]), forms)
-    return _new(Pack, (forms, native.pack([address for address, _ in seen]), arrays, seen))
+        _described.put((read, described[0]), metas)
+    return _new(Pack, (metas, native.pack([address for address, _ in seen]), arrays, seen))
 
 
 @functools.lru_cache(4096)
-def forms_of(pairs: tuple[tuple[Form, int], ...]) -> Forms:
-    """From each form, with its address modulo 16."""
-    alignments = (alignment_of(rest if form.high else 0) for form, rest in pairs)
-    return Forms(tuple(form for form, _ in pairs), tuple(alignments))
+def metas_of(pairs: tuple[tuple[ArrayMeta, int], ...]) -> PackMeta:
+    """From each array's metadata, with its address modulo 16."""
+    alignments = (alignment_of(rest if meta.high else 0) for meta, rest in pairs)
+    return PackMeta(tuple(meta for meta, _ in pairs), tuple(alignments))
 
 
 def to_numpy(name: str, array: object) -> np.ndarray[Any, Any]:
     """Any array in NumPy. A host array is viewed, and a GPU array is copied."""
-    address, form = read(name, array)
-    if form.device == CPU:
-        return np.asarray(view_of(address, form, owner=(array, address)).view(form.dtype.numpy))
-    return np.asarray(download(address, form)[0])
+    address, meta = read(name, array)
+    if meta.device == CPU:
+        return np.asarray(view_of(address, meta, owner=(array, address)).view(meta.dtype.numpy))
+    return np.asarray(download(address, meta)[0])
 
 
 def from_numpy(array: np.ndarray[Any, Any], device: Device) -> Any:
@@ -105,11 +105,11 @@ def from_numpy(array: np.ndarray[Any, Any], device: Device) -> Any:
         return array
     from fuseplan.runtime.cuda import driver
 
-    _, form = NUMPY.read(array)
-    copy = DeviceArray(form.shape, form.strides, form.dtype, device, any_stream=True)
+    _, meta = NUMPY.read(array)
+    copy = DeviceArray(meta.shape, meta.strides, meta.dtype, device, any_stream=True)
     if array.size:
-        source = address_of(array) + form.low
-        driver.upload(device.ordinal, copy.address + form.low, source, form.high - form.low)
+        source = address_of(array) + meta.low
+        driver.upload(device.ordinal, copy.address + meta.low, source, meta.high - meta.low)
     return copy
 
 

@@ -9,17 +9,17 @@ import cupy
 from fuseplan.dtypes import UINT8, DType
 from fuseplan.layout import Shape, Strides, reach
 from fuseplan.runtime import native
-from fuseplan.runtime.arrays.form import Array, Form, Framework, make_form
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Framework, make_meta
 from fuseplan.runtime.devices import Device
 
 
 class CuPy(Framework):
     name = "CuPy"
 
-    def read(self, array: Any) -> tuple[int, Form]:
+    def read(self, array: Any) -> tuple[int, ArrayMeta]:
         data = array.data
         device = Device("cuda", data.device_id)
-        return data.ptr, make_form(
+        return data.ptr, make_meta(
             self, array.shape, array.strides, array.dtype, device, True, None, True
         )
 

@@ -9,8 +9,8 @@ from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides, dense_strides
 from fuseplan.runtime import devices
 from fuseplan.runtime.arrays import dlpack
-from fuseplan.runtime.arrays.form import Form, Framework, Lent, make_form
 from fuseplan.runtime.arrays.host import NUMPY, view_of
+from fuseplan.runtime.arrays.meta import ArrayMeta, Framework, Lent, make_meta
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.steps import LEGACY_STREAM
 
@@ -30,10 +30,10 @@ class DeviceArray:
         from fuseplan.runtime.cuda import driver
 
         self.shape, self.dtype = shape, dtype
-        self.form = make_form(FOREIGN, shape, strides, dtype, device, True, LEGACY_STREAM)
-        lead = -self.form.low + self.form.low % 256
+        self.meta = make_meta(FOREIGN, shape, strides, dtype, device, True, LEGACY_STREAM)
+        lead = -self.meta.low + self.meta.low % 256
         stream = None if any_stream else LEGACY_STREAM
-        self._memory = driver.Memory(device.ordinal, lead + self.form.high, stream)
+        self._memory = driver.Memory(device.ordinal, lead + self.meta.high, stream)
         self.address = self._memory.address + lead
 
     @property
@@ -42,13 +42,13 @@ class DeviceArray:
             "version": 3,
             "data": (self.address, False),
             "shape": self.shape,
-            "strides": tuple(stride * self.dtype.size for stride in self.form.strides),
+            "strides": tuple(stride * self.dtype.size for stride in self.meta.strides),
             "typestr": "<V2" if self.dtype is BFLOAT16 else self.dtype.numpy.str,
             "stream": LEGACY_STREAM,
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA_DEVICES[0], self.form.device.ordinal
+        return dlpack.CUDA_DEVICES[0], self.meta.device.ordinal
 
     def __dlpack__(
         self,
@@ -60,23 +60,23 @@ class DeviceArray:
     ) -> Any:
         from fuseplan.runtime.cuda import driver
 
-        here, form = self.__dlpack_device__(), self.form
+        here, meta = self.__dlpack_device__(), self.meta
         place = here if dl_device is None else tuple(map(int, dl_device))
         if place == here:
             owner = self._copy() if copy else self
             address = owner.address
             if stream not in (None, -1):
-                driver.order(form.device.ordinal, LEGACY_STREAM, stream or 0)
+                driver.order(meta.device.ordinal, LEGACY_STREAM, stream or 0)
         elif place == (dlpack.HOST_DEVICES[0], 0) and copy is not False:
-            owner, address = download(self.address, form)
+            owner, address = download(self.address, meta)
         else:
             raise BufferError(
-                f"the array is on {form.device}, and cannot be exported to the DLPack device"
+                f"the array is on {meta.device}, and cannot be exported to the DLPack device"
                 f" {place} with copy={copy}. It can only be copied, and only to the CPU."
             )
 
         # NumPy builds the capsule and its deleter, and never reads the memory.
-        view: Any = view_of(address, form, owner)
+        view: Any = view_of(address, meta, owner)
         versioned = {"max_version": max_version} if max_version and NUMPY_HAS_DLPACK_1 else {}
         capsule = view.__dlpack__(**versioned)
         tensor, _ = dlpack.contents(capsule)
@@ -89,20 +89,20 @@ class DeviceArray:
     def _copy(self) -> "DeviceArray":
         from fuseplan.runtime.cuda import driver
 
-        form = self.form
-        other = DeviceArray(form.shape, form.strides, form.dtype, form.device)
-        target, source = other.address + form.low, self.address + form.low
-        driver.copy(form.device.ordinal, target, source, form.high - form.low, LEGACY_STREAM)
+        meta = self.meta
+        other = DeviceArray(meta.shape, meta.strides, meta.dtype, meta.device)
+        target, source = other.address + meta.low, self.address + meta.low
+        driver.copy(meta.device.ordinal, target, source, meta.high - meta.low, LEGACY_STREAM)
         return other
 
 
-def download(address: int, form: Form) -> tuple[Any, int]:
+def download(address: int, meta: ArrayMeta) -> tuple[Any, int]:
     """A GPU array's copy in NumPy, with the same strides, and its address."""
     from fuseplan.runtime.cuda import driver
 
-    copy, first = NUMPY.empty(form.shape, form.strides, form.dtype, CPU)
-    if size := form.high - form.low:
-        driver.download(form.device.ordinal, first + form.low, address + form.low, size)
+    copy, first = NUMPY.empty(meta.shape, meta.strides, meta.dtype, CPU)
+    if size := meta.high - meta.low:
+        driver.download(meta.device.ordinal, first + meta.low, address + meta.low, size)
     return copy, first
 
 
@@ -112,14 +112,14 @@ class Foreign(Framework):
     name = "DLPack"
     has_streams = False
 
-    def read(self, array: Any) -> tuple[int, Form]:
+    def read(self, array: Any) -> tuple[int, ArrayMeta]:
         if isinstance(array, DeviceArray):
-            return array.address, array.form
+            return array.address, array.meta
         if hasattr(array, "__dlpack__"):
             return self._read_dlpack(array)
         return self._read_interface(array.__cuda_array_interface__)
 
-    def _read_dlpack(self, array: Any) -> tuple[int, Form]:
+    def _read_dlpack(self, array: Any) -> tuple[int, ArrayMeta]:
         try:
             kind, ordinal = array.__dlpack_device__()
             if kind not in dlpack.HOST_DEVICES + dlpack.CUDA_DEVICES:
@@ -144,12 +144,12 @@ class Foreign(Framework):
             strides = tuple(stride // size for stride in signed)
         device = Device("cuda", ordinal) if stream else CPU
         writable = not (flags & dlpack.READ_ONLY or self.is_immutable)
-        form = make_form(self, shape, strides, dlpack.type_name(tensor), device, writable, stream)
+        meta = make_meta(self, shape, strides, dlpack.type_name(tensor), device, writable, stream)
         address = Lent((tensor.data or 0) + tensor.byte_offset)
         address.owner = capsule
-        return address, form
+        return address, meta
 
-    def _read_interface(self, interface: dict[str, Any]) -> tuple[int, Form]:
+    def _read_interface(self, interface: dict[str, Any]) -> tuple[int, ArrayMeta]:
         if reason := devices.why_no_gpu():
             raise BindError(f"it is a GPU array, but {reason}")
         from fuseplan.runtime.cuda import driver
@@ -163,8 +163,8 @@ class Foreign(Framework):
         strides = interface.get("strides") or [stride * size for stride in dense_strides(shape)]
         device = Device("cuda", driver.ordinal_of(address))
         stream = interface.get("stream")
-        form = make_form(self, shape, tuple(strides), dtype, device, not read_only, stream, True)
-        return address, form
+        meta = make_meta(self, shape, tuple(strides), dtype, device, not read_only, stream, True)
+        return address, meta
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device

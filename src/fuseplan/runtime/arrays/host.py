@@ -8,7 +8,7 @@ import numpy as np
 
 from fuseplan.dtypes import DType
 from fuseplan.layout import Shape, Strides, reach
-from fuseplan.runtime.arrays.form import Form, Framework, make_form
+from fuseplan.runtime.arrays.meta import ArrayMeta, Framework, make_meta
 from fuseplan.runtime.devices import CPU, Device
 
 CACHE_LINE = 64
@@ -26,10 +26,10 @@ def address_of(array: np.ndarray[Any, Any]) -> int:
 class NumPy(Framework):
     name = "NumPy"
 
-    def read(self, array: Any) -> tuple[int, Form]:
+    def read(self, array: Any) -> tuple[int, ArrayMeta]:
         writable = array.flags.writeable
-        form = make_form(self, array.shape, array.strides, array.dtype, CPU, writable, None, True)
-        return address_of(array), form
+        meta = make_meta(self, array.shape, array.strides, array.dtype, CPU, writable, None, True)
+        return address_of(array), meta
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device
@@ -46,13 +46,13 @@ class NumPy(Framework):
 NUMPY = NumPy()
 
 
-def view_of(address: int, form: Form, owner: Any = None) -> np.ndarray[Any, Any]:
+def view_of(address: int, meta: ArrayMeta, owner: Any = None) -> np.ndarray[Any, Any]:
     """A NumPy array over this memory, with unsigned elements of the right size."""
     interface = {
         "version": 3,
         "data": (address or CACHE_LINE, False),  # an empty array may have no address
-        "shape": form.shape,
-        "strides": tuple(stride * form.dtype.size for stride in form.strides),
-        "typestr": f"u{form.dtype.size}",
+        "shape": meta.shape,
+        "strides": tuple(stride * meta.dtype.size for stride in meta.strides),
+        "typestr": f"u{meta.dtype.size}",
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))

@@ -9,8 +9,8 @@ from fuseplan.dtypes import DType
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides, is_dense
 from fuseplan.runtime.arrays.foreign import Foreign
-from fuseplan.runtime.arrays.form import Form
 from fuseplan.runtime.arrays.host import NUMPY
+from fuseplan.runtime.arrays.meta import ArrayMeta
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.steps import LEGACY_STREAM
 
@@ -50,7 +50,7 @@ class Jax(Foreign):
     name = "JAX"
     is_immutable = True
 
-    def read(self, array: Any) -> tuple[int, Form]:
+    def read(self, array: Any) -> tuple[int, ArrayMeta]:
         if isinstance(array, jax.core.Tracer):
             raise BindError("it is a JAX tracer. Call fuseplan outside jit, grad and vmap.")
         return super().read(array)

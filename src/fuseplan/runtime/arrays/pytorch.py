@@ -11,7 +11,7 @@ from fuseplan.dtypes import UINT8, DType
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides
 from fuseplan.runtime.arrays import exchange, pages, torch_internals
-from fuseplan.runtime.arrays.form import Array, Form, Framework, make_form
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Framework, make_meta
 from fuseplan.runtime.devices import CPU, Device
 
 _TYPES = {dtype: getattr(torch, dtype) for dtype in DType}
@@ -38,11 +38,11 @@ def _torch_device(device: Device) -> Any:
 
 
 @functools.lru_cache(4096)
-def _form(shape: Any, strides: Strides, dtype: Any, device: Any) -> Form:
+def _meta(shape: Any, strides: Strides, dtype: Any, device: Any) -> ArrayMeta:
     if device.type not in ("cpu", "cuda"):
         raise BindError(f"it is on the device {device}. Move it to the CPU or a CUDA device.")
     where = CPU if device.type == "cpu" else Device("cuda", device.index)
-    return make_form(PYTORCH, shape, strides, dtype, where)
+    return make_meta(PYTORCH, shape, strides, dtype, where)
 
 
 _is_negated = torch.Tensor.is_neg
@@ -60,22 +60,22 @@ def _has_no_memory(array: Any) -> bool:
 class PyTorch(Framework):
     name = "PyTorch"
 
-    def read(self, array: Any) -> tuple[int, Form]:
+    def read(self, array: Any) -> tuple[int, ArrayMeta]:
         try:
             if array.is_neg():
                 raise BindError("it is a lazily negated view. Pass tensor.resolve_neg().")
             address = array.data_ptr()
-            form = _form(array.shape, array.stride(), array.dtype, array.device)
+            meta = _meta(array.shape, array.stride(), array.dtype, array.device)
         except RuntimeError as error:
             raise BindError(f"it has no plain memory ({error}). Pass a dense tensor.") from error
-        if address < LOW_ADDRESSES and form.high and _has_no_memory(array):
+        if address < LOW_ADDRESSES and meta.high and _has_no_memory(array):
             raise BindError("it has a shape, but no memory. Pass a tensor that holds its values.")
         if torch_internals.has_tangent(array):
             raise BindError(
                 "it has a forward-mode tangent, which would be lost. Use reverse mode, or pass its"
                 " primal."
             )
-        return address, form
+        return address, meta
 
     def describe(self, arrays: tuple[Array, ...]) -> tuple[Hashable, bytes] | None:
         describe = _describer()

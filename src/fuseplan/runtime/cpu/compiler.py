@@ -1,16 +1,17 @@
 """LLVM IR to object code, and object code into this process."""
 
+import contextlib
 import ctypes
 import ctypes.util
 import functools
 import itertools
+import weakref
 from collections.abc import Mapping
-from typing import Any
 
 import llvmlite.binding as llvm
 
 from fuseplan.errors import DeviceError
-from fuseplan.runtime.locks import fork_waits_for, llvm_lock
+from fuseplan.runtime.locks import setup_lock
 from fuseplan.runtime.steps import Target
 
 PIPELINE = "sroa, instcombine, simplifycfg, loop-rotate"  # part of each binary's cache key
@@ -25,13 +26,11 @@ LIBRARY_SYMBOLS = (
 )
 
 _library_numbers = itertools.count()
-
-# llvmlite's own lock is also taken wherever one of its objects is collected.
-fork_waits_for.append(llvm.ffi.lib._lock)
+_unused: list[llvm.ResourceTracker] = []
 
 
 def host(threads: int) -> Target:
-    with llvm_lock:
+    with setup_lock:
         try:
             features = llvm.get_host_cpu_features().flatten()
         except RuntimeError:  # LLVM cannot list them on some systems
@@ -53,35 +52,36 @@ def _start() -> None:
 
 
 @functools.cache
-def _machine(triple: str, cpu: str, features: str) -> Any:
+def _machine(triple: str, cpu: str, features: str) -> llvm.TargetMachine:
     _start()
     family = llvm.Target.from_triple(triple)
     return family.create_target_machine(cpu=cpu, features=features, reloc="pic", codemodel="small")
 
 
 def compile_source(source: str, target: Target) -> bytes:
-    with llvm_lock:
+    """Freeing an object of llvmlite's takes its own lock, so that too is done under ours."""
+    with setup_lock, contextlib.ExitStack() as owned:
         machine = _machine(target.triple, target.arch, target.features)
+        own = owned.enter_context
         try:
-            module = llvm.parse_assembly(source, llvm.create_context())
+            module = own(llvm.parse_assembly(source, own(llvm.create_context())))
             module.triple, module.data_layout = target.triple, str(machine.target_data)
             module.verify()
         except RuntimeError as error:
             raise DeviceError(f"LLVM rejected a kernel: {error}") from None
-        with module:
-            # The IR is vectorized and blocked already, so a few cheap passes are enough.
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_instruction_combine_pass()
-            passes.add_simplify_cfg_pass()
-            passes.add_loop_rotate_pass()
-            tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-            passes.run(module, llvm.create_pass_builder(machine, tuning))
-            return bytes(machine.emit_object(module))
+        # The IR is vectorized and blocked already, so a few cheap passes are enough.
+        passes = own(llvm.create_new_module_pass_manager())
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        tuning = own(llvm.create_pipeline_tuning_options(speed_level=2))
+        passes.run(module, own(llvm.create_pass_builder(machine, tuning)))
+        return bytes(machine.emit_object(module))
 
 
 @functools.cache
-def _linker() -> Any:
+def _linker() -> llvm.LLJIT:
     _start()
     # JITLink maps an object in one piece. The default linker maps code and constants apart, and
     # aborts the process if they land more than 2 GB from each other.
@@ -91,7 +91,7 @@ def _linker() -> Any:
     return linker
 
 
-def address_of(library: Any, name: str) -> int:
+def address_of(library: ctypes.CDLL, name: str) -> int:
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
 
 
@@ -101,16 +101,26 @@ def _library_symbols() -> dict[str, int]:
     return {name: address_of(process, name) for name in LIBRARY_SYMBOLS if hasattr(process, name)}
 
 
-def link(code: bytes, exports: tuple[str, ...], imports: Mapping[str, int] | None = None) -> Any:
-    """Load object code with ORC, which refuses a missing symbol. Index the result by name;
-    the code is unmapped when it is collected."""
-    with llvm_lock:
+class Library(dict[str, int]):
+    """The address of each export. Its code stays mapped while it lives."""
+
+
+def link(
+    code: bytes, exports: tuple[str, ...], imports: Mapping[str, int] | None = None
+) -> Library:
+    """Load object code with ORC, which refuses a missing symbol."""
+    with setup_lock:
+        while _unused:  # not where they were collected, which may be under any lock
+            _unused.pop().close()
         builder = llvm.JITLibraryBuilder().add_object_img(code)
         for name in exports:
             builder.export_symbol(name)
         for name, address in (imports or _library_symbols()).items():
             builder.import_symbol(name, address)
         try:
-            return builder.link(_linker(), f"fuseplan{next(_library_numbers)}")
+            tracker = builder.link(_linker(), f"fuseplan{next(_library_numbers)}")
         except RuntimeError as error:
             raise DeviceError(f"a CPU kernel could not be loaded: {error}") from None
+    library = Library({name: tracker[name] for name in exports})
+    weakref.finalize(library, _unused.append, tracker).atexit = False
+    return library

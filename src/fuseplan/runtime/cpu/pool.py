@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fuseplan.runtime import devices, native
 from fuseplan.runtime.cpu import compiler
-from fuseplan.runtime.locks import llvm_lock
+from fuseplan.runtime.locks import setup_lock
 from fuseplan.runtime.native import immortal
 from fuseplan.runtime.steps import CPU_SCRATCH
 
@@ -99,7 +99,7 @@ class Pool:
         return 0
 
     def _start(self) -> None:
-        with llvm_lock:
+        with setup_lock:
             if self._started:
                 return
             self._started = True
@@ -141,7 +141,7 @@ _pools: list[Pool] = []
 
 
 def shared_pool() -> Pool:
-    with llvm_lock:
+    with setup_lock:
         if not _pools:
             _pools.append(immortal(Pool(devices.target_of(devices.CPU).cores)))
     return _pools[0]

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -13,7 +13,6 @@ from cuda.bindings import driver as cu
 from fuseplan.errors import DeviceError
 from fuseplan.runtime.steps import LEGACY_STREAM, Target
 
-CAPTURES_INTO_GRAPHS = 12030  # the first driver version that has cuStreamBeginCaptureToGraph
 RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 _started_in = os.getpid()
@@ -121,7 +120,7 @@ def using(ordinal: int) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _beside_captures() -> Iterator[None]:
+def beside_captures() -> Iterator[None]:
     """For a call that would otherwise spoil a stream capture that is under way elsewhere."""
     before = check(cu.cuThreadExchangeStreamCaptureMode(RELAXED))
     try:
@@ -146,7 +145,7 @@ class Event:
         return self
 
     def is_reached(self) -> bool:
-        with _beside_captures():
+        with beside_captures():
             return not cu.cuEventQuery(self.handle)[0]
 
     def seconds_since(self, earlier: "Event") -> float:
@@ -171,7 +170,7 @@ class Memory:
     def __init__(self, ordinal: int, size: int, stream: int | None = None) -> None:
         self.ordinal, self.size = ordinal, size
         room = max(size, 1)
-        with using(ordinal), _beside_captures():
+        with using(ordinal), beside_captures():
             found = cu.cuMemAlloc(room) if stream is None else cu.cuMemAllocAsync(room, stream)
             self.address = int(check(found))
         weakref.finalize(self, _free, ordinal, self.address, stream).atexit = False
@@ -179,7 +178,7 @@ class Memory:
 
 def _free(ordinal: int, address: int, stream: int | None) -> None:
     # A forked child has no context.
-    with contextlib.suppress(DeviceError), using(ordinal), _beside_captures():
+    with contextlib.suppress(DeviceError), using(ordinal), beside_captures():
         check(cu.cuMemFree(address) if stream is None else cu.cuMemFreeAsync(address, stream))
 
 
@@ -192,56 +191,6 @@ def upload(ordinal: int, device: int, host: int, size: int) -> None:
 def copy(ordinal: int, target: int, source: int, size: int, stream: int) -> None:
     with using(ordinal):
         check(cu.cuMemcpyDtoDAsync(target, source, size, stream))
-
-
-@contextlib.contextmanager
-def _new_stream(ordinal: int) -> Iterator[Any]:
-    with using(ordinal):
-        stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
-        try:
-            yield stream
-        finally:
-            cu.cuStreamDestroy(stream)
-
-
-@contextlib.contextmanager
-def capturing(ordinal: int, graph: int, replaces: bool) -> Iterator[int]:
-    """A stream whose work is added to a CUDA graph, or takes the place of all that it had."""
-    if (have := version()) < CAPTURES_INTO_GRAPHS:
-        raise DeviceError(
-            f"filling a given CUDA graph needs CUDA 12.3, and the NVIDIA driver supports"
-            f" {have // 1000}.{have % 1000 // 10}. Update it to 545 or later, or capture the stream"
-            " that `execute` runs on."
-        )
-    with _new_stream(ordinal) as stream:
-        count = cu.cuGraphGetNodes(graph, 0)[2] if replaces else 0
-        for node in check(cu.cuGraphGetNodes(graph, count)) if count else ():
-            check(cu.cuGraphDestroyNode(node))
-        check(cu.cuStreamBeginCaptureToGraph(stream, graph, None, None, 0, RELAXED))
-        try:
-            yield int(stream)
-        finally:
-            check(cu.cuStreamEndCapture(stream))
-
-
-class Recording:
-    """Work that is queued once, as a CUDA graph, and then runs with no pause for the host."""
-
-    def __init__(self, ordinal: int, work: Callable[[int], None]) -> None:
-        self._ordinal = ordinal
-        with _new_stream(ordinal) as stream, contextlib.ExitStack() as cleanup:
-            check(cu.cuStreamBeginCapture(stream, RELAXED))
-            try:
-                work(int(stream))
-            finally:
-                graph = check(cu.cuStreamEndCapture(stream))
-                cleanup.callback(cu.cuGraphDestroy, graph)
-            self._instance = check(cu.cuGraphInstantiate(graph, 0))
-        weakref.finalize(self, cu.cuGraphExecDestroy, self._instance).atexit = False
-
-    def replay(self, stream: int) -> None:
-        with using(self._ordinal):
-            check(cu.cuGraphLaunch(self._instance, stream))
 
 
 def fill(ordinal: int, address: int, size: int, byte: int) -> None:

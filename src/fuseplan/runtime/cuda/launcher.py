@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from cuda.bindings import driver as cu
 
 from fuseplan.runtime import table
-from fuseplan.runtime.cuda import driver
+from fuseplan.runtime.cuda import driver, graphs
 from fuseplan.runtime.cuda.driver import check
 from fuseplan.runtime.steps import MAP_BYTES, Address, Launch, Step, TensorMap
 from fuseplan.runtime.table import STREAM, Record, Slots, Word
@@ -44,7 +44,7 @@ def load(
         if report:
             raise driver.failure(cu.CUresult(report % (1 << 32)))
 
-    return launch
+    return graphs.Replayer(launch, ordinal) if len(steps) >= graphs.FEWEST_STEPS else launch
 
 
 def _record(step: Step, code: bytes, slots: Slots, ordinal: int) -> Record:

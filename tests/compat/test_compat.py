@@ -3,21 +3,20 @@
 import json
 import weakref
 from fractions import Fraction
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from cudnn_programs import CHANNELS, FLOAT, HALF, IMAGE, PROGRAMS, SAME, Case, convolution, product
-from support import assert_within, python
+from support import TESTS, assert_within, python
 
 import fuseplan as fp
 import fuseplan.compat.cudnn as cudnn
 from fuseplan.compat.cudnn.operations import DECLARED
 
 TYPES, MODES = cudnn.data_type, cudnn.heur_mode
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = TESTS / "fixtures"
 
 
 def assert_close(result, expected, roundings=1):

@@ -3,13 +3,13 @@
 import copy
 import subprocess
 import sys
-from pathlib import Path
 
 import models
 import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compiled, fresh, left_to_pytorch, plans  # noqa: F401
+from support import TESTS
 from torch import nn
 
 import fuseplan as fp
@@ -234,7 +234,7 @@ def test_two_ranks_train_as_one_process_does_and_compile_each_kernel_once(
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    program = [str(Path(__file__).parent / "train_in_ranks.py"), str(tmp_path), device]
+    program = [str(TESTS / "train_in_ranks.py"), str(tmp_path), device]
     subprocess.run([*launcher, *rendezvous, *program], check=True, timeout=300)
     compiles = sum(int((tmp_path / f"{rank}.txt").read_text()) for rank in range(2))
     helpers = device == "cpu"  # the thread pool's binary is not counted

@@ -19,7 +19,7 @@ from fuseplan.planning.launches import Launches
 from fuseplan.planning.planner import Planner
 from fuseplan.planning.ranking import Room
 from fuseplan.planning.specializer import Variant
-from fuseplan.planning.variants import Buckets
+from fuseplan.planning.variants import Bucketing
 from fuseplan.symbolic import Sizes
 
 MOST_SIZES = 1100  # that are gone through; a larger range is sampled
@@ -29,7 +29,7 @@ Point = tuple[int, ...]  # a size for each Dim
 Fits = Callable[[Launches], bool]  # within the workspace's limit
 
 
-class Coverage:
+class ShapeBuckets:
     """`landmarks` are the sizes that added something. Given those, no others are gone through."""
 
     def __init__(
@@ -68,7 +68,7 @@ class Coverage:
             if variant := specializer.variant_at(dict(zip(self._maxima, point, strict=True))):
                 shares.setdefault(id(variant), (variant, []))[1].append(point)
         for variant, share in shares.values():
-            sweep = Sweep(variant.buckets, tuple(share), specializer.limit, self._is_sampled)
+            sweep = Sweep(variant.bucketing, tuple(share), specializer.limit, self._is_sampled)
             for members in variant.members:
                 needed = _needs(members.family, members.top, sweep)
                 self.sources |= dict.fromkeys(needed.sources)
@@ -77,7 +77,7 @@ class Coverage:
                 landmarks |= needed.landmarks
             for task in variant.fusion.work.setup:
                 self.sources |= dict.fromkeys(setup_launches(task, specializer.target).sources)
-                landmarks.add(share[0])
+            landmarks.add(share[0])  # where the variant's layouts were chosen
         self.landmarks = [dict(zip(self._maxima, p, strict=True)) for p in sorted(landmarks)[::-1]]
 
 
@@ -85,11 +85,11 @@ class Sweep:
     """The sizes that fall to a variant. It equals that of any variant with the same guards."""
 
     def __init__(
-        self, buckets: Buckets, points: tuple[Point, ...], limit: int | None, is_sampled: bool
+        self, bucketing: Bucketing, points: tuple[Point, ...], limit: int | None, is_sampled: bool
     ) -> None:
-        self._buckets, self._points = buckets, points
+        self._bucketing, self._points = bucketing, points
         self.limit, self.is_sampled = limit, is_sampled
-        self._key = (buckets.key, points, limit, is_sampled)
+        self._key = (bucketing.key, points, limit, is_sampled)
         self._hash = hash(self._key)
 
     def __hash__(self) -> int:
@@ -101,7 +101,7 @@ class Sweep:
     @functools.cached_property
     def stops(self) -> list[tuple[Point, Sizes, Sizes]]:
         """Each point, with its sizes and its nominal sizes."""
-        names, nominal = self._buckets.domain.maxima, self._buckets.nominal
+        names, nominal = self._bucketing.domain.maxima, self._bucketing.nominal
         every = [dict(zip(names, point, strict=True)) for point in self._points]
         return list(zip(self._points, every, map(nominal, every), strict=True))
 

@@ -95,12 +95,12 @@ def test_a_sampled_range_leaves_no_gaps(target):
 
     batch, tokens = fp.Dim("batch", 64), fp.Dim("tokens", 2048)
     planner = graph_of(ours, "float16", x=(batch, tokens, 64), w=(64, 64))._planner(target, {})
-    coverage, numbers = fp.planning.coverage.Coverage(planner, planner.best()), random.Random(1)
+    buckets, numbers = fp.planning.buckets.ShapeBuckets(planner, planner.best()), random.Random(1)
     for _ in range(300):
         sizes = {"batch": numbers.randint(1, 64), "tokens": round(2 ** numbers.uniform(0, 11))}
-        draft = coverage.draft_at(sizes)
-        assert set(draft.sources) <= coverage.sources.keys(), sizes
-        assert symbolic.evaluated(draft.workspace_size, sizes) <= coverage.workspace_size
+        draft = buckets.draft_at(sizes)
+        assert set(draft.sources) <= buckets.sources.keys(), sizes
+        assert symbolic.evaluated(draft.workspace_size, sizes) <= buckets.workspace_size
 
 
 def test_one_workspace_and_fixed_strides_serve_views_of_one_buffer(device):

@@ -16,8 +16,8 @@ Array: TypeAlias = Any  # of any framework
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Form:
-    """All about an array but its address. Equal forms are usually one object, so that a check
+class ArrayMeta:
+    """All about an array but its address. Equal ones are usually one object, so that a check
     once passed can be remembered by identity."""
 
     framework: "Framework"
@@ -32,7 +32,7 @@ class Form:
 
 
 @functools.lru_cache(4096)
-def make_form(
+def make_meta(
     framework: "Framework",
     shape: Sequence[int],
     strides: Strides,
@@ -41,7 +41,7 @@ def make_form(
     writable: bool = True,
     stream: int | None = None,
     in_bytes: bool = False,
-) -> Form:
+) -> ArrayMeta:
     known = find_dtype(dtype)
     if known is None:
         raise BindError(f"its dtype is {dtype}. Convert it to one of: {', '.join(DType)}.")
@@ -53,30 +53,30 @@ def make_form(
             raise BindError(f"its byte strides {strides} split {known} elements. Pass a copy.")
         strides = tuple(stride // known.size for stride in strides)
     low, high = (offset * known.size for offset in reach(shape, strides))
-    return Form(framework, shape, strides, known, device, writable, stream, low, high)
+    return ArrayMeta(framework, shape, strides, known, device, writable, stream, low, high)
 
 
-Seen = tuple[int, Form]  # an array's address and form
+Seen = tuple[int, ArrayMeta]  # an array's address and metadata
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Forms:
+class PackMeta:
     """All about a call's arrays but their addresses. Equal ones are usually one object too."""
 
-    each: tuple[Form, ...]
+    each: tuple[ArrayMeta, ...]
     alignments: tuple[int, ...]
 
 
 class Pack(NamedTuple):
     """A call's arrays, as they have been read."""
 
-    forms: Forms
+    metas: PackMeta
     addresses: bytes
     arrays: tuple[Array, ...]
     lent: object = None  # whatever else must live for the addresses to be valid
 
     def seen(self) -> list[Seen]:
-        return list(zip(unpack(self.addresses), self.forms.each, strict=True))
+        return list(zip(unpack(self.addresses), self.metas.each, strict=True))
 
 
 class Lent(int):
@@ -93,11 +93,11 @@ class Framework(ABC):
     has_streams = True  # a current one, in whose order it reuses the memory that is freed
 
     @abstractmethod
-    def read(self, array: Any) -> tuple[int, Form]:
-        """The address of the first element, and the form."""
+    def read(self, array: Any) -> tuple[int, ArrayMeta]:
+        """The address of the first element, and the metadata."""
 
     def describe(self, arrays: tuple[Array, ...]) -> tuple[Hashable, bytes] | None:
-        """If quicker than `read`: a key that decides their `Forms`, and the addresses."""
+        """If quicker than `read`: a key that decides their `PackMeta`, and the addresses."""
         return None
 
     @abstractmethod

@@ -3,13 +3,12 @@
 import random
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support import TESTS
 
-HERE = Path(__file__).parent
 # The ops that run wholly on our kernels, with static sizes.
-OURS = (HERE / "opinfo_ours.txt").read_text().split()
+OURS = (TESTS / "opinfo_ours.txt").read_text().split()
 SHARED = ["nn.functional.interpolate.bilinear", "nn.functional.adaptive_avg_pool2d", "sum", "to"]
 SHARDS = 8
 
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 
 def judged(device, sizes, *arguments):
-    command = [sys.executable, HERE / "opinfo.py", "--device", device, *arguments]
+    command = [sys.executable, TESTS / "opinfo.py", "--device", device, *arguments]
     done = subprocess.run(
         command + ["--symbolic"] * (sizes == "symbolic"), capture_output=True, text=True
     )

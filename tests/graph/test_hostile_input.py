@@ -5,13 +5,12 @@ import hashlib
 import json
 import random
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from random_graphs import Drawing
-from support import check_exactly
+from support import TESTS, check_exactly
 
 import fuseplan as fp
 from fuseplan.frontends.cli import flags
@@ -21,7 +20,7 @@ from fuseplan.graph.calls import Registry
 from fuseplan.planning import files
 from fuseplan.runtime import disk
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = TESTS / "fixtures"
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 3, 7, 255, 10**6, 2**31, 2**62, 2**64, -(2**63), 10**400),
     *(

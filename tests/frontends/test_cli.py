@@ -1,41 +1,16 @@
-import json
 import shlex
 import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from commands import CONV, MATMUL, SIZES
 from support import iota, trace
 
 import fuseplan as fp
 from fuseplan.frontends.cli.files import read_arrays, write_arrays
 from fuseplan.frontends.cli.flags import GRAPHS
 from fuseplan.frontends.cli.main import main
-
-CONV = (
-    "conv -input 8,64,128,128 -filter 32,64,3,3 -bias 1,32,1,1"
-    " -data_type 1 -data_format 1 -graph_index 4 -engine_index 2"
-)
-MATMUL = (
-    "matmul -a 1,8,16 -b 1,16,32 -bias 1,1,32"
-    " -data_type 1 -data_format 1 -engine_index 4 -graph_index 102"
-)
-SIZES = {
-    "conv": "-input 2,16,20,21 -filter 24,16,3,3",
-    "matmul": "-a 2,70,40 -b 2,40,24",
-    "pool": "-input 2,16,20,21",
-}
-
-
-@pytest.fixture
-def facts(capsys):
-    def run(command):
-        assert main([*shlex.split(command), "--json"]) == 0
-        found = json.loads(capsys.readouterr().out)
-        assert found["verified"] and found["time_ms"] > 0
-        return found
-
-    return run
 
 
 def test_the_two_commands_of_the_readme(device, facts):

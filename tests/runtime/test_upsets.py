@@ -193,12 +193,12 @@ def test_a_compiler_that_is_too_old_for_the_gpu_names_the_one_that_is_needed(mon
 
 
 def test_tuning_needs_no_more_than_a_driver_for_cuda_12_0(gpu, monkeypatch):
-    from fuseplan.runtime.cuda import driver
+    from fuseplan.runtime.cuda import driver, graphs
 
     monkeypatch.delattr(driver.cu, "cuStreamBeginCaptureToGraph")
     monkeypatch.setattr(driver, "version", lambda: 12000)
     g, before = fp.Graph(), fp.stats().tunings
     g.output("y", g.input("a", (120, 328), "float16") @ g.input("b", (328, 200), "float16"))
     assert g.build("cuda", tune=True, engines=["cuda"]).kernels and fp.stats().tunings > before
-    with pytest.raises(fp.DeviceError, match="545 or later"), driver.capturing(0, 0, False):
+    with pytest.raises(fp.DeviceError, match="545 or later"), graphs.capturing(0, 0, False):
         pass

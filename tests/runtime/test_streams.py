@@ -240,3 +240,50 @@ def test_our_gpu_array_exports_as_it_is_asked(gpu):
     for options in ({"dl_device": (1, 0), "copy": False}, {"dl_device": (2, 7)}):
         with pytest.raises(BufferError, match="cannot be exported"):
             y.__dlpack__(**options)
+
+
+def long_plan(scale):
+    """More kernels than it takes for a plan to replay a CUDA graph, and the same in PyTorch."""
+
+    def layers(x, w, by):
+        for _ in range(14):
+            x = (x @ w) * by
+        return x
+
+    w = torch.eye(64, device="cuda", dtype=torch.float16).roll(1, 0)
+    g = fp.Graph()
+    x = g.input("x", (128, 64), "float16")
+    g.output("y", layers(x, g.constant("w", w), g.scalar("by") if scale is None else scale))
+    return g.build("cuda"), lambda x, by=scale: layers(x, w, by)
+
+
+def test_a_long_plan_replays_a_graph_for_each_set_of_addresses_and_scalars(side, monkeypatch):
+    from fuseplan.runtime.cuda import graphs
+
+    replays, replay = [], graphs.CudaGraph.replay
+    monkeypatch.setattr(graphs.CudaGraph, "replay", lambda *args: replays.append(replay(*args)))
+    plan, expected = long_plan(None)
+    arrays = [torch.empty(2, 128, 64, device="cuda", dtype=torch.float16) for _ in range(6)]
+    workspace = torch.empty(plan.workspace_size, dtype=torch.uint8, device="cuda")
+    for (x, y), by in [(pair, by) for pair in arrays for by in (1.0, 0.5) for _ in range(50)]:
+        x.random_(0, 100), y.fill_(torch.nan)
+        plan.execute({"x": x, "y": y, "by": by}, workspace)
+        assert torch.equal(y, expected(x, by))
+    assert len(replays) > 400
+
+
+def test_a_replay_keeps_its_place_in_the_stream_and_never_waits(side):
+    plan, expected = long_plan(1.0)
+    x, y = torch.zeros(2, 128, 64, device="cuda", dtype=torch.float16)
+    run = plan.bind({"x": x, "y": y})
+    with torch.cuda.stream(side):
+        run(), x.add_(0), expected(x), side.synchronize()
+        stall(side)
+        for _ in range(10):
+            x.add_(1), run()
+        assert not side.query()
+        assert torch.equal(y, expected(x)) and y[0, 0] == 10
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+            run()
+        x.add_(1), graph.replay()
+        assert y[0, 0] == 11

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_within, exact, iota, normal, python, run, trace
+from support import TESTS, assert_within, exact, iota, normal, python, run, trace
 
 import fuseplan as fp
 from fuseplan.frontends.cli.main import main
 from fuseplan.planning import files
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = TESTS / "fixtures"
 
 
 def layer(batch=6):

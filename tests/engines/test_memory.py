@@ -2,12 +2,11 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from support import python
+from support import TESTS, python
 
-RAGGED = [sys.executable, str(Path(__file__).parent / "ragged.py")]
+RAGGED = [sys.executable, str(TESTS / "ragged.py")]
 
 
 def output_of(command):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from commands import SIZES
 from support import (
     VENDORS,
     assert_within,
@@ -21,7 +22,6 @@ from support import (
     run,
     trace,
 )
-from test_cli import SIZES, facts  # noqa: F401
 
 import fuseplan as fp
 from fuseplan.engines.contract import NUMERIC_NOTES, Engine, register, vendors_for
@@ -189,7 +189,7 @@ def test_cudnn_runs_a_matmul_with_many_branches(gpu, count):
 @pytest.mark.parametrize(
     "command, index", [(command, index) for command in SIZES for index in flags.GRAPHS[command]]
 )
-def test_each_graph_index_lists_and_runs_cudnn(gpu, facts, command, index, data_type, data_format):  # noqa: F811
+def test_each_graph_index_lists_and_runs_cudnn(gpu, facts, command, index, data_type, data_format):
     line = (
         f"{command} {SIZES[command]} -graph_index {index} -data_type {data_type}"
         f" -data_format {data_format} --device cuda --allow {','.join(['tf32', *ROUGH])}"
