@@ -29,7 +29,7 @@ from fuseplan.engines.vendor import cudnn_graphs
 from fuseplan.frontends.cli import flags, problems
 from fuseplan.frontends.cli.main import main
 from fuseplan.fusion.work import split
-from fuseplan.planning import choices
+from fuseplan.planning import ranking
 from fuseplan.runtime import devices
 from fuseplan.runtime.binaries import binary
 from fuseplan.runtime.vendor import cudnn_backend
@@ -243,7 +243,7 @@ def test_a_saved_plan_needs_no_library(gpu, vendor, monkeypatch):
 
     engine = next(each for each in vendors_for("cuda") if each.name == vendor)
     monkeypatch.setattr(type(engine), "configs", missing)
-    monkeypatch.setattr(choices, "_rank", choices._rank.__wrapped__)
+    monkeypatch.setattr(ranking, "_rank", ranking._rank.__wrapped__)
     assert f"left out, {vendor}: it was not found" in graph.explain("cuda")
     without = fp.Plan.from_bytes(plan.to_bytes())
     assert without.kernels[0].engine.startswith("cuda.")

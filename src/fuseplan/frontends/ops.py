@@ -18,11 +18,12 @@ def exported(op: PublicOp) -> Callable[..., Any]:
     def function(*args: Any, **kwargs: Any) -> Any:
         has_arrays = has_scalars = False
         for value in (*args, *kwargs.values()):
-            for item in value if isinstance(value, list | tuple) else (value,):
+            for item in value if isinstance(value, (list, tuple)) else (value,):
                 if isinstance(item, Tensor):
                     return op.function(*args, **kwargs)
-                has_arrays = has_arrays or is_array(item)
-                has_scalars = has_scalars or isinstance(item, np.generic)
+                if not has_arrays:
+                    has_arrays = is_array(item)
+                    has_scalars = has_scalars or isinstance(item, np.generic)
         if has_arrays:
             return _run_on_arrays(op, args, kwargs)
         return numbers.call(op, args, kwargs) if has_scalars else op.function(*args, **kwargs)
@@ -44,5 +45,7 @@ def _run_on_arrays(op: PublicOp, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     fused, is_operand = _fused(op)
     if not all(is_operand[: len(args)]):
         args = tuple(a if all(is_operand[i : i + 1]) else Fixed(a) for i, a in enumerate(args))
-    kwargs = {k: v if k in op.operands or k == "out" else Fixed(v) for k, v in kwargs.items()}
-    return fused(*args, **kwargs)
+    out = kwargs.pop("out", None)
+    if kwargs:
+        kwargs = {k: v if k in op.operands else Fixed(v) for k, v in kwargs.items()}
+    return fused._call(args, kwargs, out)

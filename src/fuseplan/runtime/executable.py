@@ -15,8 +15,6 @@ from fuseplan.runtime.launchers import REMEMBERED, Launcher
 from fuseplan.runtime.steps import Launch
 from fuseplan.symbolic import Sizes
 
-NO_WORKSPACE = native.pack([0])
-
 
 class Program:
     """Loaded steps with their constants, for all the sizes that those steps serve."""
@@ -49,6 +47,7 @@ class Executable:
         self.program, self.device = program, program.device
         self.signature, self.workspace_size = signature, size
         self.fixed = fixed  # the slots that follow the workspace's
+        self.tail = b"" if size else native.pack([0]) + fixed  # with that one, if it is unused
 
 
 class Call:
@@ -61,13 +60,14 @@ class Call:
         signature, device = executable.signature, executable.device
         binder.check_metas(signature, metas, device)
         self._executable, self._signature, self._device = executable, signature, device
-        self._launch, self._fixed = executable.program.launch, executable.fixed
+        self._launch = executable.program.launch
         self._metas, self._on_gpu = metas, device != CPU
         self._framework = metas.each[0].framework if metas.each else FOREIGN
         self._is_ordered = self._on_gpu and ordering.is_needed(self._framework, metas.each)
         outputs = list(enumerate(metas.each))[len(signature.inputs) :]
         self._writes = [(slot, meta.framework.will_write) for slot, meta in outputs]
         self._apart: set[bytes] = set()  # addresses at which nothing overlaps
+        self._tail = executable.tail
 
     def allocating(self, pack: Pack, scalars: bytes = b"") -> list[Array]:
         """Run into new outputs."""
@@ -78,8 +78,9 @@ class Call:
             results.append(array)
             addresses.append(address)
         stream = framework.current_stream(device) if self._on_gpu else 0
-        _keeps_alive, workspace = self._workspace(pack, None, stream)
-        words = pack.addresses + native.pack(addresses) + scalars + workspace + self._fixed
+        if not (tail := self._tail):
+            _keeps_alive, tail = self._with_workspace(pack, None, stream)
+        words = pack.addresses + native.pack(addresses) + scalars + tail
         if self._is_ordered:
             self._in_order(self._launch, words, stream, False, (pack, results))
         else:
@@ -96,10 +97,11 @@ class Call:
             handle = self._framework.current_stream(self._device) if self._on_gpu else 0
         else:
             handle = self._handle(stream)
-        _keeps_alive, address = self._workspace(pack, workspace, handle)
+        if workspace is not None or not (tail := self._tail):
+            _keeps_alive, tail = self._with_workspace(pack, workspace, handle)
         for slot, will_write in self._writes:
             will_write(pack.arrays[slot])
-        words = pack.addresses + scalars + address + self._fixed
+        words = pack.addresses + scalars + tail
         if self._is_ordered:
             self._in_order(self._launch, words, handle, stream is not None, (pack, workspace))
         else:
@@ -113,9 +115,9 @@ class Call:
 
         @functools.lru_cache(REMEMBERED)
         def ready_for(stream: int | None) -> tuple[Launch, bytes, object]:
-            owner, address = self._workspace(pack, workspace, stream)
+            owner, tail = self._with_workspace(pack, workspace, stream)
             launch = _keeping(self._launch, device, owner)
-            return launch, pack.addresses + scalars + address + self._fixed, owner
+            return launch, pack.addresses + scalars + tail, owner
 
         # A framework reuses freed memory in one stream's order, so each stream takes its own.
         is_hidden = workspace is None and self._executable.workspace_size > 0
@@ -156,16 +158,14 @@ class Call:
             raise BindError(f"the plan runs on the CPU, which has no stream; got {stream!r}.")
         return 0
 
-    def _workspace(self, pack: Pack, given: Array, stream: int | None) -> tuple[object, bytes]:
-        """Memory that we have taken for it, if any, and its slot."""
-        size = self._executable.workspace_size
+    def _with_workspace(self, pack: Pack, given: Array, stream: int | None) -> tuple[object, bytes]:
+        """Memory that we have taken for it, if any, and the slots from the workspace's on."""
+        size, owner, address = self._executable.workspace_size, None, 0
         if given is not None:
             address = binder.check_workspace(given, size, self._device, self._signature, pack)
-            return None, native.pack([address])
-        if not size:
-            return None, NO_WORKSPACE
-        owner, address = self._framework.workspace(size, self._device, stream)
-        return owner, native.pack([address])
+        elif size:
+            owner, address = self._framework.workspace(size, self._device, stream)
+        return owner, native.pack([address]) + self._executable.fixed
 
 
 def _keeping(launch: Launch, device: Device, memory: object) -> Launch:

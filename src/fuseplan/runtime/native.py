@@ -1,10 +1,11 @@
 """The runtime's own machine code: the step loop, the thread pool and the reader of arrays."""
 
 import ctypes
+import functools
 import os
 import struct
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 from typing import TypeVar
@@ -17,12 +18,14 @@ T = TypeVar("T")
 
 FILES = ("table.ll", "arrays/describe.ll", "cpu/pool.ll")
 FAMILIES = {"x86_64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
-EXPORTS = ("run_table", "describe", "run", "work")
+EXPORTS = ("launch", "describe", "run", "work")
 IMPORTS = (
     *("PyThread_acquire_lock", "PyThread_release_lock", "PyTuple_Size", "PyTuple_GetItem"),
     *("PyObject_Type", "Py_DecRef", "PyErr_Clear", "PyBytes_FromStringAndSize", "Py_BuildValue"),
-    "memcpy",
+    *("PyBytes_AsString", "PyLong_AsUnsignedLongLongMask", "PyLong_FromLongLong"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "memcpy"),
 )
+METH_O, METH_FASTCALL = 0x08, 0x80  # CPython's conventions for one argument, and for several
 
 _loaded: list[Mapping[str, int]] = []
 
@@ -50,6 +53,28 @@ def library(trusted: Mapping[str, bytes] = MappingProxyType({})) -> Mapping[str,
         if not _loaded:
             _loaded.append(immortal(compiler.link(code, EXPORTS, imports)))
     return _loaded[0]
+
+
+class _MethodDef(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+@functools.cache
+def _method(name: str, convention: int) -> _MethodDef:
+    return immortal(_MethodDef(name.encode(), library()[name], convention, None))
+
+
+def builtin(name: str, convention: int, data: bytes) -> Callable[..., object]:
+    """One of our functions as a method of `data`. A call through ctypes takes ten times as long."""
+    kind = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    new = kind(("PyCFunction_NewEx", ctypes.pythonapi))
+    made: Callable[..., object] = new(ctypes.addressof(_method(name, convention)), data, None)
+    return made
 
 
 def immortal(thing: T) -> T:

@@ -4,6 +4,11 @@
 %Patch = type { i64, i64, i64 }     ; where in the words, which slot to add, and how many bytes wide
 
 declare void @llvm.memcpy.p0.p0.i64(ptr, ptr, i64, i1)
+declare ptr @PyBytes_AsString(ptr)
+declare i64 @PyLong_AsUnsignedLongLongMask(ptr)
+declare ptr @PyLong_FromLongLong(i64)
+declare ptr @PyEval_SaveThread()
+declare void @PyEval_RestoreThread(ptr)
 
 define internal void @patch(ptr %words, ptr %patch_at, ptr %slots, i64 %stream) nounwind {
 entry:
@@ -63,7 +68,7 @@ define internal i32 @call(ptr %call_at) nounwind {
 }
 
 ; Gives 0; or the first status that is not, with its record's number in the upper half.
-define i64 @run_table(ptr %table, ptr %slots, i64 %stream) nounwind {
+define internal i64 @run_table(ptr %table, ptr %slots, i64 %stream) nounwind {
 entry:
   %records = load i64, ptr %table
   %most_at = getelementptr i64, ptr %table, i64 1
@@ -115,4 +120,19 @@ failed:
   ret i64 %report
 done:
   ret i64 0
+}
+
+; The same as a Python method of the table's bytes. It takes the slots' bytes and the stream.
+define ptr @launch(ptr %table_bytes, ptr %arguments, i64 %count) nounwind {
+  %both = load [2 x ptr], ptr %arguments
+  %slot_bytes = extractvalue [2 x ptr] %both, 0
+  %handle = extractvalue [2 x ptr] %both, 1
+  %table = call ptr @PyBytes_AsString(ptr %table_bytes)
+  %slots = call ptr @PyBytes_AsString(ptr %slot_bytes)
+  %stream = call i64 @PyLong_AsUnsignedLongLongMask(ptr %handle)
+  %thread = call ptr @PyEval_SaveThread()
+  %report = call i64 @run_table(ptr %table, ptr %slots, i64 %stream)
+  call void @PyEval_RestoreThread(ptr %thread)
+  %result = call ptr @PyLong_FromLongLong(i64 %report)
+  ret ptr %result
 }

@@ -5,11 +5,10 @@ words and their patches. The loop copies the words, adds a slot's value wherever
 and makes the calls that the words end with. So addresses, scalars and sizes arrive in one way.
 """
 
-import ctypes
 import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from fuseplan import symbolic
 from fuseplan.runtime import native
@@ -103,10 +102,4 @@ def runner(records: Sequence[Record]) -> Callable[[bytes, int], int]:
     encoded = [record.encoded() for record in records]
     most = max((struct.unpack_from("q", each)[0] for each in encoded), default=0)
     table = native.pack((len(records), most)) + b"".join(encoded)
-    return functools.partial(_run_table(), table)
-
-
-@functools.cache
-def _run_table() -> Callable[[bytes, bytes, int], int]:
-    kind = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
-    return kind(native.library()["run_table"])
+    return cast(Callable[[bytes, int], int], native.builtin("launch", native.METH_FASTCALL, table))

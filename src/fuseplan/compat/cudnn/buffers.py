@@ -46,6 +46,8 @@ def each_of(pack: Pack) -> list[Buffer]:
 def _locate(name: str, given: Any) -> Seen:
     if isinstance(given, (int, np.integer)):
         return int(given), BARE
+    if given is None:
+        raise ValueError(f"the variant pack lacks {name}.")
     try:
         return adapters.read(name, given)
     except BindError:

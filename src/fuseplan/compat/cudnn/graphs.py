@@ -218,9 +218,13 @@ class pygraph(Builder):
         **kwargs: Any,
     ) -> None:
         """Queues the work on the handle's stream. `_run` has the further parameters."""
-        if self._current is None or not self._current.is_built:
+        plan = self._current
+        if plan is None or not plan.is_built:
             self.build_plans()
-        self._run(self._built(None), tensor_dict, workspace, handle, *args, **kwargs)
+            plan = self._built(None)
+        if args or kwargs:  # passing on none takes time too
+            return self._run(plan, tensor_dict, workspace, handle, *args, **kwargs)
+        return self._run(plan, tensor_dict, workspace, handle)
 
     @also_named(tensor_to_device_buffer="tensor_dict")
     def execute_plan_at_index(

@@ -14,6 +14,8 @@ def also_named(**aliases: str) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def renamed(*args: Any, **kwargs: Any) -> Any:
+            if not kwargs:
+                return function(*args)
             if names.isdisjoint(kwargs):
                 return function(*args, **kwargs)
             others = {aliases[key]: kwargs.pop(key) for key in names.intersection(kwargs)}

@@ -4,7 +4,6 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from fuseplan.compat.cudnn import buffers
 from fuseplan.compat.cudnn.buffers import Buffer
@@ -30,26 +29,21 @@ class Ports:
 
     def __init__(self, lowered: Lowered) -> None:
         self._tensors = {tensor.uid: tensor for tensor in lowered.tensors.values()}
-        self._uids: dict[Any, int] = {x.name: uid for uid, x in self._tensors.items()}
+        self._uids: dict[object, int] = {x.name: uid for uid, x in self._tensors.items()}
         self._has_norm = any("norm" in op.kind for op in lowered.description.operations)
         self.arrays = {uid: x for uid, x in self._tensors.items() if not x.is_pass_by_value}
         self.labels = [tensor.label for tensor in self.arrays.values()]
         self._pickers: LruCache[tuple[object, ...], tuple[Picker, dict[int, object]]] = LruCache(8)
 
-    def split(self, pack: Any) -> tuple[tuple[Array, ...], dict[int, Array]]:
+    def split(self, pack: Mapping[object, Array]) -> tuple[tuple[Array, ...], dict[int, Array]]:
         """Its arrays, in the order of `arrays`; and by uid, what it passes by value."""
         if not isinstance(pack, (dict, Mapping)):
             raise TypeError(f"the variant pack must be a dict, got {type(pack).__name__}.")
         keys = tuple(pack)
         pick, by_value = self._pickers.get(keys) or self._pickers.put(keys, self._picker(pack))
-        arrays = pick(pack)
-        scalars = {uid: pack[key] for uid, key in by_value.items()} if by_value else {}
-        for value in (*arrays, *scalars.values()):
-            if value is None:
-                self._picker(pack)  # which says what it lacks
-        return arrays, scalars
+        return pick(pack), {uid: pack[key] for uid, key in by_value.items()} if by_value else {}
 
-    def _picker(self, pack: Any) -> tuple[Picker, dict[int, object]]:
+    def _picker(self, pack: Mapping[object, Array]) -> tuple[Picker, dict[int, object]]:
         """Its keys may be tensors, uids or names."""
         keys = {
             key.uid if isinstance(key, Tensor) else self._uids.get(key, key): key
@@ -123,13 +117,15 @@ class Call:
         # An input that an output overlaps is read from a copy.
         overlapped = {slot for slot, _ in binder.overlaps(signature, self._seen)}
         self._overlapped = sorted(slot for slot in overlapped if slot < len(signature.inputs))
+        varies = self._scalars or self._overlapped or executable.workspace_size
+        self._words = None if varies else self._addresses + executable.tail
 
     def run(
         self, pack: Pack, given: dict[int, Array], workspace: Array, stream: int | None
     ) -> None:
         """With no stream it takes the arrays' current one, and with no workspace its own."""
         device, is_chosen = self._executable.device, stream is not None
-        if device == CPU:
+        if device.kind == "cpu":
             stream = 0
         elif stream is None:
             stream = self._framework.current_stream(device)
@@ -139,22 +135,26 @@ class Call:
         return ordering.launch(queue, device, stream, is_chosen, self._metas, (pack, workspace))
 
     def _launch(self, pack: Pack, given: dict[int, Array], workspace: Array, stream: int) -> None:
+        owners: list[object] = []  # of memory that must outlive the launch
+        words = self._words or self._slots(given, workspace, stream, owners)
+        for place, will_write in self._writes:
+            will_write(pack.arrays[place])
+        self._executable.program.launch(words, stream)
+
+    def _slots(
+        self, given: dict[int, Array], workspace: Array, stream: int, owners: list[object]
+    ) -> bytes:
         executable, words = self._executable, []
         device, size = executable.device, executable.workspace_size
         for uid, label, dtype in self._scalars:
             words.append(binder.scalar_word(label, dtype, buffers.number(label, dtype, given[uid])))
 
-        owners = []  # of memory that must outlive the launch
         address = size and buffers.workspace_address(workspace, self._promised, size, device)
         if address is None:
             owner, address = FOREIGN.workspace(size, device, stream)
             owners.append(owner)
         arrays = self._with_copies(owners, stream) if self._overlapped else self._addresses
-        for place, will_write in self._writes:
-            will_write(pack.arrays[place])
-        executable.program.launch(
-            arrays + native.pack([*words, address]) + executable.fixed, stream
-        )
+        return arrays + native.pack([*words, address]) + executable.fixed
 
     def _with_copies(self, owners: list[object], stream: int) -> bytes:
         addresses = [address for address, _ in self._seen]

@@ -14,11 +14,12 @@ from fuseplan.runtime import native
 from fuseplan.runtime.arrays.foreign import FOREIGN, DeviceArray, download
 from fuseplan.runtime.arrays.host import NUMPY, address_of, view_of
 from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Framework, Pack, PackMeta, Seen
-from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import CPU, Device
 
+MOST_DESCRIBED = 4096  # kinds of call that are known at sight
+
 _by_type: dict[type, Framework] = {np.ndarray: NUMPY}
-_described: LruCache[Hashable, PackMeta] = LruCache(4096)
+_described: dict[Hashable, PackMeta] = {}
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long
 
 
@@ -80,7 +81,9 @@ def read_all(
     seen = list(map(read, names, arrays))
     metas = metas_of(tuple([(meta, address % 16) for address, meta in seen]))
     if described:
-        _described.put((read, described[0]), metas)
+        if len(_described) >= MOST_DESCRIBED:
+            _described.clear()
+        _described[read, described[0]] = metas
     return _new(Pack, (metas, native.pack([address for address, _ in seen]), arrays, seen))
 
 

@@ -69,17 +69,21 @@ refuse:
   ret { i64, ptr } zeroinitializer
 }
 
-; Gives two bytes objects, the facts and the addresses; or None.
-define ptr @describe(ptr %reader, ptr %arrays) nounwind {
+; A Python method of a reader's bytes. Gives two bytes objects, the facts and the addresses; or None.
+define ptr @describe(ptr %reader_bytes, ptr %arrays) nounwind {
 entry:
+  %reader = call ptr @PyBytes_AsString(ptr %reader_bytes)
   %count = call i64 @PyTuple_Size(ptr %arrays)
+  %fits_stack = icmp ule i64 %count, 1024
+  br i1 %fits_stack, label %start, label %refuse
+start:
   %room = mul i64 %count, 35                              ; words, for 16 axes
   %facts = alloca i64, i64 %room
   %addresses = alloca i64, i64 %count
   br label %next
 next:
-  %index = phi i64 [ 0, %entry ], [ %after, %one ]
-  %end = phi ptr [ %facts, %entry ], [ %new_end, %one ]
+  %index = phi i64 [ 0, %start ], [ %after, %one ]
+  %end = phi ptr [ %facts, %start ], [ %new_end, %one ]
   %finished = icmp eq i64 %index, %count
   br i1 %finished, label %done, label %one
 one:

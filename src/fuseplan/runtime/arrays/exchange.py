@@ -1,14 +1,12 @@
 """DLPack's C exchange interface, which tells of an array several times faster than Python can."""
 
 import ctypes
-import functools
 from collections.abc import Callable
-from ctypes import c_uint32, c_void_p, py_object
+from ctypes import c_uint32, c_void_p
+from typing import cast
 
 from fuseplan.runtime import native
 from fuseplan.runtime.arrays import dlpack
-
-MOST_ARRAYS = 1024  # in one call; describe.ll takes its room from the stack
 
 # From arrays to bytes that tell all of them but their addresses, and bytes that hold those.
 Describe = Callable[[tuple[object, ...]], tuple[bytes, bytes] | None]
@@ -33,5 +31,5 @@ def describer(kind: type, subclass: type) -> Describe | None:
     interface = Interface.from_address(dlpack.pointer_in(capsule, b"dlpack_exchange_api"))
     if interface.version[0] != dlpack.VERSION[0] or not interface.describe:
         return None
-    describe = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object)(native.library()["describe"])
-    return functools.partial(describe, native.pack([interface.describe, id(kind), id(subclass)]))
+    reader = native.pack([interface.describe, id(kind), id(subclass)])
+    return cast(Describe, native.builtin("describe", native.METH_O, reader))

@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from typing import Any
 
 import torch
-from torch.autograd.graph import increment_version
 
 from fuseplan.dtypes import UINT8, DType
 from fuseplan.errors import BindError
@@ -48,11 +47,6 @@ def _meta(shape: Any, strides: Strides, dtype: Any, device: Any) -> ArrayMeta:
 _is_negated = torch.Tensor.is_neg
 
 
-@functools.cache
-def _describer() -> exchange.Describe | None:
-    return exchange.describer(torch.Tensor, torch.nn.Parameter)
-
-
 def _has_no_memory(array: Any) -> bool:
     return bool(array.data_ptr() in (0, array.storage_offset() * array.element_size()))
 
@@ -77,9 +71,13 @@ class PyTorch(Framework):
             )
         return address, meta
 
+    @functools.cached_property
+    def _describe(self) -> exchange.Describe | None:
+        return exchange.describer(torch.Tensor, torch.nn.Parameter)
+
     def describe(self, arrays: tuple[Array, ...]) -> tuple[Hashable, bytes] | None:
-        describe = _describer()
-        found = describe(arrays) if describe and len(arrays) <= exchange.MOST_ARRAYS else None
+        describe = self._describe
+        found = describe(arrays) if describe else None
         # DLPack tells of neither a lazy sign nor a tangent.
         if not found or any(map(_is_negated, arrays)) or torch_internals.is_in_forward_mode():
             return None
@@ -111,7 +109,8 @@ class PyTorch(Framework):
     def will_write(self, array: Any) -> None:
         if torch_internals.is_recording():
             raise BindError(RECORDED)
-        increment_version(array)  # so that autograd notices, if it has saved the old values
+        # So that autograd notices, if it has saved the old values.
+        torch_internals.increment_versions((array,))
 
     def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:
         if device == CPU or stream is None or stream == self.current_stream(device):
