@@ -132,3 +132,13 @@ def test_the_sizes_of_a_plan_share_its_packed_weights(device):
         calls.append(plan._read({"x": x.to(device)}, plan._allocating)[0])
     programs = [call._executable.program for call in calls]
     assert len({each.address for program in programs for each in program._held}) <= 3
+
+
+def test_a_constant_that_several_kernels_write(device):
+    a, b, x = normal((2, 3)), normal((5, 3)), normal((7, 3))
+    g = fp.Graph()
+    whole = fp.concatenate([g.constant("a", a) * 2, g.constant("b", b) + 3])
+    g.output("y", whole * g.input_like("x", x))
+    for plan in (g.build(device), g.build(device)):
+        expected = np.concatenate([a * 2, b + 3]) * x
+        assert_within(run(plan, g, {"x": x}, device)["y"], expected, 1e-6)

@@ -18,7 +18,7 @@ from fuseplan.runtime.steps import Step
 
 
 class Setup(NamedTuple):
-    """Steps that fill buffers, which start as zeros. Their slots are `reads`, then `writes`."""
+    """Steps that write buffers, which start as zeros. Their slots are `reads`, then `writes`."""
 
     steps: tuple[Step, ...]
     reads: tuple[int, ...]
@@ -54,18 +54,15 @@ def prepare(
     """These buffers, ready for a call on any stream. `values` has those that are constants."""
     origins = {buffer: _origin((id(array), device), array) for buffer, array in values.items()}
     for setup in setups:
-        sources = tuple(origins[buffer] for buffer in setup.reads)
+        # Several setups may write parts of one buffer.
+        sources = tuple(origins[each] for each in setup.reads + setup.writes if each in origins)
         for number, buffer in enumerate(setup.writes):
             key = (setup.steps, setup.sizes, *map(id, sources), number, device)
             origins[buffer] = _origin(key, sources)
     found = {buffer: each.held and each.held() for buffer, each in origins.items()}
     held = {buffer: each for buffer, each in found.items() if each}
 
-    missing, pending = set(wanted) - held.keys(), list[Setup]()
-    for setup in reversed(setups):
-        if not missing.isdisjoint(setup.writes):
-            missing |= set(setup.reads) - held.keys()
-            pending.append(setup)
+    missing = _missing(set(wanted), set(held), setups)
     if not missing:
         return [held[buffer] for buffer in wanted]
 
@@ -74,15 +71,30 @@ def prepare(
 
     for buffer in missing & values.keys():
         hold(buffer, adapters.from_numpy(values[buffer], device))
-    for setup in reversed(pending):
-        for buffer, size in zip(setup.writes, setup.sizes, strict=True):
-            hold(buffer, adapters.filled(size, 0, device))
+    pending = [setup for setup in setups if not missing.isdisjoint(setup.writes)]
+    sizes = {
+        each: n for setup in pending for each, n in zip(setup.writes, setup.sizes, strict=True)
+    }
+    for buffer, size in sizes.items():
+        hold(buffer, adapters.filled(size, 0, device))
+    for setup in pending:
         slots = [held[buffer].address for buffer in setup.reads + setup.writes]
         launchers.load(setup.steps, binaries, device, len(slots)).launch(native.pack(slots), 0)
     _finish(device)
     for each in held.values():  # only now may another thread find them
         each.origin.held = weakref.ref(each)
     return [held[buffer] for buffer in wanted]
+
+
+def _missing(wanted: set[int], held: set[int], setups: Sequence[Setup]) -> set[int]:
+    """The buffers to make. A setup that runs makes all of its own anew."""
+    missing, count = wanted - held, 0
+    while len(missing) > count:
+        count = len(missing)
+        for setup in reversed(setups):
+            if not missing.isdisjoint(setup.writes):
+                missing |= {*setup.writes, *(set(setup.reads) - held)}
+    return missing
 
 
 def _origin(key: Hashable, sources: object) -> _Origin:
