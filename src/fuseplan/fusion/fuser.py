@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fuseplan.dtypes import BOOL
+from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor, WindowAnchor
 from fuseplan.fusion.groups import Group, Provenance, Value, row_major
 from fuseplan.fusion.layouts import Layouts, natural_order
 from fuseplan.fusion.overlaps import extra_reads
@@ -23,7 +24,7 @@ from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
 from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE
 from fuseplan.layout import Order, Shape, dense_strides, restride
-from fuseplan.symbolic import dims_in
+from fuseplan.symbolic import are_identical, dims_in
 
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
 TRIP_TERMS = 12  # computing this many costs about as much as a store and a load
@@ -87,13 +88,13 @@ class Fuser:
     def _freed(self, value: Value, node: Node) -> Value:
         return self.schedule.free(value, self.orders[node]) if value.group else value
 
-    def _stored(self, node: Node, order: Order | None = None) -> Value:
+    def _stored(self, node: Node, order: Order | None = None, alone: bool = False) -> Value:
         if node in self.written:
             value = self.schedule.load(self.written[node], node.shape)
         elif (value := self.values[node]).is_in_memory:
             return value
         else:
-            value = self.schedule.store(value, order or self.orders[node])
+            value = self.schedule.store(value, order or self.orders[node], alone)
         if self.values[node].group is None:
             self.values[node] = value
         return value
@@ -143,7 +144,7 @@ class Fuser:
 
         # A reduction's result may spread back over the row that it came from.
         group = value.group
-        is_row = group.kind is Kind.REDUCTION and shape == group.shape
+        is_row = group.reduced_axes and shape == group.shape
         if is_row and place == row_major(group.kept) and group.rows_fit_one_kernel():
             return value._replace(shape=shape, place=row_major(shape), space=shape)
         return None
@@ -268,11 +269,9 @@ class Fuser:
 
     # Anchors
 
-    def _place(
-        self, term: Term, reads: list[Value], shape: Shape, kind: Kind, anchor: Any
-    ) -> Group:
+    def _place(self, term: Term, reads: list[Value], shape: Shape, anchor: Anchor) -> Group:
         after, is_constant = max(value.after for value in reads), self._runs_once(shape, reads)
-        return self.schedule.place(term, after, shape, kind, anchor, is_constant)
+        return self.schedule.place(term, after, shape, anchor, is_constant)
 
     def _runs_once(self, shape: Shape, reads: list[Value]) -> bool:
         sizes = (*shape, *(size for value in reads for size in value.shape))
@@ -283,10 +282,13 @@ class Fuser:
             return self._filled(node, 0)
         # An operand that has yet to be stored gets the layout that convolutions read fastest.
         order = None if node.op is MATMUL else natural_order(node)
-        a, b = (self._stored(operand, order) for operand in node.inputs)
-        anchor = (node, a.term.value, b.term.value)
+        # One whose elements are each used once may become a prologue, if it has its own group.
+        uses = node.shape[:-3:-1] if node.op is MATMUL else (0, 0)
+        pairs = zip(node.inputs, uses, strict=True)
+        a, b = (self._stored(x, order, alone=are_identical([count], [1])) for x, count in pairs)
+        anchor = ContractionAnchor(node, a.term.value, b.term.value)
         after, is_constant = max(a.after, b.after), self._runs_once(node.shape, [a, b])
-        group = self.schedule.begin(node.shape, Kind.CONTRACTION, anchor, after, is_constant)
+        group = self.schedule.begin(node.shape, anchor, after, is_constant)
         term = self.terms.make("accumulator", node.dtype)
         value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
         return _made_by(node, value, a, b)
@@ -306,13 +308,13 @@ class Fuser:
         group = values[0].group
         stays = (
             group is not None
-            and (group.kind, group.anchor, group.shape) == (Kind.REDUCTION, axes, shape)
+            and (group.reduced_axes, group.shape) == (axes, shape)
             and (values[0].shape, values[0].place) == (shape, row_major(shape))
             and group.admit(fold(values))
         )
         if not stays:
             values = [self._free(operand) for operand in node.inputs]
-            group = self._place(fold(values), values, shape, Kind.REDUCTION, axes)
+            group = self._place(fold(values), values, shape, ReductionAnchor(axes))
         place = row_major(node.shape)
         value = Value(fold(values), node.shape, group=group, place=place, space=node.shape)
         return _made_by(node, value, *values)
@@ -336,7 +338,7 @@ class Fuser:
         if transposed and len(values) == 3:  # dy counts only where its index names this element
             args = [self._if_equal(args[1], values[2].term, args[0])]
         term = self.terms.make("reduce", node.dtype, tuple(args), node.attrs.get("combiner", "sum"))
-        group = self._place(term, values, node.shape, Kind.WINDOW, (sliding, transposed))
+        group = self._place(term, values, node.shape, WindowAnchor(sliding, transposed))
         value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
         return _made_by(node, value, *values)
 

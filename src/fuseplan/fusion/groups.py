@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fuseplan.dtypes import INT64
+from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor
 from fuseplan.fusion.problems import POSITION, Access
 from fuseplan.fusion.terms import Term, tidy, walk
-from fuseplan.graph.node import Call, Kind
+from fuseplan.graph.node import Call
 from fuseplan.layout import Order, Shape, dense_strides, restride
 
 MAX_TERMS = 192  # with its stores; it bounds a kernel's compile time and its arguments
@@ -49,8 +50,7 @@ class Group:
 
     index: int
     shape: Shape
-    kind: Kind
-    anchor: Any  # a contraction's node and operands; the reduced axes; or the windows
+    anchor: Anchor
     after: int  # the last group whose stores its first work needed, or -1
     is_constant: bool = False  # it touches constants alone, and runs once, before all others
     stores: list[tuple[Term, Access]] = field(default_factory=list)
@@ -65,14 +65,20 @@ class Group:
         self.provenances.update(value.provenance.history(self.provenances))
 
     @property
+    def reduced_axes(self) -> tuple[int, ...]:
+        return self.anchor.axes if isinstance(self.anchor, ReductionAnchor) else ()
+
+    @property
     def kept(self) -> Shape:
         """The shape of a reduction's results."""
-        return tuple(1 if axis in self.anchor else size for axis, size in enumerate(self.shape))
+        axes = self.reduced_axes
+        return tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
 
     @property
     def operands(self) -> tuple[Access, ...]:
         """Those of a contraction."""
-        return self.anchor[1:] if self.kind is Kind.CONTRACTION else ()
+        anchor = self.anchor
+        return (anchor.a, anchor.b) if isinstance(anchor, ContractionAnchor) else ()
 
     def reads(self) -> list[Access]:
         terms = walk(term for term, _ in self.stores)
@@ -98,7 +104,7 @@ class Group:
         if length <= 2**8 or rows * length <= 2**16:
             return True
         loads = [term.value for term in self.terms if term.op == "load"]
-        strides = [[load.strides[axis] for axis in self.anchor] for load in loads]
+        strides = [[load.strides[axis] for axis in self.reduced_axes] for load in loads]
         if all(1 in map(abs, steps) for steps in strides if all(steps)):
             return length <= 2**18 or rows >= 128
         return length <= 2**14 and rows >= 2**13  # side by side, many rows share one core

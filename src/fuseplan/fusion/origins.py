@@ -1,5 +1,6 @@
 """States convolution and pooling as they were written, which is how libraries take them."""
 
+from fuseplan.fusion.anchors import ContractionAnchor, WindowAnchor
 from fuseplan.fusion.groups import Group
 from fuseplan.fusion.problems import POSITION, Body, Origin
 from fuseplan.graph.calls import Registry
@@ -9,15 +10,15 @@ from fuseplan.graph.windows import Window
 POOLS = ("max_pool", "avg_pool", "avg_pool_backward")
 
 
-def of_contraction(group: Group, body: Body) -> Origin | None:
-    node, a, b = group.anchor
+def of_contraction(anchor: ContractionAnchor, body: Body) -> Origin | None:
+    node = anchor.node
     if node.op is MATMUL:
         return None
     shapes = (*(operand.shape for operand in node.inputs), node.shape)
-    return Origin(node.op.name, node.attrs["windows"], shapes, (a, b), body)
+    return Origin(node.op.name, node.attrs["windows"], shapes, (anchor.a, anchor.b), body)
 
 
-def of_window(group: Group, body: Body) -> Origin | None:
+def of_window(group: Group, anchor: WindowAnchor, body: Body) -> Origin | None:
     """Only for a pool that has nothing fused to it."""
     loads = [access for access in body.inputs if access.buffer != POSITION]
     if (len(group.calls), len(loads), len(body.outputs)) != (1, 1, 1):
@@ -30,7 +31,7 @@ def of_window(group: Group, body: Body) -> Origin | None:
     if counts_padding and given.get("ceil_mode"):  # the divisor would leave out the overhang
         return None
 
-    (sliding, transposed), shape = group.anchor, group.shape
+    sliding, transposed, shape = anchor.sliding, anchor.transposed, group.shape
     windows = tuple(sliding.get(a, Window(n, n, 1)) for a, n in enumerate(shape) if a >= 2)
     source = (*shape[:2], *(w.count if transposed else w.size for w in windows))
     steps = dict(enumerate(x.strides[: len(shape)]))

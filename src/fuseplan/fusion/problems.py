@@ -59,7 +59,7 @@ class Instruction(NamedTuple):
 
     `op` names a pointwise op, whose operands are converted to `operand_types`, or is one of:
     "load" or "scalar" (`value` numbers it), "number" (`value` is its repr), "accumulator" (a
-    contraction's sum) and "reduce" (`value` names the combiner).
+    contraction's sum; `value` numbers any but the first) and "reduce" (`value` names the combiner).
     """
 
     op: str
@@ -275,22 +275,50 @@ class Contraction(NamedTuple):
     statistics: Statistics | None = None
     origin: Origin | None = None
     has_phases: bool = False  # it is the first phase of its origin, which is to be solved whole
+    # The a and b of each further accumulator. Each pair shares an operand with an earlier one.
+    further: tuple[tuple[Access, Access], ...] = ()
+    # Each computes the operand that is its output, over that operand's axes, in place of a load.
+    prologues: tuple[Body, ...] = ()
 
     @property
     def features(self) -> frozenset[str]:
-        wanted = {"statistics": self.statistics is not None, "all phases": self.has_phases}
+        wanted = {
+            "statistics": self.statistics is not None,
+            "all phases": self.has_phases,
+            "accumulators": bool(self.further),
+            "prologues": bool(self.prologues),
+        }
         return frozenset(name for name, is_wanted in wanted.items() if is_wanted)
 
     @property
     def accesses(self) -> tuple[Access, ...]:
-        return self.a, self.b, *self.body.accesses
+        operands = (operand for pair in self.pairs for operand in pair)
+        computed_from = (access for prologue in self.prologues for access in prologue.inputs)
+        return *operands, *self.body.accesses, *computed_from
+
+    @property
+    def pairs(self) -> tuple[tuple[Access, Access], ...]:
+        """The operands of each accumulator."""
+        return (self.a, self.b), *self.further
+
+    @property
+    def is_matrix_vector(self) -> bool:
+        return not self.windows and 1 in (self.m, self.n) and self.k > 1
 
     def renumbered(self, number: Numbering) -> Contraction:
         a, b = self.a.renumbered(number), self.b.renumbered(number)
         body, statistics = self.body.renumbered(number), self.statistics
         statistics = statistics and statistics._replace(body=statistics.body.renumbered(number))
         origin = self.origin and self.origin.renumbered(number)
-        return self._replace(a=a, b=b, body=body, statistics=statistics, origin=origin)
+        return self._replace(
+            a=a,
+            b=b,
+            body=body,
+            statistics=statistics,
+            origin=origin,
+            further=tuple((x.renumbered(number), y.renumbered(number)) for x, y in self.further),
+            prologues=tuple(prologue.renumbered(number) for prologue in self.prologues),
+        )
 
     @property
     def m(self) -> int:

@@ -24,14 +24,17 @@ def _behind(body: Body, axes: int = 1) -> Body:
     return body.remap(lambda access: access.moved((0,) * axes + access.strides))
 
 
-def _with_accumulator(body: Body, terms: Terms, total: Term) -> Body:
-    return body_of(stores_of(body, terms, lambda t: total if t.op == "accumulator" else t))
+def _with_accumulators(body: Body, terms: Terms, *totals: Term) -> Body:
+    def replaced(term: Term) -> Term:
+        return totals[term.value or 0] if term.op == "accumulator" else term
+
+    return body_of(stores_of(body, terms, replaced))
 
 
 def after_load(body: Body, sums: Access) -> Body:
     """An epilogue that reads its sums from memory."""
     terms = Terms()
-    return _with_accumulator(body, terms, terms.load(sums))
+    return _with_accumulators(body, terms, terms.load(sums))
 
 
 def split_contraction(
@@ -44,7 +47,9 @@ def split_contraction(
     partial = tidy(Access(workspace, dtype, 0, dense_strides(shape, layout)), shape)
     first = body_of([(terms.make("accumulator", dtype), partial)])
     total = terms.make("reduce", dtype, (terms.load(partial),), "sum")
-    second = describe.reduction(shape, (0,), _with_accumulator(_behind(problem.body), terms, total))
+    second = describe.reduction(
+        shape, (0,), _with_accumulators(_behind(problem.body), terms, total)
+    )
     return Stages(first, second, math.prod(shape) * dtype.size)
 
 
@@ -92,20 +97,31 @@ def as_reduction(problem: Problem) -> Reduction | None:
     """A reduction itself; or a product with a vector, which reads its matrix just once."""
     if not isinstance(problem, Contraction):
         return problem if isinstance(problem, Reduction) else None
-    if problem.windows or min(problem.rows, problem.columns) > 1 or problem.channels == 1:
+    if not problem.is_matrix_vector:
         return None
     terms, dtype = Terms(), problem.accumulator
-    *a_lead, a_step = problem.a.strides
-    *batch, column, b_step = problem.b.strides
-    a, b = problem.a.moved([*a_lead, 0, a_step]), problem.b.moved([*batch, 0, column, b_step])
+    prologues = {prologue.outputs[0]: prologue for prologue in problem.prologues}
+
+    def element(operand: Access, missing: int) -> Term:
+        """Of the space (batch..., M, N, K), `a` lacks N and `b` lacks M."""
+
+        def spread(access: Access) -> Access:
+            return access.moved([*access.strides[:missing], 0, *access.strides[missing:]])
+
+        if operand not in prologues:
+            return terms.load(spread(operand))
+        return stores_of(prologues[operand].remap(spread), terms)[0][0]
+
+    totals = (
+        _sum_of_products(terms, element(a, -1), element(b, -2), dtype) for a, b in problem.pairs
+    )
     body = problem.body.remap(lambda access: access.moved([*access.strides, 0]))
-    total = _sum_of_products(terms, a, b, dtype)
     shape = (*problem.shape, problem.channels)
-    return describe.reduction(shape, (len(shape) - 1,), _with_accumulator(body, terms, total))
+    return describe.reduction(shape, (len(shape) - 1,), _with_accumulators(body, terms, *totals))
 
 
-def _sum_of_products(terms: Terms, a: Access, b: Access, dtype: DType) -> Term:
-    product = terms.make("multiply", dtype, (terms.load(a), terms.load(b)), (), (dtype, dtype))
+def _sum_of_products(terms: Terms, a: Term, b: Term, dtype: DType) -> Term:
+    product = terms.make("multiply", dtype, (a, b), (), (dtype, dtype))
     return terms.make("reduce", dtype, (product,), "sum")
 
 
@@ -124,10 +140,10 @@ def as_windowed(problem: Contraction, body: Body) -> Windowed:
     *taps, channel = problem.b.strides[rank + 1 :]
     b = problem.b.moved([channel, *batch, 0, *still, column, *still, *taps])
 
-    total = _sum_of_products(terms, a, b, dtype)
+    total = _sum_of_products(terms, terms.load(a), terms.load(b), dtype)
     sliding = dict(enumerate(problem.windows, rank + 2))
     shape = (problem.channels, *problem.shape)
-    return describe.windowed(shape, sliding, False, _with_accumulator(body, terms, total))
+    return describe.windowed(shape, sliding, False, _with_accumulators(body, terms, total))
 
 
 class Depthwise(NamedTuple):

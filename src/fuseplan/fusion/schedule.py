@@ -2,14 +2,12 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
 
 from fuseplan.dtypes import DType
+from fuseplan.fusion.anchors import Anchor, can_share
 from fuseplan.fusion.groups import MAX_TERMS, Group, Value
 from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
 from fuseplan.fusion.terms import Term, Terms, narrowest_cut, sources, tidy, walk
-from fuseplan.graph.node import Kind
 from fuseplan.layout import Order, Shape, dense_strides
 from fuseplan.symbolic import dims_in, dims_within
 
@@ -52,12 +50,12 @@ class Schedule:
         leaves = (term.value for term in walk([root]) if term.op in ("load", "scalar"))
         return sources([root]) <= self.constants and not dims_within(list(leaves))
 
-    def begin(self, shape: Shape, kind: Kind, anchor: Any, after: int, is_constant: bool) -> Group:
-        self.groups.append(Group(len(self.groups), shape, kind, anchor, after, is_constant))
+    def begin(self, shape: Shape, anchor: Anchor, after: int, is_constant: bool) -> Group:
+        self.groups.append(Group(len(self.groups), shape, anchor, after, is_constant))
         return self.groups[-1]
 
     def place(
-        self, term: Term, after: int, shape: Shape, kind: Kind, anchor: Any, is_constant: bool
+        self, term: Term, after: int, shape: Shape, anchor: Anchor, is_constant: bool
     ) -> Group:
         """A group for this term: a sibling that sweeps the same space, or else a new one."""
         loads = {found.value.buffer for found in walk([term]) if found.op == "load"} - {POSITION}
@@ -65,30 +63,29 @@ class Schedule:
         if not shape:  # counters and the like, of which a model has one for each layer
             nearby.update(self._last_scalar)
         for group in sorted(nearby.union(self.groups[-1:]), key=lambda group: -group.index):
-            fits = group.index > after and group.shape == shape and _mixes(group, kind, anchor)
+            fits = group.index > after and group.shape == shape and can_share(group.anchor, anchor)
             if fits and group.is_constant == is_constant and group.admit(term):
                 break
         else:
-            group = self.begin(shape, kind, anchor, after, is_constant)
+            group = self.begin(shape, anchor, after, is_constant)
             group.admit(term)
         if not shape:
             self._last_scalar = [group]
-        if kind is not Kind.POINTWISE:
-            group.kind, group.anchor = kind, anchor
+        group.anchor = anchor or group.anchor
         for buffer in loads:
             if self._readers[buffer][-1:] != [group]:
                 self._readers[buffer].append(group)
         return group
 
-    def write(self, value: Value, target: Access) -> None:
-        """Store a value through an access over its own shape."""
+    def write(self, value: Value, target: Access, alone: bool = False) -> None:
+        """Store a value through an access over its own shape. A free value that is written
+        `alone` joins no earlier work."""
         if 0 in value.shape:
             return
         access, is_constant = tidy(target, value.shape), target.buffer in self.constants
         if value.group is None:
-            group = self.place(
-                value.term, value.after, value.shape, Kind.POINTWISE, None, is_constant
-            )
+            after = len(self.groups) - 1 if alone else value.after
+            group = self.place(value.term, after, value.shape, None, is_constant)
         elif len(value.group.stores) > MAX_TERMS // 2 and (copy := self._stored_already(value)):
             return self.write(copy, target)
         elif value.group.is_constant == is_constant and (moved := value.to_group(access)):
@@ -99,7 +96,7 @@ class Schedule:
         group.take_provenance(value)
         self._last_writer[access.buffer] = max(self._last_writer[access.buffer], group.index)
 
-    def store(self, value: Value, order: Order | None) -> Value:
+    def store(self, value: Value, order: Order | None, alone: bool = False) -> Value:
         """The value as a plain load. A new buffer gets this order of axes if it can."""
         if value.is_in_memory:
             return value
@@ -110,7 +107,7 @@ class Schedule:
             if value.to_group(wanted) is None:
                 order = value.order
         target = self.allocate(value.shape, value.term.dtype, order, value)
-        self.write(value, target)
+        self.write(value, target, alone)
         return self.load(target, value.shape)
 
     def _stored_already(self, value: Value) -> Value | None:
@@ -169,9 +166,3 @@ class Schedule:
             if group.stores:
                 read.update(access.buffer for access in group.reads())
         return [group for group in self.groups if group.stores]
-
-
-def _mixes(group: Group, kind: Kind, anchor: Sequence[Any] | None) -> bool:
-    if Kind.POINTWISE in (kind, group.kind):
-        return {kind, group.kind} <= {Kind.POINTWISE, Kind.REDUCTION}
-    return (kind, anchor) == (group.kind, group.anchor)

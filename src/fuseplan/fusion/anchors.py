@@ -1,0 +1,35 @@
+"""What a group is built around. A group of pointwise work alone has no anchor."""
+
+from dataclasses import dataclass
+
+from fuseplan.fusion.problems import Access
+from fuseplan.graph.node import Node
+from fuseplan.graph.windows import Window
+
+
+@dataclass(frozen=True)
+class ContractionAnchor:
+    node: Node
+    a: Access
+    b: Access
+
+
+@dataclass(frozen=True)
+class ReductionAnchor:
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class WindowAnchor:
+    sliding: dict[int, Window]  # by axis
+    transposed: bool
+
+
+Anchor = ContractionAnchor | ReductionAnchor | WindowAnchor | None
+
+
+def can_share(first: Anchor, second: Anchor) -> bool:
+    """Whether work on one shape, with these anchors, can be done by one kernel."""
+    if first is None or second is None:
+        return isinstance(first or second, ReductionAnchor | None)
+    return first == second

@@ -1,0 +1,169 @@
+"""Merges neighbouring groups into one task, which offers them both apart and as one problem."""
+
+import math
+from collections.abc import Container, Mapping
+from typing import NamedTuple
+
+from fuseplan.dtypes import DType
+from fuseplan.fusion import describe
+from fuseplan.fusion.alternatives import Alternative
+from fuseplan.fusion.groups import MAX_TERMS
+from fuseplan.fusion.problems import Access, Body, Contraction, Pointwise, Problem
+from fuseplan.fusion.statistics import MOST_FOLLOWERS, statistics_of
+from fuseplan.fusion.terms import Term, Terms, body_of, stores_of, tidy
+from fuseplan.layout import Shape, dense_strides, restride, same_elements
+
+MOST_ACCUMULATORS = 4
+
+
+class Pending(NamedTuple):
+    """A task whose buffers still have the graph's numbers."""
+
+    nodes: tuple[str, ...]
+    reason: str
+    alternatives: list[Alternative]  # if merged: the groups apart, and then as one problem
+    reads: dict[int, list[Access]]
+    writes: dict[int, DType]
+    internal: tuple[int, ...] = ()  # buffers that exist only while its groups run apart
+
+    @property
+    def whole(self) -> Problem | None:
+        """All of its work as one problem."""
+        main, *others = self.alternatives[-1].problems
+        return None if others else main
+
+
+class Merger:
+    def __init__(self, private: Container[int], in_place: Container[tuple[int, int]]) -> None:
+        """`private` are the temporaries that one group writes and one reads. `in_place` are the
+        inputs and outputs that may be one array."""
+        self._private, self._in_place = private, in_place
+
+    def merged(self, first: Pending, then: Pending) -> Pending | None:
+        if with_statistics := _with_statistics(first, then):
+            return with_statistics
+        # No engine takes the rest but for a product with a vector.
+        earlier, product = first.whole, then.whole
+        if earlier is None or not _is_plain_matrix_vector(product):
+            return None
+        assert isinstance(product, Contraction)
+        if _instructions(earlier) + _instructions(product) > MAX_TERMS:
+            return None
+        # In one kernel, the first could read what the second has overwritten.
+        if any((read, to) in self._in_place for read in first.reads for to in then.writes):
+            return None
+        passed = {buffer: then.reads[buffer] for buffer in first.writes if buffer in then.reads}
+        internal = tuple(buffer for buffer in passed if buffer in self._private)
+        whole = None
+        if isinstance(earlier, Pointwise) and [*first.writes] == [*internal]:
+            whole = _with_prologue(product, earlier, passed)
+        elif isinstance(earlier, Contraction) and _is_plain_matrix_vector(earlier):
+            whole = _with_accumulators(earlier, product, passed, internal)
+        return whole and _as_one(first, then, whole, internal)
+
+
+def _is_plain_matrix_vector(problem: Problem | None) -> bool:
+    if not isinstance(problem, Contraction) or problem.statistics or problem.has_phases:
+        return False
+    return problem.is_matrix_vector
+
+
+def _instructions(problem: Problem) -> int:
+    prologues = problem.prologues if isinstance(problem, Contraction) else ()
+    return sum(len(body.program.instructions) for body in (problem.body, *prologues))
+
+
+def _joined(first: Pending, then: Pending, alternatives: list[Alternative]) -> Pending:
+    reads = {buffer: list(loads) for buffer, loads in first.reads.items()}
+    for buffer, loads in then.reads.items():
+        if buffer not in first.writes:
+            reads.setdefault(buffer, []).extend(loads)
+    nodes = tuple(dict.fromkeys(first.nodes + then.nodes))
+    internal = first.internal + then.internal
+    return Pending(nodes, first.reason, alternatives, reads, first.writes | then.writes, internal)
+
+
+def _with_statistics(first: Pending, then: Pending) -> Pending | None:
+    """If the second sums what the first one's contraction stores."""
+    head, *followers = first.alternatives[0].problems + then.alternatives[0].problems
+    if len(followers) > MOST_FOLLOWERS or not isinstance(head, Contraction):
+        return None
+    statistics = statistics_of(head, followers)
+    if statistics is None:
+        return None
+    apart = Alternative(head, after=tuple(followers))
+    together = Alternative(head._replace(statistics=statistics), knobs=(("statistics", 1),))
+    return _joined(first, then, [apart, together])
+
+
+def _as_one(first: Pending, then: Pending, whole: Contraction, unused: tuple[int, ...]) -> Pending:
+    earlier, later = first.alternatives[0], then.alternatives[0]
+    apart = later._replace(before=(*earlier.before, earlier.main, *later.before))
+    counts = {"accumulators": len(whole.pairs), "prologues": len(whole.prologues)}
+    together = Alternative(whole._replace(origin=None), knobs=tuple(counts.items()))
+    joined = _joined(first, then, [apart, together])
+    writes = {buffer: dtype for buffer, dtype in joined.writes.items() if buffer not in unused}
+    return joined._replace(writes=writes, internal=joined.internal + unused)
+
+
+def _with_prologue(
+    product: Contraction, work: Pointwise, passed: Mapping[int, list[Access]]
+) -> Contraction | None:
+    """If the work gives an operand whose elements are each used once, and nothing else."""
+    stored, *others = work.body.outputs
+    is_dense = same_elements(work.shape, stored.strides, dense_strides(work.shape))
+    if others or not is_dense or stored.offset or len(passed[stored.buffer]) > 1:
+        return None
+    for name, uses in (("a", product.n), ("b", product.m)):
+        operand, shape = product.operand(name)
+        if operand.buffer == stored.buffer and uses == 1:
+            prologue = _over_operand(work, operand, shape)
+            return prologue and product._replace(prologues=(*product.prologues, prologue))
+    return None
+
+
+def _over_operand(work: Pointwise, operand: Access, shape: Shape) -> Body | None:
+    """The work's body over the axes of an operand that reads all of its output."""
+    order = tuple(describe.outermost_first(range(len(shape)), operand))
+    is_dense = same_elements(shape, operand.strides, dense_strides(shape, order))
+    if not is_dense or operand.offset or math.prod(shape) != math.prod(work.shape):
+        return None
+    inputs = []
+    for access in work.body.inputs:
+        strides = restride(work.shape, access.strides, tuple(shape[axis] for axis in order))
+        if strides is None:
+            return None
+        inputs.append(tidy(access.moved([strides[order.index(a)] for a in sorted(order)]), shape))
+    return work.body.with_accesses([*inputs, operand])
+
+
+def _with_accumulators(
+    first: Contraction,
+    then: Contraction,
+    passed: Mapping[int, list[Access]],
+    unused: Container[int],
+) -> Contraction | None:
+    """If they share an operand, and the second reads the first only element by element."""
+    if not any(then.a == a or then.b == b for a, b in first.pairs):
+        return None
+    pairs = first.pairs + then.pairs
+    if (first.shape, first.k) != (then.shape, then.k) or len(pairs) > MOST_ACCUMULATORS:
+        return None
+    elsewhere = (x for pair in then.pairs for x in pair), *(p.inputs for p in then.prologues)
+    if any(access.buffer in passed for accesses in elsewhere for access in accesses):
+        return None
+    if any(x.buffer in passed and x not in first.body.outputs for x in then.body.inputs):
+        return None
+
+    terms = Terms()
+    stores = stores_of(first.body, terms)
+    at_hand = {access: term for term, access in stores}
+
+    def replaced(term: Term) -> Term:
+        if term.op == "accumulator":
+            return terms.make(term.op, term.dtype, value=len(first.pairs) + (term.value or 0))
+        return at_hand.get(term.value, term) if term.op == "load" else term
+
+    stores = [(term, to) for term, to in stores if to.buffer not in unused]
+    body = body_of(stores + stores_of(then.body, terms, replaced))
+    return first._replace(body=body, further=pairs[1:], prologues=first.prologues + then.prologues)
