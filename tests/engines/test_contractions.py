@@ -1,6 +1,6 @@
 """Every engine against PyTorch in float64, on shapes either side of the tile edges.
 
-Rows meet edges at 6, 8, 64, 128 and 256; columns at 8, 16, 32, 64, 128 and 256; depth at 16, 32,
+M meets edges at 6, 8, 64, 128 and 256; N at 8, 16, 32, 64, 128 and 256; K at 16, 32,
 64 and the CPU's blocks of 256 and 1152.
 """
 
@@ -376,7 +376,7 @@ def test_narrow_groups_side_by_side(dtype, channels, taps):
 @pytest.mark.parametrize(
     "shape, taps",
     [
-        ((3, 137, 7, 7), 3),  # the second block of depth starts within a window
+        ((3, 137, 7, 7), 3),  # the second block of K starts within a window
         ((2, 2, 5, 6), 35),  # a window is longer than a block
         ((11, 9, 2, 5), 1),  # a vector spans several images
         ((3, 5, 31, 19), 3),  # too large to join, at stride 1

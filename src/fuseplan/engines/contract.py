@@ -25,6 +25,10 @@ NUMERIC_NOTES = (
 )
 NOTES = (*NUMERIC_NOTES, "tensor_core", "runtime_compilation", "graph_capture")
 
+# The knob that counts the splits of K, or of a reduction. Knobs are stored in plans and named in
+# filters, so they keep their released names: a tile's M, N and K are "rows", "columns" and "depth".
+SPLITS = "pieces"
+
 
 class Config(NamedTuple):
     """One way in which an engine can solve a problem."""
@@ -60,7 +64,7 @@ class Engine(ABC):
     def configs(self, problem: Problem, target: Target, /) -> list[Config] | str:
         """The ways to solve this problem, or why there is none. It compiles nothing.
 
-        A matmul's rows may have been rounded up, so each config must also serve fewer (but 1).
+        A matmul's M may have been rounded up, so each config must also serve a smaller M (but 1).
         """
 
     @abstractmethod

@@ -54,9 +54,9 @@ def scalar_argument(source: int | Given) -> Argument:
     return source.value if isinstance(source, Given) else Scalar(source)
 
 
-def formula(step: Instruction, args: Sequence[Expr], rough: bool) -> Expr:
+def formula(step: Instruction, args: Sequence[Expr], approximate: bool) -> Expr:
     """A pointwise instruction's value, in its compute type."""
-    goal = step.dtype if rough and step.dtype.is_half else None
+    goal = step.dtype if approximate and step.dtype.is_half else None
     operands = [
         replace(convert(arg, dtype.compute), goal=goal)
         for arg, dtype in zip(args, step.operand_types, strict=True)
@@ -189,5 +189,5 @@ def reusing(program: Program, plan: Sweeps) -> tuple[Sweeps, frozenset[int]]:
 
 
 def can_split(plan: Sweeps) -> bool:
-    """Whether a row can be reduced in pieces: there is one sweep, and something comes of it."""
+    """Whether a row can be reduced in splits: there is one sweep, and something comes of it."""
     return len(plan.sweeps) == 1 and bool(plan.sweeps[0].folds) and bool(plan.stores)

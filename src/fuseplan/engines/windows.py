@@ -68,8 +68,8 @@ class WindowEngine(Engine):
         # Vectors run along the groups, so a filter that does not is worth a small copy.
         shape = problem.operand("b")[1]
         strides = dense_strides(shape, (*range(1, len(shape)), 0))
-        gathering = Config({"gather": 1}, seconds * (1 + problem.taps / 60))
-        return [Config({}, seconds, copies={"b": strides}), gathering]
+        uncopied = Config({"gather": 1}, seconds * (1 + problem.taps / 60))
+        return [Config({}, seconds, copies={"b": strides}), uncopied]
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         if isinstance(problem, Windowed):

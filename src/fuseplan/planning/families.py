@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 
 from fuseplan import symbolic
-from fuseplan.engines.contract import Config, Engine, Vendor
+from fuseplan.engines.contract import SPLITS, Config, Engine, Vendor
 from fuseplan.fusion.alternatives import Alternatives
 from fuseplan.fusion.problems import Contraction, Problem
 from fuseplan.planning import ranking, vendors
@@ -31,13 +31,13 @@ class Family:
         self._alternatives, self._target = alternatives, target
         self._filters, self._asking = filters, asking
         self.dims = sorted(symbolic.dims_within(alternatives))
-        self._rows = _only_rows(alternatives)
+        self._m_bucket = _only_m(alternatives)
         self._rankings: LruCache[Hashable, Ranking] = LruCache(MOST_RANKINGS)
         self._guarded: dict[str, list[tuple[Evaluator, Launches | None]]] = defaultdict(list)
 
     def ranking(self, sizes: Sizes, nominal: Sizes) -> Ranking:
-        """A matmul whose rows alone vary has buckets of its own: those of a plan with no Dim."""
-        bucket = self._rows(sizes) if self._rows else None
+        """A matmul whose M alone varies has buckets of its own: those of a plan with no Dim."""
+        bucket = self._m_bucket(sizes) if self._m_bucket else None
         key = bucket or tuple([nominal[name] for name in self.dims])
         if found := self._rankings.get(key):
             return found
@@ -84,21 +84,21 @@ class Family:
         alike = [config for config in allowed if _are_alike(config.knobs, wanted.knobs)]
         if isinstance(engine, Vendor):  # it may have other knobs for the very sizes
             return next(iter(alike + allowed), None)
-        splits = wanted.knobs.get("pieces", 1)
-        return min(alike, key=lambda each: abs(each.knobs.get("pieces", 1) - splits), default=None)
+        splits = wanted.knobs.get(SPLITS, 1)
+        return min(alike, key=lambda each: abs(each.knobs.get(SPLITS, 1) - splits), default=None)
 
 
 def _are_alike(offered: Mapping[str, int], wanted: Mapping[str, int]) -> bool:
-    """The count of a split follows the sizes."""
+    """The number of splits follows the sizes."""
     if offered.keys() != wanted.keys():
         return False
-    if any(value != wanted[name] for name, value in offered.items() if name != "pieces"):
+    if any(value != wanted[name] for name, value in offered.items() if name != SPLITS):
         return False
-    return (offered.get("pieces", 1) > 1) == (wanted.get("pieces", 1) > 1)
+    return (offered.get(SPLITS, 1) > 1) == (wanted.get(SPLITS, 1) > 1)
 
 
-def _only_rows(alternatives: Alternatives) -> Callable[[Sizes], int | None] | None:
-    """If nothing but a matmul's rows varies, a function from sizes to their bucket."""
+def _only_m(alternatives: Alternatives) -> Callable[[Sizes], int | None] | None:
+    """If nothing but a matmul's M varies, a function from sizes to its bucket."""
     (first, *others), main = alternatives, alternatives[0].main
     if others or first.problems[1:] or not isinstance(main, Contraction) or main.windows:
         return None
@@ -110,9 +110,9 @@ def _only_rows(alternatives: Alternatives) -> Callable[[Sizes], int | None] | No
     return functools.partial(_bucket, symbolic.compiled((main.images,)), counts)
 
 
-def _bucket(rows_at: Evaluator, counts: tuple[int, ...], sizes: Sizes) -> int | None:
-    (rows,) = rows_at(sizes) or ()
-    return next((count for count in counts if count >= rows > 1), None)
+def _bucket(m_at: Evaluator, counts: tuple[int, ...], sizes: Sizes) -> int | None:
+    (m,) = m_at(sizes) or ()
+    return next((count for count in counts if count >= m > 1), None)
 
 
 @functools.lru_cache(1024)

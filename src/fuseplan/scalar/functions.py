@@ -53,7 +53,7 @@ def sqrt(x: Expr) -> Expr:
 
 
 def rsqrt(x: Expr) -> Expr:
-    return primitive("rough_rsqrt", x) if x.is_rough else 1 / sqrt(x)
+    return primitive("approximate_rsqrt", x) if x.is_rough else 1 / sqrt(x)
 
 
 def exp(x: Expr, times: Expr | None = None, tail: Expr | None = None) -> Expr:
@@ -154,7 +154,7 @@ def fast_normal_tail(a: Expr) -> Expr:
 
 
 def exp2_by_polynomial(x: Expr) -> Expr:
-    """The "rough_exp2" primitive, for a processor with no instruction for it."""
+    """The "approximate_exp2" primitive, for a processor with no instruction for it."""
     x = clamp(x, -127, 128)
     exponent, whole = _round(x)
     return polynomial(x - whole, coefficients.EXP2) * _power_of_two(exponent)
@@ -224,8 +224,8 @@ def _power_of_two(exponent: Expr) -> Expr:
 
 
 def _rough_exp2(x: Expr) -> Expr:
-    return primitive("rough_exp2", x)
+    return primitive("approximate_exp2", x)
 
 
 def _rough_reciprocal(x: Expr) -> Expr:
-    return primitive("rough_reciprocal", x)
+    return primitive("approximate_reciprocal", x)

@@ -35,9 +35,9 @@ INTRINSICS = {"abs": "fabs", "round": "rint", "fma": "fmuladd", "max": "smax", "
 
 # Primitives that a CPU has no instruction for.
 EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
-    "rough_exp2": functions.exp2_by_polynomial,
-    "rough_reciprocal": lambda x: 1 / x,
-    "rough_rsqrt": lambda x: 1 / functions.sqrt(x),
+    "approximate_exp2": functions.exp2_by_polynomial,
+    "approximate_reciprocal": lambda x: 1 / x,
+    "approximate_rsqrt": lambda x: 1 / functions.sqrt(x),
 }
 
 

@@ -1,7 +1,7 @@
 """cpu.gemm: every contraction, in register tiles. It needs no workspace.
 
-A task takes a block of rows and columns. For each block of the depth it packs `b` into its own
-scratch memory, and reads `a` through a table of row pointers, so there is never an im2col buffer.
+A task takes a block of M and N. For each block of K it packs `b` into its own scratch memory, and
+reads `a` through a table of row pointers, so there is never an im2col buffer.
 A constant `b` is packed once, whole.
 This file chooses the sizes; gemm_kernel.py writes the code.
 """
@@ -14,20 +14,20 @@ from fuseplan.engines.cpu import gemm_kernel, machine
 from fuseplan.engines.cpu.gemm_kernel import Feed, Knobs
 from fuseplan.engines.cpu.kernel import Launch
 from fuseplan.engines.cpu.map import map_step
-from fuseplan.engines.cpu.products import Tile, tiles_for
-from fuseplan.engines.gather import Walk, by_rows, gather
+from fuseplan.engines.cpu.products import RegisterTile, tiles_for
+from fuseplan.engines.implicit_gemm import Walk, epilogue_over_mn, implicit_gemm
 from fuseplan.fusion import describe
 from fuseplan.fusion.problems import PACKED, Access, Contraction, Problem
 from fuseplan.fusion.terms import tidy
 from fuseplan.layout import Shape, ceil_div, dense_strides, round_up
 from fuseplan.runtime.steps import PACKING, Step, Target
 
-SHALLOW_BLOCK = 256  # the other choice of depth block, for cores with less cache
+SHORT_K_BLOCK = 256  # the other choice of K block, for cores with less cache
 FEW_CHANNELS = 8
 SMALLEST_TASK = 1 << 19  # products
 
 
-class Blocks(NamedTuple):
+class KBlock(NamedTuple):
     taps: int
     channels: int
 
@@ -39,21 +39,21 @@ class Gemm(Engine):
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):
             return "it takes contractions only"
-        deepest = gemm_kernel.DEEPEST_BYTES // problem.accumulator.size
-        sizes = (problem.batch, problem.rows, problem.columns, problem.depth)
-        extra = scattering_cycles(problem)
-        if _feed(problem) is Feed.ACROSS_ROWS:  # gathered anew for each block of columns
-            elements = math.prod(problem.batch) * problem.rows * problem.depth
+        most_k = gemm_kernel.MOST_K_BYTES // problem.accumulator.size
+        sizes = (problem.batch, problem.m, problem.n, problem.k)
+        extra = strided_cycles(problem)
+        if _feed(problem) is Feed.ACROSS_ROWS:  # packed anew for each block of columns
+            elements = math.prod(problem.batch) * problem.m * problem.k
             is_strided = any(window.stride > 1 for window in problem.windows)
-            extra += elements * ceil_div(problem.columns, 128) * (5 if is_strided else 1)
+            extra += elements * ceil_div(problem.n, 128) * (5 if is_strided else 1)
         if 1 not in (problem.b.strides[-1], problem.b.strides[len(problem.batch)]):
-            extra += 2 * problem.columns * problem.depth * ("b" not in problem.constants)
+            extra += 2 * problem.n * problem.k * ("b" not in problem.constants)
         found = []
         for tile in tiles_for(problem.accumulator, target):
-            busy, packed = tile.cycles(*sizes) + extra, _packed_bytes(problem, tile.columns)
-            for depth in (deepest, SHALLOW_BLOCK)[: 1 + (problem.depth > SHALLOW_BLOCK)]:
-                knobs = {"rows": tile.rows, "columns": tile.columns, "depth": depth}
-                cycles = busy * (1 if depth == deepest else 1.05)
+            busy, packed = tile.cycles(*sizes) + extra, _packed_bytes(problem, tile.n)
+            for block_k in (most_k, SHORT_K_BLOCK)[: 1 + (problem.k > SHORT_K_BLOCK)]:
+                knobs = tile.knobs() | {"depth": block_k}
+                cycles = busy * (1 if block_k == most_k else 1.05)
                 found.append(Config(knobs, seconds(problem, cycles), packed=packed))
         return found
 
@@ -70,15 +70,15 @@ def seconds(problem: Contraction, cycles: float) -> float:
     return machine.CALL + cycles / machine.CLOCK + problem.traffic() / machine.BYTES_PER_SECOND
 
 
-def scattering_cycles(problem: Contraction) -> float:
+def strided_cycles(problem: Contraction) -> float:
     """For the epilogue's operands whose columns lie apart, and so move one element at a time."""
     apart = sum(abs(access.strides[-1]) > 1 for access in problem.body.accesses)
     return 1.5 * apart * math.prod(problem.shape)
 
 
-def tile_of(problem: Contraction, config: Config, target: Target) -> Tile:
+def tile_of(problem: Contraction, config: Config, target: Target) -> RegisterTile:
     lanes = machine.machine_of(target).lanes(problem.accumulator.size)
-    return Tile(config.knobs["rows"], config.knobs["columns"] // lanes, lanes)
+    return RegisterTile(config.knobs["rows"], config.knobs["columns"] // lanes, lanes)
 
 
 def add_walks(launch: Launch, **walks: Walk) -> None:
@@ -89,34 +89,34 @@ def add_walks(launch: Launch, **walks: Walk) -> None:
 
 def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Launch, Knobs, int]:
     """The arguments of gemm_kernel, its knobs, and its number of tasks."""
-    view, tile = gather(problem, channels_last=True), tile_of(problem, config, target)
-    deepest = gemm_kernel.DEEPEST_BYTES // problem.accumulator.size
-    depth = _depth_blocks(problem, config.knobs.get("depth", deepest))
-    height, width = _task_size(problem, tile.rows, tile.columns, depth, target)
+    view, tile = implicit_gemm(problem, channels_last=True), tile_of(problem, config, target)
+    most_k = gemm_kernel.MOST_K_BYTES // problem.accumulator.size
+    k_block = _k_block(problem, config.knobs.get("depth", most_k))
+    height, width = _task_size(problem, tile.m, tile.n, k_block, target)
     batches, inner = math.prod(problem.batch), 1
     if 0 < abs(view.a.batch.strides[-1]) * problem.a.dtype.size <= 128 and problem.windows:
         # Narrow groups share cache lines, so they take short turns at the same rows.
-        batches, inner, height = 1, batches, min(height, round_up(128, tile.rows))
-    grid = (batches, ceil_div(problem.rows, height), inner, ceil_div(problem.columns, width))
+        batches, inner, height = 1, batches, min(height, round_up(128, tile.m))
+    grid = (batches, ceil_div(problem.m, height), inner, ceil_div(problem.n, width))
     # Many small matrices share a task.
-    share = max(1, SMALLEST_TASK // (min(height, problem.rows) * width * problem.depth))
+    share = max(1, SMALLEST_TASK // (min(height, problem.m) * width * problem.k))
     share = max(share, min(inner, math.prod(grid) // (4 * target.cores)))
 
-    lead, body = by_rows(problem.shape, problem.body, view.row_order)
+    lead, body = epilogue_over_mn(problem.shape, problem.body, view.m_order)
     launch = Launch(body)
     launch.operand("a", view.a.access.moved([problem.a.strides[-1]]))
-    launch.operand("b", view.b.access.moved([*view.b.lines.strides, problem.b.strides[-1]]))
+    launch.operand("b", view.b.access.moved([*view.b.mn.strides, problem.b.strides[-1]]))
     launch.numbers(
         lead=lead,
         grid=grid,
-        block=(height, width, *depth),
-        sizes=(problem.rows, problem.columns, problem.taps, problem.channels),
+        block=(height, width, *k_block),
+        sizes=(problem.m, problem.n, problem.taps, problem.channels),
         guard_starts=[guard.start for guard in view.guards],
         guard_sizes=[guard.size for guard in view.guards],
         count=math.prod(grid),
         share=share,
     )
-    add_walks(launch, a_batch=view.a.batch, b_batch=view.b.batch, a_rows=view.a.lines)
+    add_walks(launch, a_batch=view.a.batch, b_batch=view.b.batch, a_m=view.a.mn)
     add_walks(launch, a_taps=view.taps[0], b_taps=view.taps[1])
     feed = _feed(problem)
     is_unrolled = feed is Feed.DIRECT and problem.taps > 1 and problem.channels <= FEW_CHANNELS
@@ -124,9 +124,9 @@ def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Lau
     return launch, knobs, ceil_div(math.prod(grid), share)
 
 
-def panel_runs(columns: int, panel: int) -> list[tuple[int, int, int]]:
+def panel_runs(n: int, panel: int) -> list[tuple[int, int, int]]:
     """For the whole panels, and for a narrower last one: the first, the count and the width."""
-    whole, rest = divmod(columns, panel)
+    whole, rest = divmod(n, panel)
     return [run for run in ((0, whole, panel), (whole, 1, rest)) if run[1] and run[2]]
 
 
@@ -140,26 +140,26 @@ def _distinct_batch(problem: Contraction) -> Shape:
 def _packed_bytes(problem: Contraction, panel: int) -> int:
     if "b" not in problem.constants:
         return 0
-    matrix = round_up(problem.columns, panel) * problem.depth * problem.accumulator.size
+    matrix = round_up(problem.n, panel) * problem.k * problem.accumulator.size
     return math.prod(_distinct_batch(problem)) * matrix
 
 
 def _pack(problem: Contraction, panel: int, target: Target) -> tuple[list[Step], Contraction]:
     """Copies that lay out all of a constant `b` in panels, and the problem that reads those."""
     batch, rank = _distinct_batch(problem), len(problem.batch)
-    depth = problem.operand("b")[1][rank + 1 :]
-    shape = (*batch, ceil_div(problem.columns, panel), *depth, panel)
+    k_axes = problem.operand("b")[1][rank + 1 :]
+    shape = (*batch, ceil_div(problem.n, panel), *k_axes, panel)
     packed = tidy(Access(PACKED, problem.accumulator, 0, dense_strides(shape)), shape)
     steps, column = problem.b.strides, problem.b.strides[rank]
     source = problem.b.moved([*steps[:rank], panel * column, *steps[rank + 1 :], column])
 
     found = []
-    for first, count, width in panel_runs(problem.columns, panel):
+    for first, count, width in panel_runs(problem.n, panel):
         ends = (x.moved(x.strides, by=first * x.strides[rank]) for x in (source, packed))
-        copy = describe.copy((*batch, count, *depth, width), *ends)
+        copy = describe.copy((*batch, count, *k_axes, width), *ends)
         found.append(map_step(copy, target)._replace(purpose=PACKING))
     return found, problem.with_operand(
-        "b", packed.moved(packed.strides[:rank] + (0,) * (1 + len(depth)))
+        "b", packed.moved(packed.strides[:rank] + (0,) * (1 + len(k_axes)))
     )
 
 
@@ -174,40 +174,38 @@ def _even(total: int, most: int, multiple: int = 1) -> int:
     return round_up(ceil_div(total, ceil_div(total, most)), multiple)
 
 
-def _depth_blocks(problem: Contraction, most: int) -> Blocks:
+def _k_block(problem: Contraction, most: int) -> KBlock:
     """These fix the order of summation, so they never depend on the number of threads."""
     if problem.channels > most:
-        return Blocks(1, _even(problem.channels, most, 16))
-    return Blocks(
+        return KBlock(1, _even(problem.channels, most, 16))
+    return KBlock(
         _even(problem.taps, min(most // problem.channels, gemm_kernel.MOST_TAPS)), problem.channels
     )
 
 
 def _task_size(
-    problem: Contraction, rows: int, columns: int, depth: Blocks, target: Target
+    problem: Contraction, tile_m: int, tile_n: int, k_block: KBlock, target: Target
 ) -> tuple[int, int]:
-    """A task's rows and columns: as large as scratch allows, while every thread gets several."""
-    size, deep = problem.accumulator.size, depth.taps * depth.channels
+    """A task's M and N: as large as scratch allows, while every thread gets several."""
+    size, block_k = problem.accumulator.size, k_block.taps * k_block.channels
     most_panels = max(
-        1, min(gemm_kernel.PACKED_BYTES // (deep * size), gemm_kernel.MOST_COLUMNS) // columns
+        1, min(gemm_kernel.PACKED_BYTES // (block_k * size), gemm_kernel.MOST_N) // tile_n
     )
-    panels, tiles = ceil_div(problem.columns, columns), ceil_div(problem.rows, rows)
+    panels, tiles = ceil_div(problem.n, tile_n), ceil_div(problem.m, tile_m)
     width = _even(panels, most_panels)
-    most_rows = gemm_kernel.MOST_ROWS
-    if deep < problem.depth:
-        most_rows = min(most_rows, gemm_kernel.PARTIAL_BYTES // (width * columns * size))
-    height = _even(tiles, most_rows // rows)
+    most_m = gemm_kernel.MOST_M
+    if block_k < problem.k:
+        most_m = min(most_m, gemm_kernel.PARTIAL_BYTES // (width * tile_n * size))
+    height = _even(tiles, most_m // tile_m)
 
     batches = math.prod(problem.batch)
-    wanted = min(
-        6 * target.cores, batches * problem.rows * problem.columns * problem.depth // SMALLEST_TASK
-    )
+    wanted = min(6 * target.cores, batches * problem.m * problem.n * problem.k // SMALLEST_TASK)
     while target.cores > 1 and batches * ceil_div(tiles, height) * ceil_div(panels, width) < wanted:
         # A shorter task packs `b` more often, and a narrower one reads `a` more often.
-        if height > 1 and (width == 1 or height * rows > 4 * width * columns):
+        if height > 1 and (width == 1 or height * tile_m > 4 * width * tile_n):
             height = ceil_div(height, 2)
         elif width > 1:
             width = ceil_div(width, 2)
         else:
             break
-    return height * rows, width * columns
+    return height * tile_m, width * tile_n

@@ -9,32 +9,32 @@ from typing import NamedTuple
 from fuseplan.engines.cpu.expressions import TYPES, Vectors, stored_type
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel, Spec
-from fuseplan.engines.cpu.products import Sums, Tile
+from fuseplan.engines.cpu.products import Accumulators, RegisterTile
 from fuseplan.runtime.steps import CPU_SCRATCH
 
-DEEPEST_BYTES = 4608  # of one row in a block of depth
+MOST_K_BYTES = 4608  # of one row in a block of K
 MOST_TAPS = 256
-MOST_ROWS = 4096
-MOST_COLUMNS = 1024
+MOST_M = 4096
+MOST_N = 1024
 PACKED_BYTES = 384 << 10  # of `b`; it should stay in a core's L2 cache
-PARTIAL_BYTES = 512 << 10  # of sums that wait for the next block of depth
+PARTIAL_BYTES = 512 << 10  # of accumulators that wait for the next block of K
 ROW_LANES = 8  # no tile has more rows
-ROW_PITCH = DEEPEST_BYTES + 64  # of `a` after conversion
+ROW_PITCH = MOST_K_BYTES + 64  # of `a` after conversion
 
 # The parts of scratch memory. Tables have one array for offsets and one for each of three guards.
 _SIZES = {
     "packed": 3 * PACKED_BYTES // 2,  # a single panel may be larger, and packing overshoots
     "partial": PARTIAL_BYTES,
-    "rows": 4 * 8 * (MOST_ROWS + ROW_LANES),
+    "rows": 4 * 8 * (MOST_M + ROW_LANES),
     "taps": 5 * 8 * MOST_TAPS,  # the fifth is `b`'s offsets
-    "columns": 5 * 8 * MOST_COLUMNS,  # cpu.planar's; the fifth is each vector's image
+    "columns": 5 * 8 * MOST_N,  # cpu.planar's; the fifth is each vector's image
     "spare": 128,  # two vectors
     "pointers": 8 * ROW_LANES * MOST_TAPS,
-    "zeros": max(DEEPEST_BYTES, 8 * MOST_COLUMNS),
+    "zeros": max(MOST_K_BYTES, 8 * MOST_N),
     "a": ROW_LANES * ROW_PITCH,
 }
 _STARTS = dict(zip(_SIZES, itertools.accumulate(_SIZES.values(), initial=0), strict=False))
-assert sum(_SIZES.values()) <= CPU_SCRATCH and _SIZES["packed"] >= DEEPEST_BYTES * 64 + 4096
+assert sum(_SIZES.values()) <= CPU_SCRATCH and _SIZES["packed"] >= MOST_K_BYTES * 64 + 4096
 
 
 class Feed(Enum):
@@ -42,11 +42,11 @@ class Feed(Enum):
 
     DIRECT = auto()  # through row pointers
     CONVERTED = auto()  # the same, once widened into scratch memory
-    ACROSS_ROWS = auto()  # gathered into scratch memory, since channels are not contiguous
+    ACROSS_ROWS = auto()  # packed into scratch memory, since channels are not contiguous
 
 
 class Knobs(NamedTuple):
-    tile: Tile
+    tile: RegisterTile
     feed: Feed
     is_packed: bool  # all of `b` lies in panels already
     channels: int  # if they are so few that a loop over them would cost more than they do; or 0
@@ -55,13 +55,13 @@ class Knobs(NamedTuple):
 def write(spec: Spec, kind: type["Block"] | None = None) -> Kernel:
     kernel = Kernel(spec, spec.knobs.tile.lanes)
     f, share = kernel.f, kernel.number("share")
-    with f.loop(f.task * share, f.least((f.task + 1) * share, kernel.number("count"))) as block:
+    with f.loop(f.task * share, f.min((f.task + 1) * share, kernel.number("count"))) as block:
         (kind or Block)(kernel, spec.knobs, block).write()
     return kernel
 
 
 class Block:
-    """A block of rows and columns of one matrix of the batch."""
+    """A block of M and N of one matrix of the batch."""
 
     def __init__(self, kernel: Kernel, knobs: Knobs, number: Value) -> None:
         self.kernel, self.knobs, self.f = kernel, knobs, kernel.f
@@ -70,17 +70,17 @@ class Block:
         self.dtype = self.a.spec.dtype
         self.element = TYPES[self.dtype.compute]
         self.type = vector(self.element, kernel.lanes)
-        self.panel = knobs.tile.columns
+        self.panel = knobs.tile.n
         self.scratch = {name: f.at(f.scratch, start) for name, start in _STARTS.items()}
         self.guards = len(kernel.numbers("guard_sizes"))
 
-        self.all_rows, all_columns, self.all_taps, self.all_channels = kernel.numbers("sizes")
+        self.m, n, self.all_taps, self.all_channels = kernel.numbers("sizes")
         height, width, self.most_taps, self.most_channels = kernel.numbers("block")
         outer, down, inner, across = kernel.unflatten(number, kernel.numbers("grid"))
         self.batch = outer + inner  # one of the two is always 0
         self.top, self.left = down * height, across * width
-        self.rows = f.least(height, self.all_rows - self.top)
-        self.columns = f.least(width, all_columns - self.left)
+        self.block_m = f.min(height, self.m - self.top)
+        self.block_n = f.min(width, n - self.left)
         self.partial_pitch = width
 
     def write(self) -> None:
@@ -96,17 +96,17 @@ class Block:
             f.loop(0, self.all_taps, self.most_taps) as first_tap,
             f.loop(0, self.all_channels, self.most_channels) as self.channel,
         ):
-            self.taps = f.least(self.most_taps, self.all_taps - first_tap)
-            self.channels = f.least(self.most_channels, self.all_channels - self.channel)
-            self.depth = self.taps * self.channels
+            self.taps = f.min(self.most_taps, self.all_taps - first_tap)
+            self.channels = f.min(self.most_channels, self.all_channels - self.channel)
+            self.block_k = self.taps * self.channels
             is_first = (first_tap | self.channel).equals(0)
             is_last = (first_tap + self.taps).equals(self.all_taps)
             is_last = is_last & (self.channel + self.channels).equals(self.all_channels)
             self._list_taps(first_tap)
             self._prepare_b(first_tap * self.all_channels + self.channel)
-            with f.loop(0, self.rows, self.knobs.tile.rows) as row:
+            with f.loop(0, self.block_m, self.knobs.tile.m) as row:
                 self._feed_a(row)
-                with f.loop(0, self.columns, self.panel) as column:
+                with f.loop(0, self.block_n, self.panel) as column:
                     self._finish(self._multiply(column), row, column, is_first, is_last)
 
     # Tables of offsets, and of the coordinates that say what is padding
@@ -123,7 +123,7 @@ class Block:
         return self._locate(walk, self.kernel.unflatten(flat, self.kernel.numbers(f"{walk}_sizes")))
 
     def _row_entry(self, array: int, row: Integer) -> Value:
-        return self.f.at(self.scratch["rows"], row + array * (MOST_ROWS + ROW_LANES), "i64")
+        return self.f.at(self.scratch["rows"], row + array * (MOST_M + ROW_LANES), "i64")
 
     def _tap_entry(self, array: int, tap: Value) -> Value:
         return self.f.at(self.scratch["taps"], tap + array * MOST_TAPS, "i64")
@@ -154,11 +154,11 @@ class Block:
     def _list_rows(self) -> None:
         f = self.f
         origins = [*self._walk("a_batch", self.batch), *self.kernel.numbers("guard_starts")]
-        self._list("a_rows", self.top, self.rows, origins, self._row_entry)
+        self._list("a_m", self.top, self.block_m, origins, self._row_entry)
         # Rows past the end repeat the last. Their results are never stored.
         for array in range(1 + self.guards):
-            repeated = f.spread(f.load("i64", self._row_entry(array, self.rows - 1)), ROW_LANES)
-            f.store(repeated, self._row_entry(array, self.rows))
+            repeated = f.spread(f.load("i64", self._row_entry(array, self.block_m - 1)), ROW_LANES)
+            f.store(repeated, self._row_entry(array, self.block_m))
 
     def _list_taps(self, first: Value) -> None:
         with self.f.loop(0, self.taps) as tap:
@@ -168,20 +168,20 @@ class Block:
 
     # Operands
 
-    def _packed(self, column: Value, depth: Integer) -> Value:
-        """Panels lie one after another, each with all its columns together at every depth."""
+    def _packed(self, column: Value, k: Integer) -> Value:
+        """Panels lie one after another, each with all its columns together at every k."""
         within = column % self.panel
-        index = (column - within) * self.panel_depth + depth * self.panel + within
+        index = (column - within) * self.panel_k + k * self.panel + within
         return self.f.at(self.panels, index, self.element)
 
     def _prepare_b(self, first: Value) -> None:
-        """For the block of depth that starts at `first`."""
+        """For the block of K that starts at `first`."""
         if self.knobs.is_packed:
-            self.panel_depth = self.all_taps * self.all_channels
+            self.panel_k = self.all_taps * self.all_channels
             matrix = self._walk("b_batch", self.batch)[0]
-            self.panels = self.b.pointer(matrix + self.left * self.panel_depth + first * self.panel)
+            self.panels = self.b.pointer(matrix + self.left * self.panel_k + first * self.panel)
         else:
-            self.panels, self.panel_depth = self.scratch["packed"], self.depth
+            self.panels, self.panel_k = self.scratch["packed"], self.block_k
             self._pack_b()
 
     def _pack_b(self) -> None:
@@ -190,24 +190,24 @@ class Block:
         if self.b.spec.strides[1] != 1 or self.b.spec.strides[0] == 1:
             with f.loop(0, self.taps) as tap, f.loop(0, self.channels) as channel:
                 first = start + f.load("i64", self._tap_entry(4, tap)) + self.b.offset([channel], 1)
-                with f.loop(0, self.columns, self.panel) as panel:
+                with f.loop(0, self.block_n, self.panel) as panel:
                     for shift in range(0, self.panel, lanes):
-                        left = self.columns - panel - shift
-                        column = f.least(panel + shift, self.columns - 1)
+                        left = self.block_n - panel - shift
+                        column = f.min(panel + shift, self.block_n - 1)
                         values = kernel.read(self.b, first + self.b.offset([column]), 0, left)
                         f.store(values, self._packed(panel + shift, tap * self.channels + channel))
             return
 
-        # Contiguous along the depth: transpose squares. What overshoots is overwritten next.
-        padded = (self.columns + (self.panel - 1)) // self.panel * self.panel
+        # Contiguous along K: transpose squares. What overshoots is overwritten next.
+        padded = (self.block_n + (self.panel - 1)) // self.panel * self.panel
         with f.loop(0, padded, lanes) as column, f.loop(0, self.taps) as tap:
             first = start + f.load("i64", self._tap_entry(4, tap))
-            lines = [
-                first + self.b.offset([f.least(column + i, self.columns - 1)]) for i in range(lanes)
+            starts = [
+                first + self.b.offset([f.min(column + i, self.block_n - 1)]) for i in range(lanes)
             ]
             with f.loop(0, self.channels, lanes) as channel:
                 left = self.channels - channel
-                square = [kernel.read(self.b, line + channel, 1, left) for line in lines]
+                square = [kernel.read(self.b, each + channel, 1, left) for each in starts]
                 for i, values in enumerate(self._transposed(square)):
                     f.store(values, self._packed(column, tap * self.channels + channel + i))
 
@@ -225,7 +225,7 @@ class Block:
         return square
 
     def _feed_a(self, row: Value) -> None:
-        """Get the tile's rows ready for every tap of this block of depth."""
+        """Get the tile's rows ready for every tap of this block of K."""
         f, type = self.f, vector("i64", ROW_LANES)
         offsets, *places = (f.load(type, self._row_entry(a, row)) for a in range(1 + self.guards))
         offsets = offsets + self.a.offset([self.channel])
@@ -236,7 +236,7 @@ class Block:
                 inside = inside & shifted.in_range(size)
             first = offsets + f.load("i64", self._tap_entry(0, tap))
             if self.knobs.feed is Feed.ACROSS_ROWS:
-                self._gather_rows(tap, first, inside)
+                self._pack_rows(tap, first, inside)
                 return
             pointers = f.select(inside, self.a.pointer(first), self.scratch["zeros"])
             if self.knobs.feed is Feed.DIRECT:
@@ -246,7 +246,7 @@ class Block:
 
     def _convert_rows(self, tap: Value, pointers: Value) -> None:
         f = self.f
-        rows = [f.extract(pointers, i) for i in range(self.knobs.tile.rows)]
+        rows = [f.extract(pointers, i) for i in range(self.knobs.tile.m)]
         with f.loop(0, self.channels, self.kernel.lanes) as channel:
             for i, pointer in enumerate(rows):
                 source = f.at(pointer, channel, stored_type(self.dtype))
@@ -258,19 +258,19 @@ class Block:
     def _converted(self, row: int) -> Value:
         return self.f.at(self.scratch["a"], row * ROW_PITCH)
 
-    def _gather_rows(self, tap: Value, offsets: Value, inside: Value) -> None:
+    def _pack_rows(self, tap: Value, offsets: Value, inside: Value) -> None:
         f, stored = self.f, vector(stored_type(self.dtype), ROW_LANES)
         vectors = Vectors(f, self.kernel.machine, ROW_LANES)
         lanes = f.sequence(range(ROW_LANES))
-        is_spare = lanes >= self.knobs.tile.rows
-        inside = inside & (lanes < self.knobs.tile.rows)
+        is_spare = lanes >= self.knobs.tile.m
+        inside = inside & (lanes < self.knobs.tile.m)
         first = f.extract(offsets, 0)
 
         def copy(read: Callable[[Value], Value]) -> None:
             with f.loop(0, self.channels) as channel:
                 values = vectors.widen(read(self.a.offset([channel])), self.dtype)
-                depth = tap * self.channels + channel
-                f.store(values, f.at(self.scratch["a"], depth * ROW_LANES, self.element))
+                k = tap * self.channels + channel
+                f.store(values, f.at(self.scratch["a"], k * ROW_LANES, self.element))
 
         f.either(
             f.all(offsets.equals(first + lanes) | is_spare),
@@ -283,30 +283,35 @@ class Block:
     # The register tile
 
     def _multiply(self, column: Value) -> list[list[Variable]]:
-        f, count = self.f, self.knobs.tile.rows
-        sums = Sums(self.kernel, self.knobs.tile, self.dtype.compute)
+        f, count = self.f, self.knobs.tile.m
+        accumulators = Accumulators(self.kernel, self.knobs.tile, self.dtype.compute)
         panel = self._packed(column, 0)
         if self.knobs.feed is Feed.DIRECT:
             with f.loop(0, self.taps) as tap:
                 table = f.at(self.scratch["pointers"], tap * ROW_LANES, "ptr")
                 rows = [f.load("ptr", f.at(table, i, "ptr")) for i in range(count)]
                 start = f.at(panel, tap * self.channels * self.panel, self.element)
-                sums.add(rows, 1, start, self.knobs.channels or self.channels)
+                accumulators.add(rows, 1, start, self.knobs.channels or self.channels)
         elif self.knobs.feed is Feed.CONVERTED:
-            sums.add([self._converted(i) for i in range(count)], 1, panel, self.depth)
+            accumulators.add([self._converted(i) for i in range(count)], 1, panel, self.block_k)
         else:
             rows = [f.at(self.scratch["a"], i, self.element) for i in range(count)]
-            sums.add(rows, ROW_LANES, panel, self.depth)
-        return sums.lines
+            accumulators.add(rows, ROW_LANES, panel, self.block_k)
+        return accumulators.rows
 
     def _finish(
-        self, sums: list[list[Variable]], row: Value, column: Value, is_first: Value, is_last: Value
+        self,
+        accumulators: list[list[Variable]],
+        row: Value,
+        column: Value,
+        is_first: Value,
+        is_last: Value,
     ) -> None:
-        """Add the earlier blocks of depth; then keep the sums for the next, or end them."""
-        f, flat = self.f, [total for line in sums for total in line]
+        """Add the earlier blocks of K; then keep the accumulators for the next, or end them."""
+        f, flat = self.f, [total for totals in accumulators for total in totals]
         partial = f.at(
             self.scratch["partial"],
-            row * self.partial_pitch + column * self.knobs.tile.rows,
+            row * self.partial_pitch + column * self.knobs.tile.m,
             self.element,
         )
 
@@ -320,14 +325,14 @@ class Block:
                 f.store(total.get(), f.at(partial, i, self.type))
 
         f.either(is_first, lambda: None, add_earlier)
-        f.either(is_last, lambda: self._epilogue(sums, row, column), leave)
+        f.either(is_last, lambda: self._epilogue(accumulators, row, column), leave)
 
-    def _epilogue(self, sums: list[list[Variable]], first: Value, column: Value) -> None:
+    def _epilogue(self, accumulators: list[list[Variable]], first: Value, column: Value) -> None:
         """The rows move up by one each turn, so the code is written once and stays in registers."""
         kernel, f = self.kernel, self.f
-        lead, start = kernel.numbers("lead"), self.batch * self.all_rows + self.top
+        lead, start = kernel.numbers("lead"), self.batch * self.m + self.top
         place = [Variable(each) for each in kernel.unflatten(start + first, lead)]
-        with f.loop(first, f.least(first + self.knobs.tile.rows, self.rows)) as row:
+        with f.loop(first, f.min(first + self.knobs.tile.m, self.block_m)) as row:
             if len(lead) > 1:
                 with f.when(place[-1].get().equals(lead[-1])):  # dividing is slow, and rarely due
                     for variable, value in zip(
@@ -336,13 +341,13 @@ class Block:
                         variable.set(value)
             at = [each.get() for each in place]
             place[-1].set(at[-1] + 1)
-            for j, total in enumerate(sums[0]):
+            for j, total in enumerate(accumulators[0]):
                 shift = column + j * kernel.lanes
-                with f.when(shift < self.columns):
+                with f.when(shift < self.block_n):
                     self._end_vector(at, shift, total.get())
-            for above, below in itertools.pairwise(sums):
+            for above, below in itertools.pairwise(accumulators):
                 for target, source in zip(above, below, strict=True):
                     target.set(source.get())
 
-    def _end_vector(self, at: list[Value], column: Value, sums: Value) -> None:
-        self.kernel.evaluate([*at, self.left + column], self.columns - column, sums)
+    def _end_vector(self, at: list[Value], column: Value, accumulators: Value) -> None:
+        self.kernel.evaluate([*at, self.left + column], self.block_n - column, accumulators)

@@ -1,8 +1,8 @@
 """cpu.grouped: channels-last convolutions whose groups are narrower than a vector.
 
 It is cpu.gemm with all groups side by side, as the columns of one matrix. A pixel's channels are
-loaded as they lie, and meet each diagonal of their group's filters in turn. Every diagonal has a
-sum of its own, so lanes are exchanged only once, when those sums are turned into place and added.
+loaded as they lie, and meet each diagonal of their group's filters in turn. Every diagonal has its
+own accumulator, so lanes are exchanged only once, when those are turned into place and added.
 """
 
 import functools
@@ -25,7 +25,7 @@ class Grouped(Engine):
         if not isinstance(problem, Contraction) or not problem.windows or len(problem.batch) != 1:
             return "it takes grouped convolutions only"
         lanes, width = machine.machine_of(target).lanes(problem.accumulator.size), problem.channels
-        if not problem.accumulator.is_float or width != problem.columns:
+        if not problem.accumulator.is_float or width != problem.n:
             return "it takes floats, and as many filters as channels"
         if not 1 < width < lanes or lanes % width or problem.batch[0] * width % lanes:
             return f"it takes groups of several channels that fill vectors of {lanes} together"
@@ -34,9 +34,9 @@ class Grouped(Engine):
             x.strides[0] != width * x.strides[-1] for x in accesses
         ):
             return "it takes channels that lie together only"
-        vectors = problem.rows * problem.batch[0] * width / lanes
+        vectors = problem.m * problem.batch[0] * width / lanes
         cycles = vectors * (problem.taps * (width / 2 + 1) + 2 * width)
-        seconds = gemm.seconds(problem, cycles + gemm.scattering_cycles(problem))
+        seconds = gemm.seconds(problem, cycles + gemm.strided_cycles(problem))
         return [Config({"rows": ROW_LANES, "columns": lanes}, seconds)]
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
@@ -53,7 +53,7 @@ def _joined(problem: Contraction) -> Contraction:
 
     return problem._replace(
         batch=(1,),
-        columns=problem.batch[0] * problem.columns,
+        columns=problem.batch[0] * problem.n,
         a=joined(problem.a),
         b=joined(problem.b),
         body=problem.body.with_accesses([joined(access) for access in problem.body.accesses]),
@@ -70,13 +70,13 @@ class GroupedBlock(Block):
     def write(self) -> None:
         f = self.f
         self.a = self.a._replace(start=self.a.pointer(self.left))
-        with f.loop(0, self.columns, self.panel) as column:  # padding is a whole pixel of zeros
+        with f.loop(0, self.block_n, self.panel) as column:  # padding is a whole pixel of zeros
             zeros = f.at(self.scratch["zeros"], column, self.element)
             f.store(f.constant("zeroinitializer", self.type), zeros)
         super().write()
 
     def _diagonal(self, column: Value, tap: Value, number: int) -> Value:
-        place = column * self.depth + (tap * self.knobs.channels + number) * self.panel
+        place = column * self.block_k + (tap * self.knobs.channels + number) * self.panel
         return self.f.at(self.panels, place, self.element)
 
     def _pack_b(self) -> None:
@@ -84,7 +84,7 @@ class GroupedBlock(Block):
         kernel, f, width = self.kernel, self.f, self.knobs.channels
         type, every = vector(stored_type(self.dtype), kernel.lanes), kernel.lane_numbers >= 0
         channel = kernel.lane_numbers % width
-        with f.loop(0, self.columns, self.panel) as column, f.loop(0, self.taps) as tap:
+        with f.loop(0, self.block_n, self.panel) as column, f.loop(0, self.taps) as tap:
             group = (kernel.lane_numbers + self.left + column) // width
             first = group * kernel.number("group_step") + f.load("i64", self._tap_entry(4, tap))
             for number in range(width):
@@ -95,22 +95,24 @@ class GroupedBlock(Block):
 
     def _multiply(self, column: Value) -> list[list[Variable]]:
         together = max(1, self.kernel.machine.registers // 2 // self.knobs.channels)
-        rows = range(self.knobs.tile.rows)
+        rows = range(self.knobs.tile.m)
         parts = (rows[first : first + together] for first in rows[::together])
         return [[Variable(total)] for part in parts for total in self._multiply_rows(part, column)]
 
     def _multiply_rows(self, rows: range, column: Value) -> list[Value]:
         f, diagonals = self.f, range(self.knobs.channels)
         zero = f.constant("zeroinitializer", self.type)
-        sums = [[Variable(zero) for _ in diagonals] for _ in rows]
+        accumulators = [[Variable(zero) for _ in diagonals] for _ in rows]
         with f.loop(0, self.taps) as tap:
             pixels = [self._pixel(row, tap, column) for row in rows]
             for number in diagonals:
                 weights = f.load(self.type, self._diagonal(column, tap, number))
-                for pixel, line in zip(pixels, sums, strict=True):
-                    line[number].set(f.intrinsic("fmuladd", pixel, weights, line[number].get()))
+                for pixel, totals in zip(pixels, accumulators, strict=True):
+                    totals[number].set(f.intrinsic("fmuladd", pixel, weights, totals[number].get()))
         add = functools.partial(f.binary, "fadd")
-        return [functools.reduce(add, map(self._turned, line, diagonals)) for line in sums]
+        return [
+            functools.reduce(add, map(self._turned, totals, diagonals)) for totals in accumulators
+        ]
 
     def _pixel(self, row: int, tap: Value, column: Value) -> Value:
         f = self.f

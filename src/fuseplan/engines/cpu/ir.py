@@ -151,7 +151,7 @@ class Function:
         result = left.type.replace(left.element, "i1") if "cmp" in op else left.type
         return self.emit(result, f"{op} {left}, {right.name}")
 
-    def least(self, a: Integer, b: Integer) -> Value:
+    def min(self, a: Integer, b: Integer) -> Value:
         return self.intrinsic("smin", *self.alike(a, b))
 
     def select(self, condition: Value, a: Integer, b: Integer) -> Value:

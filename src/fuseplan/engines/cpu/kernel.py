@@ -152,8 +152,8 @@ class Kernel:
         f, position = self.f, Variable(begin)
         with f.repeat_while(lambda: position.get() < end):
             coordinates = self.unflatten(position.get(), sizes)
-            length = f.least(end - position.get(), sizes[-1] - coordinates[-1])
-            length = length if longest is None else f.least(length, longest)
+            length = f.min(end - position.get(), sizes[-1] - coordinates[-1])
+            length = length if longest is None else f.min(length, longest)
             yield coordinates, length
             position.set(position.get() + length)
 
@@ -161,7 +161,7 @@ class Kernel:
 
     def mask(self, count: Value) -> Value:
         f = self.f
-        narrow = f.convert("trunc", f.least(count, self.lanes), "i32")
+        narrow = f.convert("trunc", f.min(count, self.lanes), "i32")
         return f.sequence(range(self.lanes), "i32") < narrow
 
     def prefetch(self, pointer: Value) -> None:
@@ -276,12 +276,14 @@ class Kernel:
             self.write(operand, operand.offset(at), axis, value, count)
 
     def evaluate(
-        self, at: Sequence[Integer], count: Value | None, sums: Value | None = None
+        self, at: Sequence[Integer], count: Value | None, accumulators: Value | None = None
     ) -> None:
         """Run a program with no reduction on the vector that starts at these coordinates."""
         steps = self.program.instructions
         known = {
-            i: as_expr(sums) for i, step in enumerate(steps) if sums and step.op == "accumulator"
+            i: as_expr(accumulators)
+            for i, step in enumerate(steps)
+            if accumulators and step.op == "accumulator"
         }
         values = self.compute(
             range(len(steps)), known, lambda x: self.read(x, x.offset(at), -1, count)

@@ -16,7 +16,7 @@ from fuseplan.engines.cpu.gemm_kernel import Block
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel, Spec
 from fuseplan.engines.cpu.products import tiles_for
-from fuseplan.engines.gather import Gather, Walk, gather
+from fuseplan.engines.implicit_gemm import ImplicitGemm, Walk, implicit_gemm
 from fuseplan.fusion.problems import Contraction, Problem, regroup
 from fuseplan.layout import dense_strides
 from fuseplan.runtime.steps import Step, Target
@@ -29,7 +29,7 @@ PACKING_CYCLES = {True: 5, False: 12}  # for each vector, by whether the stride 
 
 class Exchanged(NamedTuple):
     matmul: Contraction  # whose `b` has no strides but the batch's
-    view: Gather  # of one image, or of all if they are joined
+    view: ImplicitGemm  # of one image, or of all if they are joined
     positions: int  # of one image
     image_steps: list[int]  # of the body's operands, if images are joined
 
@@ -41,20 +41,21 @@ def exchanged(problem: Contraction) -> Exchanged | None:
     if len(sizes) != 1 or runs[len(problem.body.inputs)].strides != (1,):
         return None
 
-    # `gather` walks the images first, unless they are the operand's innermost axis.
+    # `implicit_gemm` walks the images first, unless they are the operand's innermost axis.
     is_joined = problem.windows and sizes[0] <= LARGEST_JOINED and problem.a.strides[rank - 1] != 1
     image_steps = []
     if is_joined:
         rank -= 1  # the images leave the batch
         image_steps = [x.strides[rank] for x in accesses]
-    view = gather(problem._replace(images=1) if problem.windows and not is_joined else problem)
+    viewed = problem._replace(images=1) if problem.windows and not is_joined else problem
+    view = implicit_gemm(viewed)
 
     pairs = zip(accesses, runs, strict=True)
     moved = [x.moved([*x.strides[:rank], x.strides[-1], *run.strides]) for x, run in pairs]
     batch = (*problem.b.strides[: len(problem.batch)], 0)[:rank]
-    a = problem.b.moved([*batch, *view.b.lines.strides, view.b.depth.strides[-1]])
+    a = problem.b.moved([*batch, *view.b.mn.strides, view.b.k.strides[-1]])
     b = view.a.access.moved([*problem.a.strides[:rank], 0, 0])
-    shape = (problem.shape[:rank], problem.columns, view.a.lines.length, problem.depth)
+    shape = (problem.shape[:rank], problem.n, view.a.mn.length, problem.k)
     matmul = Contraction(*shape, (), a, b, problem.body.with_accesses(moved))
     return Exchanged(matmul, view, sizes[0], image_steps)
 
@@ -71,41 +72,39 @@ class Planar(Engine):
         if any(w.size + w.count * w.stride + w.taps * w.dilation >= 2**30 for w in problem.windows):
             return "an axis is too long for its 32-bit coordinates"
         copies = {}
-        if len(found.view.b.depth.sizes) > 1:  # a filter must be one run, in the image's order
+        if len(found.view.b.k.sizes) > 1:  # a filter must be one run, in the image's order
             shape, rank = problem.operand("b")[1], len(problem.batch)
             order = [*range(rank + 1), len(shape) - 1, *range(rank + 1, len(shape) - 1)]
             copies["b"] = dense_strides(shape, None if problem.a.strides[-1] == 1 else order)
 
         matmul, configs = found.matmul, []
-        sizes = (matmul.batch, matmul.rows, matmul.columns, matmul.depth)
+        sizes = (matmul.batch, matmul.m, matmul.n, matmul.k)
         for tile in tiles_for(problem.accumulator, target):
-            vectors = math.prod(matmul.batch) * matmul.columns * matmul.depth / tile.lanes
-            packing = vectors * PACKING_CYCLES[found.view.a.lines.strides[-1] == 1]
+            vectors = math.prod(matmul.batch) * matmul.n * matmul.k / tile.lanes
+            packing = vectors * PACKING_CYCLES[found.view.a.mn.strides[-1] == 1]
             seconds = gemm.seconds(problem, tile.cycles(*sizes) + packing)
-            configs.append(
-                Config({"rows": tile.rows, "columns": tile.columns}, seconds, copies=copies)
-            )
+            configs.append(Config(tile.knobs(), seconds, copies=copies))
         return configs
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
         found = exchanged(problem)
-        assert found is not None and len(found.view.b.depth.sizes) == 1
+        assert found is not None and len(found.view.b.k.sizes) == 1
         launch, knobs, tasks = gemm.launch_of(found.matmul, config, target)
-        gemm.add_walks(launch, b_columns=found.view.a.lines, b_depth=found.view.a.depth)
+        gemm.add_walks(launch, b_n=found.view.a.mn, b_k=found.view.a.k)
         starts, sizes = ([guard[i] for guard in found.view.guards] for i in range(2))
         launch.numbers(b_guard_starts=starts, b_guard_sizes=sizes)
-        step = found.view.a.lines.strides[-1]
-        launch.numbers(planes=_planes(found.view.a.depth), step=step if step in STEPS else 0)
+        step = found.view.a.mn.strides[-1]
+        launch.numbers(planes=_planes(found.view.a.k), step=step if step in STEPS else 0)
         launch.numbers(positions=found.positions, image_steps=found.image_steps)
         return [launch.step(self.name, _write, knobs, tasks, target)]
 
 
-def _planes(depth: Walk) -> tuple[int, int]:
-    """The depth after which the taps repeat, in the next plane, and the step to that plane."""
-    if any(shift[0] for shift in depth.shifts):
-        return depth.length, 0
-    return depth.length // depth.sizes[0], depth.strides[0]
+def _planes(k: Walk) -> tuple[int, int]:
+    """The K after which the taps repeat, in the next plane, and the step to that plane."""
+    if any(shift[0] for shift in k.shifts):
+        return k.length, 0
+    return k.length // k.sizes[0], k.strides[0]
 
 
 def _write(spec: Spec) -> Kernel:
@@ -117,28 +116,28 @@ class PlanarBlock(Block):
     """Its columns are positions. Tables hold their offsets and guarded coordinates."""
 
     def _entry(self, array: int, column: Integer) -> Value:
-        return self.f.at(self.scratch["columns"], column + array * gemm_kernel.MOST_COLUMNS, "i64")
+        return self.f.at(self.scratch["columns"], column + array * gemm_kernel.MOST_N, "i64")
 
     def _pack_b(self) -> None:
         kernel, f, lanes = self.kernel, self.f, self.kernel.lanes
         origins = [*self._walk("b_batch", self.batch), *kernel.numbers("b_guard_starts")]
-        self._list("b_columns", self.left, self.columns, origins, self._entry)
-        with f.loop(0, self.columns, lanes) as column:
+        self._list("b_n", self.left, self.block_n, origins, self._entry)
+        with f.loop(0, self.block_n, lanes) as column:
             self._summarize(column)
 
         period = kernel.numbers("planes")[0]
         with f.loop(0, self.channels, period * PLANES) as start:
-            stop = f.least(start + period * PLANES, self.channels)
-            taps = self._each("b_depth", self.channel + start, f.least(period, stop - start))
-            with taps as (tap, (offset, *shifts)), f.loop(0, self.columns, lanes) as column:
+            stop = f.min(start + period * PLANES, self.channels)
+            taps = self._each("b_k", self.channel + start, f.min(period, stop - start))
+            with taps as (tap, (offset, *shifts)), f.loop(0, self.block_n, lanes) as column:
                 self._pack_vector(column, offset, self._inside(column, shifts), start + tap, stop)
 
-        padded = (self.columns + (self.panel - 1)) // self.panel * self.panel
+        padded = (self.block_n + (self.panel - 1)) // self.panel * self.panel
         with (
-            f.loop((self.columns + (lanes - 1)) & -lanes, padded, lanes) as column,
-            f.loop(0, self.channels) as depth,
+            f.loop((self.block_n + (lanes - 1)) & -lanes, padded, lanes) as column,
+            f.loop(0, self.channels) as k,
         ):
-            f.store(f.constant("zeroinitializer", self.type), self._packed(column, depth))
+            f.store(f.constant("zeroinitializer", self.type), self._packed(column, k))
 
     def _summarize(self, column: Value) -> None:
         """Narrow the coordinates. Turn each offset into a *base*: where lane 0 would lie, if the
@@ -152,7 +151,7 @@ class PlanarBlock(Block):
 
     def _inside(self, column: Value, shifts: list[Value]) -> Value:
         kernel, f = self.kernel, self.f
-        inside = kernel.mask(self.columns - column)
+        inside = kernel.mask(self.block_n - column)
         for guard, size in enumerate(kernel.numbers("b_guard_sizes")):
             places = f.load(vector("i32", kernel.lanes), self._entry(1 + guard, column))
             shifted = places + f.convert("trunc", shifts[guard], "i32")
@@ -162,7 +161,7 @@ class PlanarBlock(Block):
     def _pack_vector(
         self, column: Value, offset: Value, inside: Value, start: Value, stop: Value
     ) -> None:
-        """One tap of a vector of positions, in each plane from depth `start` to `stop`."""
+        """One tap of a vector of positions, in each plane from k = `start` to `stop`."""
         kernel, f, lanes = self.kernel, self.f, self.kernel.lanes
         element, step = stored_type(self.dtype), kernel.number("step")
         period, plane = kernel.numbers("planes")
@@ -171,11 +170,11 @@ class PlanarBlock(Block):
 
         def copy(base: Value, read: Callable[[Value], Value], written: Value | None) -> None:
             moved = Variable(offset)
-            with f.loop(start, stop, period) as depth:
+            with f.loop(start, stop, period) as k:
                 # A task reads a short stretch of each plane, which a processor's prefetcher misses.
                 kernel.prefetch(self.b.pointer(base + moved.get() + plane * PLANES))
                 values = kernel.vectors.widen(read(moved.get()), self.dtype)
-                cell = f.at(target, depth * self.panel, self.element)
+                cell = f.at(target, k * self.panel, self.element)
                 if written is not None:
                     values = f.select(written, values, f.load(self.type, cell))
                 f.store(values, cell)
@@ -183,7 +182,7 @@ class PlanarBlock(Block):
 
         def spaced(by: int) -> None:
             """The lanes that share a base take one load. A new row or image has another."""
-            exists = kernel.mask(self.columns - column)
+            exists = kernel.mask(self.block_n - column)
             waiting = Variable(exists)
             with f.repeat_while(lambda: f.first_true(waiting.get()) < lanes):
                 base = f.load("i64", self._entry(0, column + f.first_true(waiting.get())))
@@ -217,14 +216,14 @@ class JoinedBlock(PlanarBlock):
         image = (self.left + column) // self.kernel.number("positions")
         self.f.store(image, self._entry(4, column))
 
-    def _end_vector(self, at: list[Value], column: Value, sums: Value) -> None:
+    def _end_vector(self, at: list[Value], column: Value, accumulators: Value) -> None:
         """Each image's part of the vector in turn, moved down to lane 0."""
         kernel, f, positions = self.kernel, self.f, self.kernel.number("positions")
         image = Variable(f.load("i64", self._entry(4, column)))
         position = Variable(self.left + column - image.get() * positions)
-        left, part = Variable(f.least(self.columns - column, kernel.lanes)), Variable(sums)
+        left, part = Variable(f.min(self.block_n - column, kernel.lanes)), Variable(accumulators)
         with f.repeat_while(lambda: left.get() > 0):
-            count = f.least(left.get(), positions - position.get())
+            count = f.min(left.get(), positions - position.get())
             shifts = [image.get() * step for step in kernel.numbers("image_steps")]
             kernel.shifted(shifts).evaluate([*at, position.get()], count, part.get())
             left.set(left.get() - count)

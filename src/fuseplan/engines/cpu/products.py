@@ -1,4 +1,4 @@
-"""The register tile that every CPU contraction is built on: rows times a panel of columns."""
+"""The register tile that every CPU contraction is built on: M rows times a panel of N columns."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -20,56 +20,59 @@ TILES = {
 UNROLL = 4
 
 
-class Tile(NamedTuple):
-    rows: int
+class RegisterTile(NamedTuple):
+    m: int
     vectors: int
     lanes: int
 
     @property
-    def columns(self) -> int:
+    def n(self) -> int:
         return self.vectors * self.lanes
 
-    def cycles(self, batch: Sequence[int], rows: int, columns: int, depth: int) -> float:
-        # For each element of depth: two multiply-adds or two loads a cycle, or their latency.
-        each = max(self.rows * self.vectors / 2, 4) + 0.2 * (self.rows + 1.5 * self.vectors)
-        count = math.prod(batch) * ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
-        return count * (each * depth + 6 * self.rows * self.vectors)
+    def knobs(self) -> dict[str, int]:
+        return {"rows": self.m, "columns": self.n}
+
+    def cycles(self, batch: Sequence[int], m: int, n: int, k: int) -> float:
+        # For each element of K: two multiply-adds or two loads a cycle, or their latency.
+        each = max(self.m * self.vectors / 2, 4) + 0.2 * (self.m + 1.5 * self.vectors)
+        count = math.prod(batch) * ceil_div(m, self.m) * ceil_div(n, self.n)
+        return count * (each * k + 6 * self.m * self.vectors)
 
 
-def tiles_for(dtype: DType, target: Target) -> Iterator[Tile]:
+def tiles_for(dtype: DType, target: Target) -> Iterator[RegisterTile]:
     cpu = machine_of(target)
-    return (Tile(rows, vectors, cpu.lanes(dtype.size)) for rows, vectors in TILES[cpu.registers])
+    return (RegisterTile(m, vectors, cpu.lanes(dtype.size)) for m, vectors in TILES[cpu.registers])
 
 
-class Sums:
-    """A tile's accumulators, from zero. `dtype` is a compute type."""
+class Accumulators:
+    """A register tile's running totals, from zero. `dtype` is a compute type."""
 
-    def __init__(self, kernel: Kernel, tile: Tile, dtype: DType) -> None:
+    def __init__(self, kernel: Kernel, tile: RegisterTile, dtype: DType) -> None:
         self._f, self._tile, self._dtype = kernel.f, tile, dtype
         self._type = vector(TYPES[dtype], tile.lanes)
         zero = kernel.f.constant("zeroinitializer", self._type)
-        self.lines = [[Variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)]
+        self.rows = [[Variable(zero) for _ in range(tile.vectors)] for _ in range(tile.m)]
 
-    def add(self, rows: Sequence[Value], step: int, panel: Value, depth: Integer) -> None:
-        """A row's elements are `step` apart. A panel's columns lie together at each depth."""
-        if isinstance(depth, int):
-            for k in map(self._f.constant, range(depth)):
+    def add(self, rows: Sequence[Value], step: int, panel: Value, k_size: Integer) -> None:
+        """A row's elements are `step` apart. A panel's columns lie together at each k."""
+        if isinstance(k_size, int):
+            for k in map(self._f.constant, range(k_size)):
                 self._add_one(rows, step, panel, k)
             return
-        f, whole = self._f, depth & -UNROLL
+        f, whole = self._f, k_size & -UNROLL
         with f.loop(0, whole, UNROLL) as k:
             for shift in range(UNROLL):
                 self._add_one(rows, step, panel, f.binary("add nsw", k, shift))
-        with f.loop(whole, depth) as k:
+        with f.loop(whole, k_size) as k:
             self._add_one(rows, step, panel, k)
 
     def _add_one(self, rows: Sequence[Value], step: int, panel: Value, k: Value) -> None:
         f, tile, element = self._f, self._tile, TYPES[self._dtype]
-        starts = (k * tile.columns + j * tile.lanes for j in range(tile.vectors))
+        starts = (k * tile.n + j * tile.lanes for j in range(tile.vectors))
         right = [f.load(self._type, f.at(panel, start, element)) for start in starts]
-        for row, line in zip(rows, self.lines, strict=True):
+        for row, totals in zip(rows, self.rows, strict=True):
             left = f.spread(f.load(element, f.at(row, k * step, element)), tile.lanes)
-            for b, total in zip(right, line, strict=True):
+            for b, total in zip(right, totals, strict=True):
                 if self._dtype.is_float:
                     total.set(f.intrinsic("fmuladd", left, b, total.get()))
                 else:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuseplan.engines import programs
-from fuseplan.engines.contract import Config, Engine
+from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cpu import machine, tiles
 from fuseplan.engines.cpu.expressions import TYPES, as_expr
 from fuseplan.engines.cpu.folds import Folds
@@ -27,12 +27,13 @@ LONGEST_KEPT = 1 << 15  # elements of a row
 KEPT_BYTES = 8 * LONGEST_KEPT + 128  # for each value
 AHEAD = 1024  # elements, at least. A processor's own prefetcher stops at the end of each page.
 ZEN_AHEAD = 640  # in its single stream; any further is slower than no prefetch
-PIECE = 1 << 17  # elements. Never a function of the thread count, so that results are not either.
+# In elements. Never a function of the thread count, so that results are not either.
+SPLIT_LENGTH = 1 << 17
 
 
 class Knobs(NamedTuple):
     sweeps: Sweeps
-    is_split: bool  # the first kept axis numbers the pieces of a row
+    is_split: bool  # the first kept axis numbers the splits of a row
     panel: int  # rows, at most; 0 if vectors lie along the rows
     kept: frozenset[int]  # inner values that wait in scratch memory for a later sweep
     prefetches: bool = True
@@ -48,27 +49,27 @@ class Reduce(Engine):
             return "it takes reductions and products with a vector only"
         moving = problem.body.traffic(problem.kept + problem.reduced) / machine.BYTES_PER_SECOND
         width = 1 if _along_rows(problem) else min(problem.kept[-1], WIDEST_PANEL)
-        pieces = min(64, problem.length * width // PIECE, problem.length // 32)
+        splits = min(64, problem.length * width // SPLIT_LENGTH, problem.length // 32)
         if (
             problem.rows // width >= 16
-            or pieces < 2
+            or splits < 2
             or not programs.can_split(programs.row_sweeps(problem))
         ):
-            return [Config({"pieces": 1}, machine.CALL + moving)]
-        size = split_reduction(problem, pieces, 0).workspace
+            return [Config({SPLITS: 1}, machine.CALL + moving)]
+        size = split_reduction(problem, splits, 0).workspace
         return [
-            Config({"pieces": pieces}, 2 * machine.CALL + moving, workspace=size),
-            Config({"pieces": 1}, machine.CALL + 2 * moving),
+            Config({SPLITS: splits}, 2 * machine.CALL + moving, workspace=size),
+            Config({SPLITS: 1}, machine.CALL + 2 * moving),
         ]
 
     def steps(self, given: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         problem = as_reduction(given)
         assert problem is not None
-        pieces = config.knobs["pieces"]
-        if pieces == 1:
+        splits = config.knobs[SPLITS]
+        if splits == 1:
             return [reduction_step(problem, target)]
-        first, second = in_two_stages(problem, pieces, workspace)
-        return [reduction_step(first, target, pieces), reduction_step(second, target)]
+        first, second = in_two_stages(problem, splits, workspace)
+        return [reduction_step(first, target, splits), reduction_step(second, target)]
 
 
 def _along_rows(problem: Reduction) -> bool:
@@ -76,9 +77,9 @@ def _along_rows(problem: Reduction) -> bool:
     return problem.along_rows and not is_short
 
 
-def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
+def reduction_step(problem: Reduction, target: Target, splits: int = 1) -> Step:
     launch = Launch(problem.body)
-    span = ceil_div(problem.length, pieces)
+    span = ceil_div(problem.length, splits)
     sweeps = programs.row_sweeps(problem)
     rows = max(1, tiles.task_size(problem.rows * span, target) // span)
     grid, panel, width = problem.kept, 0, 1
@@ -98,7 +99,7 @@ def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
     reused, kept = programs.reusing(problem.body.program, sweeps)
     if panel or span > LONGEST_KEPT or len(kept) * KEPT_BYTES > CPU_SCRATCH:
         reused, kept = sweeps, frozenset()
-    knobs = Knobs(reused, pieces > 1, panel, kept)
+    knobs = Knobs(reused, splits > 1, panel, kept)
     return launch.step(Reduce.name, _write, knobs, ceil_div(math.prod(grid), share), target)
 
 
@@ -116,10 +117,10 @@ def _write(spec: Spec) -> Kernel:
     kernel = Kernel(spec, min(8, spec.machine.lanes()) if is_plain else spec.machine.lanes())
     knobs = spec.knobs._replace(prefetches=not is_plain)
     f, share, span = kernel.f, kernel.number("share"), kernel.number("span")
-    with f.loop(f.task * share, f.least((f.task + 1) * share, kernel.number("count"))) as flat:
+    with f.loop(f.task * share, f.min((f.task + 1) * share, kernel.number("count"))) as flat:
         row = kernel.unflatten(flat, kernel.numbers("grid"))
         begin = row[0] * span if knobs.is_split else f.constant(0)
-        end = f.least(begin + span, kernel.number("length"))
+        end = f.min(begin + span, kernel.number("length"))
         (Panel if knobs.panel else Row)(kernel, knobs, row, begin, end).write()
     return kernel
 
@@ -233,7 +234,7 @@ class Panel:
         self.kernel, self.plan, self.bounds = kernel, knobs.sweeps, (begin, end)
         self.cell_bytes, self.cells_used = 8 * knobs.panel, 0
         self.outer, self.first = row[:-1], row[-1] * kernel.number("width")
-        self.width = kernel.f.least(kernel.number("width"), kernel.number("edge") - self.first)
+        self.width = kernel.f.min(kernel.number("width"), kernel.number("edge") - self.first)
         self.axis = len(row) - 1
         self.constants: Values = {}
         self.saved: dict[int, Cell] = {}

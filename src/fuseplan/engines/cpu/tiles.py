@@ -40,9 +40,9 @@ def each_vector(kernel: Kernel, rank: int, run: int = 1) -> Iterator[tuple[list[
     f = kernel.f
     (height, width), (rows, columns) = kernel.numbers("tile"), kernel.numbers("edge")
     first = f.task * kernel.number("share")
-    with f.loop(first, f.least(first + kernel.number("share"), kernel.number("tiles"))) as tile:
+    with f.loop(first, f.min(first + kernel.number("share"), kernel.number("tiles"))) as tile:
         *outer, down, across = kernel.unflatten(tile, kernel.numbers("grid"))
         top, left = down * height, across * width
-        bottom, right = f.least(top + height, rows), f.least(left + width, columns)
+        bottom, right = f.min(top + height, rows), f.min(left + width, columns)
         with f.loop(top, bottom, run) as row, f.loop(left, right, kernel.lanes) as column:
             yield [*outer, row, column][-rank:], right - column

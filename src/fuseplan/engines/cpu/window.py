@@ -140,7 +140,7 @@ class Taps:
             return finish(self.at)
         # The points move up by one each turn, so the rest of the formula is written once.
         *before, first, last = self.at
-        with f.loop(first, f.least(first + self.knobs.run, kernel.numbers("edge")[0])) as point:
+        with f.loop(first, f.min(first + self.knobs.run, kernel.numbers("edge")[0])) as point:
             finish([*before, point, last])
             for (target,), (source,) in itertools.pairwise(running):
                 target.set(source.get())
@@ -181,7 +181,7 @@ class Taps:
             if leap == 1:
                 self._turn(tap, self.order[len(tap.sources)], turn, block)
             else:
-                self._block(tap, turn, f.least(turn + leap, end), leap // windows.BLOCK, block)
+                self._block(tap, turn, f.min(turn + leap, end), leap // windows.BLOCK, block)
         for total, parts in zip(running, block, strict=True):
             self.folds.absorb(total, [part.get() for part in parts])
 

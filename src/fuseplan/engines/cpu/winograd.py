@@ -14,7 +14,7 @@ from fuseplan.engines.cpu.expressions import TYPES, as_expr, stored_type
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel, Launch, Spec
 from fuseplan.engines.cpu.map import map_step
-from fuseplan.engines.cpu.products import Sums, Tile, tiles_for
+from fuseplan.engines.cpu.products import Accumulators, RegisterTile, tiles_for
 from fuseplan.fusion import describe
 from fuseplan.fusion.problems import PACKED, Access, Contraction, Problem
 from fuseplan.fusion.terms import Term, Terms, body_of
@@ -24,11 +24,12 @@ from fuseplan.runtime.steps import PACKING, Step, Target
 T = TypeVar("T")
 
 PLANES = 16
-DEEPEST_BYTES = 8192  # of one pixel's channels
+MOST_K_BYTES = 8192  # of one pixel's channels
 AHEAD = 8  # pixels along a row, at which a patch prefetches
 MOST_PATCHES = 48  # of a task
 PATCH_BYTES = 384 << 10  # that a task's patches should take, to stay in the L2 cache
-ZEROS, SUMS, PATCHES = 0, DEEPEST_BYTES, DEEPEST_BYTES + MOST_PATCHES * PLANES * 256  # in scratch
+# The parts of scratch memory.
+ZEROS, ACCUMULATORS, PATCHES = 0, MOST_K_BYTES, MOST_K_BYTES + MOST_PATCHES * PLANES * 256
 
 
 def _both_ways(
@@ -43,7 +44,7 @@ def _of_pixels(d: Sequence[Any]) -> list[Any]:
     return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
 
 
-def _of_sums(m: Sequence[Any]) -> list[Any]:
+def _of_accumulators(m: Sequence[Any]) -> list[Any]:
     return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
 
 
@@ -57,20 +58,18 @@ class Winograd(Engine):
         geometry = [(w.taps, w.stride, w.dilation) for w in problem.windows]
         if geometry != [(3, 1, 1)] * 2 or problem.batch or not problem.a.dtype.is_float:
             return "it takes 3 x 3 convolution of floats only, with no stride, dilation or groups"
-        if not 8 <= problem.channels <= DEEPEST_BYTES // problem.accumulator.size:
-            return f"it takes 8 to {DEEPEST_BYTES // problem.accumulator.size} channels"
+        if not 8 <= problem.channels <= MOST_K_BYTES // problem.accumulator.size:
+            return f"it takes 8 to {MOST_K_BYTES // problem.accumulator.size} channels"
         copies = {} if problem.a.strides[-1] == 1 else {"a": dense_strides(problem.operand("a")[1])}
         patches, is_constant = _patch_count(problem), "b" in problem.constants
         found = []
         for tile in tiles_for(problem.accumulator, target):
-            weights = PLANES * round_up(problem.columns, tile.columns) * problem.channels
+            weights = PLANES * round_up(problem.n, tile.n) * problem.channels
             size = weights * problem.accumulator.size
-            cycles = tile.cycles([PLANES], patches, problem.columns, problem.channels)
-            cycles += 40 * patches * (problem.channels + problem.columns) / tile.lanes
-            cycles += gemm.scattering_cycles(problem) + (0 if is_constant else 2 * weights)
-            config = Config(
-                {"rows": tile.rows, "columns": tile.columns}, gemm.seconds(problem, cycles)
-            )
+            cycles = tile.cycles([PLANES], patches, problem.n, problem.channels)
+            cycles += 40 * patches * (problem.channels + problem.n) / tile.lanes
+            cycles += gemm.strided_cycles(problem) + (0 if is_constant else 2 * weights)
+            config = Config(tile.knobs(), gemm.seconds(problem, cycles))
             if is_constant:
                 found.append(config._replace(copies=copies, packed=size))
             elif size <= problem.traffic():
@@ -80,18 +79,18 @@ class Winograd(Engine):
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
         tile, dtype = gemm.tile_of(problem, config, target), problem.accumulator
-        shape = (ceil_div(problem.columns, tile.columns), PLANES, problem.channels, tile.columns)
+        shape = (ceil_div(problem.n, tile.n), PLANES, problem.channels, tile.n)
         filters = Access(PACKED if config.packed else workspace, dtype, 0, dense_strides(shape))
         purpose = PACKING if config.packed else "layout copy"
         first = [
             step._replace(purpose=purpose) for step in _filter_steps(problem, filters, tile, target)
         ]
 
-        depth = round_up(problem.channels, tile.lanes)
-        pitch = PLANES * depth + tile.lanes  # the odd vector spreads the patches over the cache
+        padded_k = round_up(problem.channels, tile.lanes)
+        pitch = PLANES * padded_k + tile.lanes  # the odd vector spreads the patches over the cache
         count = _patch_count(problem)
         share = min(MOST_PATCHES, PATCH_BYTES // (pitch * dtype.size), count // (2 * target.cores))
-        share = max(1, share // tile.rows) * tile.rows
+        share = max(1, share // tile.m) * tile.m
         launch = Launch(problem.body)
         launch.operand("a", problem.a)
         launch.operand("b", filters)
@@ -100,7 +99,7 @@ class Winograd(Engine):
             sizes=[w.size for w in problem.windows],
             counts=[w.count for w in problem.windows],
             before=[w.before for w in problem.windows],
-            task=(count, share, pitch, depth, problem.channels, problem.columns),
+            task=(count, share, pitch, padded_k, problem.channels, problem.n),
         )
         return [*first, launch.step(self.name, _write, tile, ceil_div(count, share), target)]
 
@@ -110,7 +109,9 @@ def _patch_count(problem: Contraction) -> int:
     return problem.images * down * across
 
 
-def _filter_steps(problem: Contraction, filters: Access, tile: Tile, target: Target) -> list[Step]:
+def _filter_steps(
+    problem: Contraction, filters: Access, tile: RegisterTile, target: Target
+) -> list[Step]:
     terms, dtype = Terms(), problem.accumulator
 
     def apply(op: str, a: Term, b: Term) -> Term:
@@ -124,10 +125,8 @@ def _filter_steps(problem: Contraction, filters: Access, tile: Tile, target: Tar
     column, down, across, channel = problem.b.strides
     panel, plane, *within = filters.strides
     steps = []
-    for first, count, width in gemm.panel_runs(problem.columns, tile.columns):
-        taps = problem.b.moved(
-            [tile.columns * column, channel, column], by=first * tile.columns * column
-        )
+    for first, count, width in gemm.panel_runs(problem.n, tile.n):
+        taps = problem.b.moved([tile.n * column, channel, column], by=first * tile.n * column)
         square = [
             [terms.load(taps.moved(taps.strides, by=y * down + x * across)) for x in range(3)]
             for y in range(3)
@@ -149,14 +148,14 @@ def _write(spec: Spec) -> Kernel:
 
 
 class Task:
-    def __init__(self, kernel: Kernel, tile: Tile) -> None:
+    def __init__(self, kernel: Kernel, tile: RegisterTile) -> None:
         self.kernel, self.f, self.tile = kernel, kernel.f, tile
         self.a, self.b = kernel.operands["a"], kernel.operands["b"]
         self.element = TYPES[self.b.spec.dtype]
         self.type = vector(self.element, tile.lanes)
-        total, share, self.pitch, self.depth, self.channels, self.columns = kernel.numbers("task")
+        total, share, self.pitch, self.padded_k, self.channels, self.n = kernel.numbers("task")
         self.first = self.f.task * share
-        self.count = self.f.least(share, total - self.first)
+        self.count = self.f.min(share, total - self.first)
 
     def write(self) -> None:
         f, tile = self.f, self.tile
@@ -164,10 +163,10 @@ class Task:
             f.store(f.constant("zeroinitializer", self.type), self._scratch(ZEROS, channel))
         with f.loop(0, self.count) as patch:
             self._transform(patch)
-        with f.loop(0, self.columns, tile.columns) as column:
-            with f.loop(0, PLANES) as plane, f.loop(0, self.count, tile.rows) as patch:
+        with f.loop(0, self.n, tile.n) as column:
+            with f.loop(0, PLANES) as plane, f.loop(0, self.count, tile.m) as patch:
                 self._multiply(patch, plane, column)
-            width = f.least(tile.columns, self.columns - column)
+            width = f.min(tile.n, self.n - column)
             with f.loop(0, self.count) as patch:
                 corner = self._corner(patch)
                 with f.loop(0, width, tile.lanes) as shift:
@@ -177,10 +176,10 @@ class Task:
         return self.f.at(self.f.at(self.f.scratch, start), index, self.element)
 
     def _patch(self, patch: Value, plane: Integer, channel: Integer) -> Value:
-        return self._scratch(PATCHES, patch * self.pitch + self.depth * plane + channel)
+        return self._scratch(PATCHES, patch * self.pitch + self.padded_k * plane + channel)
 
-    def _sum(self, patch: Value, plane: Integer, column: Integer) -> Value:
-        return self._scratch(SUMS, (patch * PLANES + plane) * self.tile.columns + column)
+    def _accumulator(self, patch: Value, plane: Integer, column: Integer) -> Value:
+        return self._scratch(ACCUMULATORS, (patch * PLANES + plane) * self.tile.n + column)
 
     def _corner(self, patch: Value) -> list[Value]:
         image, down, across = self.kernel.unflatten(
@@ -216,27 +215,30 @@ class Task:
 
     def _multiply(self, patch: Value, plane: Value, column: Value) -> None:
         f, tile = self.f, self.tile
-        # A row past the last patch repeats it. Its sums are never read.
-        rows = [self._patch(f.least(patch + i, self.count - 1), plane, 0) for i in range(tile.rows)]
-        sums = Sums(self.kernel, tile, self.b.spec.dtype)
-        panel = self.b.pointer((column * PLANES + plane * tile.columns) * self.channels)
-        sums.add(rows, 1, panel, self.channels)
-        for i, line in enumerate(sums.lines):
-            for j, total in enumerate(line):
-                f.store(total.get(), self._sum(patch + i, plane, j * tile.lanes))
+        # A row past the last patch repeats it. Its accumulators are never read.
+        rows = [self._patch(f.min(patch + i, self.count - 1), plane, 0) for i in range(tile.m)]
+        accumulators = Accumulators(self.kernel, tile, self.b.spec.dtype)
+        panel = self.b.pointer((column * PLANES + plane * tile.n) * self.channels)
+        accumulators.add(rows, 1, panel, self.channels)
+        for i, totals in enumerate(accumulators.rows):
+            for j, total in enumerate(totals):
+                f.store(total.get(), self._accumulator(patch + i, plane, j * tile.lanes))
 
     def _finish(self, patch: Value, corner: list[Value], column: Value, shift: Value) -> None:
         """The results move up by one each turn, so the epilogue is written once."""
         kernel, f = self.kernel, self.f
-        sums = [
-            as_expr(f.load(self.type, self._sum(patch, plane, shift))) for plane in range(PLANES)
+        accumulators = [
+            as_expr(f.load(self.type, self._accumulator(patch, plane, shift)))
+            for plane in range(PLANES)
         ]
-        square = [sums[start : start + 4] for start in range(0, PLANES, 4)]
-        results = [Variable(kernel.vectors.value(value)) for value in _both_ways(_of_sums, square)]
+        square = [accumulators[start : start + 4] for start in range(0, PLANES, 4)]
+        results = [
+            Variable(kernel.vectors.value(value)) for value in _both_ways(_of_accumulators, square)
+        ]
         (image, top, left), (height, width) = corner, kernel.numbers("counts")
         with f.loop(0, 4) as number:
             at = [image, top + number // 2, left + number % 2, column + shift]
             with f.when((at[1] < height) & (at[2] < width)):
-                kernel.evaluate(at, self.columns - at[3], results[0].get())
+                kernel.evaluate(at, self.n - at[3], results[0].get())
             for target, source in itertools.pairwise(results):
                 target.set(source.get())

@@ -49,7 +49,7 @@ class Loop:
                 self.before.append(f"const auto in{step.value} = {load.format(step.value)};")
                 name = f"in{step.value}[i]"
             elif step.op == "accumulator":
-                name = "sums[i]"
+                name = "accum[i]"
             elif step.op == "scalar":
                 word = variable(f"p.scalar{step.value}", programs.word_type(step))
                 name = self.code.value(casts.cast(word, step.dtype), "scalar")
@@ -59,7 +59,7 @@ class Loop:
             self.values[index] = variable(name, dtype)
 
     def collect(self, array: str, index: int) -> None:
-        """Gather an instruction's values in an array that outlives the loop."""
+        """Keep an instruction's values in an array that outlives the loop."""
         value = self.values[index]
         self.before.append(f"Array<{TYPES[value.dtype]}, {self.count}> {array};")
         name = self.code.value(value)
@@ -81,13 +81,13 @@ class Loop:
 
 @functools.lru_cache(256)
 def pointwise(program: Program) -> str:
-    """For a program with no reduction. A contraction's `sums` are the site's accumulators."""
+    """For a program with no reduction. In a contraction, `accum` has the site's accumulators."""
     loop = Loop(program, "Site::COUNT", {})
     loop.compute(range(len(program.instructions)))
     loop.store(range(len(program.results)))
     return _function(
-        "template <class Site, class Sum = float>\n"
-        "DEV void evaluate(const Params& p, const Site& site, const Sum* sums = nullptr)",
+        "template <class Site, class Accum = float>\n"
+        "DEV void evaluate(const Params& p, const Site& site, const Accum* accum = nullptr)",
         loop.lines(),
     )
 
@@ -105,8 +105,9 @@ def epilogue(program: Program) -> str:
         "template <class Fetch> DEV auto fetch_inputs(const Params& p, Fetch fetch)",
         ["struct Fetched {", *_indented(fields), "};", f"return Fetched{{{calls}}};"],
     ) + _function(
-        "\ntemplate <class Site, class Sum, class Fetched>\n"
-        "DEV void evaluate(const Params& p, const Site& site, const Sum* sums, Fetched& fetched)",
+        "\ntemplate <class Site, class Accum, class Fetched>\n"
+        "DEV void evaluate(const Params& p, const Site& site, const Accum* accum,"
+        " Fetched& fetched)",
         loop.lines(),
     )
 

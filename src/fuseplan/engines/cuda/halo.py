@@ -1,7 +1,8 @@
 """cuda.halo: Hopper convolution with few channels, which loads each input patch once."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Self
 
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper, summary
@@ -15,10 +16,17 @@ MOST_STAGES = 4  # of each consumer
 MOST_TAPS = 49
 
 
-class Tile(NamedTuple):
+class HaloTile(NamedTuple):
     down: int
     across: int
-    columns: int
+    n: int
+
+    @classmethod
+    def from_knobs(cls, knobs: Mapping[str, int]) -> Self:
+        return cls(knobs["down"], knobs["across"], knobs["columns"])
+
+    def knobs(self) -> dict[str, int]:
+        return {"down": self.down, "across": self.across, "columns": self.n}
 
     def patch(self, problem: Contraction) -> tuple[int, int]:
         """The height and width of the pixels that a tile reads."""
@@ -27,8 +35,8 @@ class Tile(NamedTuple):
 
     def memory(self, problem: Contraction, target: Target) -> tuple[int, int]:
         """The stages that each consumer gets, and the block's bytes of shared memory."""
-        filters = ceil_div(problem.channels, 64) * problem.taps * self.columns * hopper.ROW_BYTES
-        fixed = hopper.OVERHEAD + filters + 8 * epilogue.staging_bytes(self.columns)
+        filters = ceil_div(problem.channels, 64) * problem.taps * self.n * hopper.ROW_BYTES
+        fixed = hopper.OVERHEAD + filters + 8 * epilogue.staging_bytes(self.n)
         pair = 2 * round_up(math.prod(self.patch(problem)) * hopper.ROW_BYTES, 1024)
         stages = min(MOST_STAGES, (target.shared_memory - fixed) // pair)
         return stages, fixed + stages * pair
@@ -38,9 +46,9 @@ class Tile(NamedTuple):
         vertical, horizontal = problem.windows
         down = ceil_div(vertical.count, 8 * self.down)
         across = ceil_div(horizontal.count, 8 * self.across)
-        columns = ceil_div(problem.columns, self.columns)
-        team = max(1, min(target.cores // columns, problem.images * down * across))
-        return down, across, columns, team
+        n_tiles = ceil_div(problem.n, self.n)
+        team = max(1, min(target.cores // n_tiles, problem.images * down * across))
+        return down, across, n_tiles, team
 
 
 class Halo(Engine):
@@ -61,45 +69,45 @@ class Halo(Engine):
         if reach >= hopper.MAP_LIMIT:
             return "the padding is too large for a tensor map"
         copies = hopper.convolution_copies(problem, filter_runs=(-1,))
-        widest = min(128, max(16, next_power_of_two(problem.columns)))
+        widest = min(128, max(16, next_power_of_two(problem.n)))
         tiles = [
-            Tile(*squares, n)
+            HaloTile(down, across, n)
             for n in {widest, min(widest, 64), min(widest, 32)}
-            for squares in SQUARES
+            for down, across in SQUARES
         ]
         found = []
         for tile in sorted(tiles):
             if math.prod(tile) <= 256 and tile.memory(problem, target)[0] >= 1:
-                config = Config(tile._asdict(), _seconds(problem, tile, target), copies=copies)
+                config = Config(tile.knobs(), _seconds(problem, tile, target), copies=copies)
                 found += summary.offered(problem, config, tile.counts(problem, target)[-1])
         return found or "its filters and one patch for each consumer do not fit in shared memory"
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
-        tile = Tile(*(config.knobs[name] for name in Tile._fields))
+        tile = HaloTile.from_knobs(config.knobs)
         vertical, horizontal = problem.windows
         stages, shared = tile.memory(problem, target)
         launch = Launch(
             DOWN=tile.down,
             ACROSS=tile.across,
-            TILE_COLUMNS=tile.columns,
+            TILE_N=tile.n,
             STAGES=stages,
             TAPS_DOWN=vertical.taps,
             TAPS_ACROSS=horizontal.taps,
             DILATION_DOWN=vertical.dilation,
             DILATION_ACROSS=horizontal.dilation,
             CHANNEL_BLOCKS=ceil_div(problem.channels, 64),
-            DEPTH_STEPS=_depth_steps(problem),
+            K_STEPS=_k_steps(problem),
         )
         a, b = (list(zip(shape, x.strides, strict=True)) for x, shape in map(problem.operand, "ab"))
         taps = hopper.filter_taps(problem) or (1, 0)
         maps = [
             hopper.tensor_map(problem.a, a[::-1], (64, *tile.patch(problem)[::-1], 1)),
-            hopper.tensor_map(problem.b, [b[-1], b[0], taps, (1, 0)], (64, tile.columns, 1, 1)),
+            hopper.tensor_map(problem.b, [b[-1], b[0], taps, (1, 0)], (64, tile.n, 1, 1)),
         ]
         launch.field("TensorMap a, b", maps)
 
-        down, across, columns, team = tile.counts(problem, target)
+        down, across, n_tiles, team = tile.counts(problem, target)
         launch.numbers(
             tiles=problem.images * down * across,
             team=team,
@@ -107,40 +115,40 @@ class Halo(Engine):
             width=horizontal.count,
             before=[vertical.before, horizontal.before],
         )
-        launch.divisors(column_tiles=columns, tiles_down=down, tiles_across=across)
+        launch.divisors(n_tiles=n_tiles, tiles_down=down, tiles_across=across)
         epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2), run=horizontal.count)
-        epilogue.add_fragments(launch, tile.columns)
+        epilogue.add_fragments(launch, tile.n)
         summarizing = summary.add_summary(launch, problem, workspace)
         parts = (
             "hopper.cuh",
-            hopper.multiply(problem.a.dtype, tile.columns),
+            hopper.wgmma(problem.a.dtype, tile.n),
             "Params",
             evaluate.epilogue(problem.body.program),
             "fragment.cuh",
             *summarizing,
             "halo.cuh",
         )
-        step = launch.step(self.name, parts, team * columns, hopper.THREADS, shared)
+        step = launch.step(self.name, parts, team * n_tiles, hopper.THREADS, shared)
         return [step, *summary.joins(problem, team, workspace)]
 
 
-def _depth_steps(problem: Contraction) -> int:
+def _k_steps(problem: Contraction) -> int:
     """The MMAs of 16 channels that one block of channels takes."""
     return ceil_div(min(problem.channels, 64), 16)
 
 
-def _seconds(problem: Contraction, tile: Tile, target: Target) -> float:
-    down, across, columns, team = tile.counts(problem, target)
+def _seconds(problem: Contraction, tile: HaloTile, target: Target) -> float:
+    down, across, n_tiles, team = tile.counts(problem, target)
     squares, blocks = tile.down * tile.across, ceil_div(problem.channels, 64)
-    multiplies = squares * blocks * problem.taps * _depth_steps(problem)
-    main = multiplies * hopper.multiply_cycles(tile.columns) * 1.1
+    wgmmas = squares * blocks * problem.taps * _k_steps(problem)
+    main = wgmmas * hopper.wgmma_cycles(tile.n) * 1.1
     loading = blocks * math.prod(tile.patch(problem)) * hopper.ROW_BYTES / 40
     finishing = epilogue.instructions(problem, problem.windows[1].count) + 2
-    ending = squares * tile.columns * finishing * 0.7 + 300
+    ending = squares * tile.n * finishing * 0.7 + 300
     if any(any(x.strides[:-1]) for x in problem.body.inputs):  # a short tile waits for a residual
         ending += max(0, 1700 - main)
     waiting = 0 if tile.memory(problem, target)[0] > 1 else blocks * 1000
-    turns = ceil_div(problem.images * down * across, team) * ceil_div(columns, target.cores)
+    turns = ceil_div(problem.images * down * across, team) * ceil_div(n_tiles, target.cores)
     each = max(main, loading, (main + ending + waiting) / 2) + 0.1 * loading
     busy = (turns * each + ending + 1500) / costs.CLOCK
     return costs.streaming_time(busy, problem.traffic(), target)

@@ -22,7 +22,7 @@ def objection(problem: Problem, target: Target) -> str | None:
         return f"it needs sm_90, and the target is {target.arch}"
     if problem.windows and problem.batch:
         return "it takes no grouped convolution"
-    if max(problem.rows, problem.columns, problem.depth, *problem.operand("a")[1]) >= MAP_LIMIT:
+    if max(problem.m, problem.n, problem.k, *problem.operand("a")[1]) >= MAP_LIMIT:
         return "a size is too large for a tensor map"
     return None
 
@@ -84,15 +84,15 @@ def convolution_copies(problem: Contraction, filter_runs: tuple[int, ...]) -> di
 
 
 @functools.cache
-def multiply(dtype: DType, columns: int, a_by_line: bool = True, b_by_line: bool = True) -> str:
-    """The MMA of 64 rows by these columns. It lists each register, so it has to be generated."""
-    count, stored = columns // 2, STORED_TYPES[dtype] if dtype.is_half else "tf32"
-    shape = f"m64n{columns}k{32 // dtype.size}"
+def wgmma(dtype: DType, n: int, a_k_major: bool = True, b_k_major: bool = True) -> str:
+    """The wgmma with an M of 64 and this N. It lists each register, so it has to be generated."""
+    count, stored = n // 2, STORED_TYPES[dtype] if dtype.is_half else "tf32"
+    shape = f"m64n{n}k{32 // dtype.size}"
     registers = ", ".join(f"%{i}" for i in range(count))
-    operands = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
-    transposes = f", {int(not a_by_line)}, {int(not b_by_line)}" if dtype.is_half else ""
-    return f"""// sums = a times b over 32 bytes of depth, plus the old sums unless `add` is 0.
-DEV void multiply(float (&sums)[{count}], u64 a, u64 b, int add) {{
+    operands = ", ".join(f'"+f"(accum[{i}])' for i in range(count))
+    transposes = f", {int(not a_k_major)}, {int(not b_k_major)}" if dtype.is_half else ""
+    return f"""// accum = a times b over 32 bytes of K, plus the old accum unless `add` is 0.
+DEV void wgmma(float (&accum)[{count}], u64 a, u64 b, int add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
                " wgmma.mma_async.sync.aligned.{shape}.f32.{stored}.{stored}"
                " {{{registers}}}, %{count}, %{count + 1}, add, 1, 1{transposes}; }}"
@@ -102,6 +102,6 @@ DEV void multiply(float (&sums)[{count}], u64 a, u64 b, int add) {{
 """
 
 
-def multiply_cycles(columns: int) -> float:
-    """Of one such MMA. Below 64 columns it waits for shared memory."""
-    return max(columns / 2, 16 + columns / 4)
+def wgmma_cycles(n: int) -> float:
+    """Of one such wgmma. With an N below 64 it waits for shared memory."""
+    return max(n / 2, 16 + n / 4)

@@ -31,7 +31,7 @@ class Map(Engine):
         width = widest_vector(body, -1)
         rows = width if transposes else 1
         if len(shape) > 1:
-            # Scattered stores cost most, so the output's alignment sets the width.
+            # Strided stores cost most, so the output's alignment sets the width.
             aligned = output.run_alignment(-1) // output.dtype.size
             width = max(1, min(width, aligned, next_power_of_two(shape[-1])))
             rows = max(rows, 4 // width)

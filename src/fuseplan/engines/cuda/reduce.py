@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fuseplan.engines import programs
-from fuseplan.engines.contract import Config, Engine
+from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
 from fuseplan.fusion.problems import Problem, Reduction
@@ -49,7 +49,7 @@ class Reduce(Engine):
         slowdown = 1.3 * len(programs.row_sweeps(problem).sweeps)
         seconds = max(unsplit(plain, slowdown), 1.05 * unsplit(shape, 1))
         found = [
-            Config({"pieces": 1}, unsplit(shape, 1), is_steady=False),
+            Config({SPLITS: 1}, unsplit(shape, 1), is_steady=False),
             Config({"lanes": plain.lanes}, seconds),
         ]
         if not programs.can_split(programs.row_sweeps(problem)):
@@ -57,32 +57,32 @@ class Reduce(Engine):
         lanes = min(shape.lanes, THREADS)
         filling = BUSY_THREADS * target.cores // (shape.rows * lanes)
         counts = (min(n * filling, shape.length // (lanes * IN_FLIGHT)) for n in (4, 2, 1))
-        whole = (_whole_pieces(shape.length, count) for count in counts if count > 1)
-        for pieces in dict.fromkeys(count for count in whole if count > 1):
-            seconds = 1.8 * costs.LAUNCH + floor / min(1, 2 * pieces / filling)
-            size = split_reduction(problem, pieces, 0).workspace
-            found.append(Config({"pieces": pieces}, seconds, workspace=size, is_steady=False))
+        whole = (_whole_splits(shape.length, count) for count in counts if count > 1)
+        for splits in dict.fromkeys(count for count in whole if count > 1):
+            seconds = 1.8 * costs.LAUNCH + floor / min(1, 2 * splits / filling)
+            size = split_reduction(problem, splits, 0).workspace
+            found.append(Config({SPLITS: splits}, seconds, workspace=size, is_steady=False))
         return found
 
     def steps(self, given: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         problem = as_reduction(given)
         assert problem is not None
         if "lanes" in config.knobs:
-            return [_step(problem, _plain_shape(problem), 1, is_long=True)]
-        pieces = config.knobs["pieces"]
-        if pieces == 1:
+            return [_step(problem, _plain_shape(problem), splits=1, is_long=True)]
+        splits = config.knobs[SPLITS]
+        if splits == 1:
             return [reduction_step(problem, target)]
-        first, second = in_two_stages(problem, pieces, workspace)
-        return [reduction_step(first, target, pieces), reduction_step(second, target)]
+        first, second = in_two_stages(problem, splits, workspace)
+        return [reduction_step(first, target, splits), reduction_step(second, target)]
 
 
-def _span(length: int, pieces: int) -> int:
-    """Long pieces are whole rounds of a block's loads, so that each starts on a cache line."""
-    span = ceil_div(length, pieces)
+def _span(length: int, splits: int) -> int:
+    """Long splits are whole rounds of a block's loads, so that each starts on a cache line."""
+    span = ceil_div(length, splits)
     return round_up(span, THREADS * IN_FLIGHT) if span > THREADS * IN_FLIGHT else span
 
 
-def _whole_pieces(length: int, wanted: int) -> int:
+def _whole_splits(length: int, wanted: int) -> int:
     """None of them empty."""
     return ceil_div(length, _span(length, wanted))
 
@@ -104,12 +104,13 @@ def _plain_shape(problem: Reduction) -> Shape:
         widest_vector(problem.body, axis), (problem.kept + problem.reduced)[axis]
     )
     if problem.along_rows:
-        return Shape(width, problem.rows, problem.length // width, 32, THREADS, chunks=0)
+        length = problem.length // width
+        return Shape(width, problem.rows, length, lanes=32, threads=THREADS, chunks=0)
     lanes = 8 if THREADS * width * _state_bytes(problem) <= MOST_SHARED else 1
     return Shape(width, problem.rows // width, problem.length, lanes, THREADS, chunks=0)
 
 
-def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
+def _shape(problem: Reduction, splits: int, target: Target) -> Shape:
     plain = _plain_shape(problem)
     width, rows, length = plain[:3]
     wanted = BUSY_THREADS * target.cores
@@ -117,21 +118,21 @@ def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
     if not problem.along_rows:
         wanted *= 2 if width == 1 else 1  # narrow loads need more threads to fill the bus
         # A row of threads spans at least 128 bytes. The rest of a block shares out the length.
-        most = THREADS // min(next_power_of_two(rows // pieces), 32 if width == 1 else 8)
+        most = THREADS // min(next_power_of_two(rows // splits), 32 if width == 1 else 8)
         lanes = min(
-            most, next_power_of_two(wanted // rows), next_power_of_two(length // pieces // 8)
+            most, next_power_of_two(wanted // rows), next_power_of_two(length // splits // 8)
         )
         is_light = len(problem.body.inputs) == 1 and width * _state_bytes(problem) <= 32
-        if is_light and pieces == 1 and 4 <= lanes <= 16 and length >= 256:
+        if is_light and splits == 1 and 4 <= lanes <= 16 and length >= 256:
             # Several waves of short blocks end more evenly than one wave of long ones.
             return plain._replace(lanes=32, threads=2 * THREADS, in_flight=2 * IN_FLIGHT)
         return plain if plain.lanes == 1 else plain._replace(lanes=lanes)
 
-    span = ceil_div(length, pieces)
+    span = ceil_div(length, splits)
     # Four vectors a lane keep enough loads in flight; few rows need more lanes to fill the GPU.
     lanes = next_power_of_two(ceil_div(span, 4 if rows * span >= 4 * wanted else 1))
     sweeps = len(programs.row_sweeps(problem).sweeps)
-    lanes = min(lanes, THREADS if sweeps == 1 and (pieces > 1 or rows >= target.cores) else 1024)
+    lanes = min(lanes, THREADS if sweeps == 1 and (splits > 1 or rows >= target.cores) else 1024)
     chunks = next_power_of_two(ceil_div(span, lanes))
     if lanes == 1024 and chunks * width > MOST_KEPT // 2:  # so many threads get few registers each
         lanes, chunks = (512, 2 * chunks) if 2 * chunks * width <= MOST_KEPT else (1024, 0)
@@ -139,20 +140,21 @@ def _shape(problem: Reduction, pieces: int, target: Target) -> Shape:
     return Shape(width, rows, length, lanes, max(lanes, THREADS), chunks if stays else 0)
 
 
-def reduction_step(problem: Reduction, target: Target, pieces: int = 1) -> Step:
-    """With several pieces, the first kept axis numbers them."""
-    shape = _shape(problem, pieces, target)
-    return _step(problem, shape, pieces, _span(shape.length, pieces) > LONG_SHARE * shape.lanes)
+def reduction_step(problem: Reduction, target: Target, splits: int = 1) -> Step:
+    """With several splits, the first kept axis numbers them."""
+    shape = _shape(problem, splits, target)
+    return _step(problem, shape, splits, _span(shape.length, splits) > LONG_SHARE * shape.lanes)
 
 
 def short_step(problem: Reduction) -> Step:
     """For a few hundred positions across few rows, where latency is all: each lane loads its
     share at once."""
     chunks = next_power_of_two(ceil_div(problem.length, 32))
-    return _step(problem, Shape(1, problem.rows, problem.length, 32, THREADS, chunks), 1, False)
+    shape = Shape(1, problem.rows, problem.length, lanes=32, threads=THREADS, chunks=chunks)
+    return _step(problem, shape, splits=1, is_long=False)
 
 
-def _step(problem: Reduction, shape: Shape, pieces: int, is_long: bool) -> Step:
+def _step(problem: Reduction, shape: Shape, splits: int, is_long: bool) -> Step:
     body = problem.body
     axis, space = _vector_axis(problem), problem.kept + problem.reduced
     vectors = [size // shape.width if a == axis else size for a, size in enumerate(space)]
@@ -164,10 +166,10 @@ def _step(problem: Reduction, shape: Shape, pieces: int, is_long: bool) -> Step:
         IN_FLIGHT=shape.in_flight or IN_FLIGHT * (1 if shape.width > 1 else 2),
         KEPT=len(problem.kept),
         ALONG_ROWS=problem.along_rows,
-        SPLIT=pieces > 1,
+        SPLIT=splits > 1,
         LONG=is_long,
     )
-    launch.numbers(rows=shape.rows, length=shape.length, span=_span(shape.length, pieces))
+    launch.numbers(rows=shape.rows, length=shape.length, span=_span(shape.length, splits))
     launch.divisors(kept=vectors[: len(problem.kept)], reduced=vectors[len(problem.kept) :])
     launch.body(body, space, [mode_of(access, axis, shape.width) for access in body.accesses])
 

@@ -26,8 +26,8 @@ NARROW_LIMIT = 2**31 - 2**27
 NOTES = frozenset({"runtime_compilation", "graph_capture"})
 
 
-def divisor(size: int) -> list[int]:
-    """A size, with the multiplier and shift that divide any number below 2^31 by it."""
+def fast_divmod(size: int) -> list[int]:
+    """A divisor, with the multiplier and shift that divide any number below 2^31 by it."""
     shift = (size - 1).bit_length()
     return [size, -(-(1 << 31 + shift) // size), shift]
 
@@ -76,10 +76,10 @@ class Launch:
         for name, value in values.items():
             sizes = value or (1,) if isinstance(value, Sequence) else (value,)
             shape = f"[{len(sizes)}]" if isinstance(value, Sequence) else ""
-            self._fields.append(f"Divisor {name}{shape}")
+            self._fields.append(f"FastDivmod {name}{shape}")
             self._extents += sizes
             for size in sizes:
-                self._arguments += divisor(size)
+                self._arguments += fast_divmod(size)
 
     def body(self, body: Body, space: Shape, modes: Sequence[Mode]) -> None:
         """The operands that `evaluate` refers to."""

@@ -1,7 +1,8 @@
 """cuda.stem: 2-D convolution of at most four channels, in any layout, on tensor cores."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple, Self
 
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate, summary
@@ -16,27 +17,34 @@ PIXEL_BYTES = 8
 LARGEST_SHARE = 12  # pixels of a patch that a thread holds in registers
 
 
-class Tile(NamedTuple):
-    rows: int  # of each warp
-    columns: int
+class StemTile(NamedTuple):
+    rows: int  # of the image, for each warp
+    n: int
+
+    @classmethod
+    def from_knobs(cls, knobs: Mapping[str, int]) -> Self:
+        return cls(knobs["rows"], knobs["columns"])
+
+    def knobs(self) -> dict[str, int]:
+        return {"rows": self.rows, "columns": self.n}
 
     @property
     def warps(self) -> int:
         return SIDE // self.rows
 
     def shared_memory(self, problem: Contraction) -> int:
-        pixels = math.prod(_patch(problem)) + 4 * ceil_div(problem.taps, 4) * self.columns
-        return pixels * PIXEL_BYTES + self.warps * epilogue.staging_bytes(self.columns)
+        pixels = math.prod(_patch(problem)) + 4 * ceil_div(problem.taps, 4) * self.n
+        return pixels * PIXEL_BYTES + self.warps * epilogue.staging_bytes(self.n)
 
-    def resident(self, problem: Contraction, target: Target) -> int:
-        """Blocks on each multiprocessor, as registers and shared memory allow."""
+    def blocks_per_sm(self, problem: Contraction, target: Target) -> int:
+        """As registers and shared memory allow."""
         fitting = target.shared_memory // (self.shared_memory(problem) + 1024)
-        return min(fitting, 3 if self.warps == 4 and self.columns < 64 else 2)
+        return min(fitting, 3 if self.warps == 4 and self.n < 64 else 2)
 
     def team(self, problem: Contraction, target: Target) -> int:
         """The blocks that share a set of filters."""
-        blocks = target.cores * self.resident(problem, target)
-        return max(1, min(_tiles(problem), blocks // ceil_div(problem.columns, self.columns)))
+        blocks = target.cores * self.blocks_per_sm(problem, target)
+        return max(1, min(_tiles(problem), blocks // ceil_div(problem.n, self.n)))
 
 
 class Stem(Engine):
@@ -52,22 +60,22 @@ class Stem(Engine):
             return "it takes 2-D convolution of at most 4 channels only, with no groups"
         if not problem.a.dtype.is_half:
             return f"it takes float16 and bfloat16, not {problem.a.dtype}"
-        columns = min(64, max(16, next_power_of_two(problem.columns)))
+        n = min(64, max(16, next_power_of_two(problem.n)))
         found = []
-        for tile in (Tile(4, columns), Tile(2, columns)):
+        for tile in (StemTile(rows=4, n=n), StemTile(rows=2, n=n)):
             fits = math.prod(_patch(problem)) <= LARGEST_SHARE * 32 * tile.warps
-            if fits and tile.resident(problem, target):
-                config = Config(tile._asdict(), _seconds(problem, tile, target))
+            if fits and tile.blocks_per_sm(problem, target):
+                config = Config(tile.knobs(), _seconds(problem, tile, target))
                 found += summary.offered(problem, config, tile.team(problem, target))
         return found or "its filters and one patch do not fit in shared memory and registers"
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
-        tile, windows = Tile(config.knobs["rows"], config.knobs["columns"]), problem.windows
+        tile, windows = StemTile.from_knobs(config.knobs), problem.windows
         launch = Launch(
             ROWS=tile.rows,
-            TILE_COLUMNS=tile.columns,
-            RESIDENT=tile.resident(problem, target),
+            TILE_N=tile.n,
+            BLOCKS_PER_SM=tile.blocks_per_sm(problem, target),
             CHANNELS=problem.channels,
         )
         for way, w in zip(("DOWN", "ACROSS"), windows, strict=True):
@@ -81,7 +89,7 @@ class Stem(Engine):
             launch.covers(*reach(shape, access.strides))
 
         down, across = (ceil_div(w.count, SIDE) for w in windows)
-        team, columns = tile.team(problem, target), ceil_div(problem.columns, tile.columns)
+        team, n_tiles = tile.team(problem, target), ceil_div(problem.n, tile.n)
         launch.numbers(
             tiles=_tiles(problem),
             team=team,
@@ -89,9 +97,9 @@ class Stem(Engine):
             counts=[w.count for w in windows],
             before=[w.before for w in windows],
         )
-        launch.divisors(column_tiles=columns, tiles_down=down, tiles_across=across)
+        launch.divisors(n_tiles=n_tiles, tiles_down=down, tiles_across=across)
         epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2), run=windows[1].count)
-        epilogue.add_fragments(launch, tile.columns)
+        epilogue.add_fragments(launch, tile.n)
         summarizing = summary.add_summary(launch, problem, workspace)
         parts = (
             f"using Stored = {STORED_TYPES[problem.a.dtype]};\n",
@@ -99,11 +107,11 @@ class Stem(Engine):
             evaluate.epilogue(problem.body.program),
             "fragment.cuh",
             *summarizing,
-            "multiply.cuh",
+            "mma_sync.cuh",
             "stem.cuh",
         )
         shared = tile.shared_memory(problem)
-        step = launch.step(self.name, parts, team * columns, 32 * tile.warps, shared)
+        step = launch.step(self.name, parts, team * n_tiles, 32 * tile.warps, shared)
         return [step, *summary.joins(problem, team, workspace)]
 
 
@@ -116,9 +124,9 @@ def _patch(problem: Contraction) -> list[int]:
     return [(SIDE - 1) * w.stride + (w.taps - 1) * w.dilation + 1 for w in problem.windows]
 
 
-def _seconds(problem: Contraction, tile: Tile, target: Target) -> float:
-    turns = ceil_div(_tiles(problem) * ceil_div(problem.columns, tile.columns), target.cores)
-    main = ceil_div(problem.taps, 4) * tile.columns * (3.2 + 1 / tile.rows)
-    ending = 2 * tile.columns * (epilogue.instructions(problem, problem.windows[1].count) + 2)
+def _seconds(problem: Contraction, tile: StemTile, target: Target) -> float:
+    turns = ceil_div(_tiles(problem) * ceil_div(problem.n, tile.n), target.cores)
+    main = ceil_div(problem.taps, 4) * tile.n * (3.2 + 1 / tile.rows)
+    ending = 2 * tile.n * (epilogue.instructions(problem, problem.windows[1].count) + 2)
     busy = (turns * (main + ending + math.prod(_patch(problem)) / 4) + 4000) / costs.CLOCK
     return costs.streaming_time(busy, problem.traffic(), target)

@@ -11,15 +11,15 @@ FEATURES = frozenset({"statistics"})
 LONGEST_SHARE = 2**17  # rows of one block; a warp adds up its own one after another
 
 
-def offered(problem: Contraction, config: Config, pieces: int, slowdown: float = 1) -> list[Config]:
+def offered(problem: Contraction, config: Config, splits: int, slowdown: float = 1) -> list[Config]:
     """A config, with the statistics if any are wanted and it can. So many blocks share a column."""
     if problem.statistics is None:
         return [config]
-    is_staged = problem.columns % 8 == 0 and problem.body.outputs[-1].run_alignment(-1) >= 16
-    if not is_staged or problem.rows > LONGEST_SHARE * pieces:
+    is_staged = problem.n % 8 == 0 and problem.body.outputs[-1].run_alignment(-1) >= 16
+    if not is_staged or problem.m > LONGEST_SHARE * splits:
         return []
     seconds = 1.05 * slowdown * config.seconds + 2 * costs.LAUNCH
-    return [config._replace(seconds=seconds, workspace=problem.statistics.size(pieces))]
+    return [config._replace(seconds=seconds, workspace=problem.statistics.size(splits))]
 
 
 def add_summary(launch: Launch, problem: Contraction, workspace: int) -> list[str]:
@@ -30,5 +30,5 @@ def add_summary(launch: Launch, problem: Contraction, workspace: int) -> list[st
     return [f"using Summarized = {stored};\n", "summary.cuh"]
 
 
-def joins(problem: Contraction, pieces: int, workspace: int) -> list[Step]:
-    return [short_step(problem.statistics.join(pieces, workspace))] if problem.statistics else []
+def joins(problem: Contraction, splits: int, workspace: int) -> list[Step]:
+    return [short_step(problem.statistics.join(splits, workspace))] if problem.statistics else []

@@ -1,14 +1,14 @@
-"""cuda.simt and cuda.mma: contractions that gather their tiles, so any strides will do."""
+"""cuda.simt and cuda.mma: contractions as implicit GEMMs, so any strides will do."""
 
 import math
 from abc import abstractmethod
 from typing import NamedTuple
 
 from fuseplan.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
-from fuseplan.engines.contract import Config, Engine
+from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate
-from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch, divisor
-from fuseplan.engines.gather import Gather, Guard, Operand, gather
+from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch, fast_divmod
+from fuseplan.engines.implicit_gemm import Guard, ImplicitGemm, Operand, implicit_gemm
 from fuseplan.engines.programs import address_of
 from fuseplan.fusion.problems import Access, Body, Contraction, Problem
 from fuseplan.layout import Strides, ceil_div, dense_strides, reach, round_up
@@ -18,19 +18,19 @@ LONGEST_SUM = 1 << 14  # float32 products in one accumulator; a longer sum is ma
 BLOCK = 1 << 10
 
 
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
+class BlockTile(NamedTuple):
+    m: int
+    n: int
+    k: int
     threads: int
-    resident: int  # blocks on each multiprocessor
+    blocks_per_sm: int
     rate: float  # products a cycle on each multiprocessor, at best
 
 
 class Vector(NamedTuple):
     """How a loader reads an operand."""
 
-    along_depth: bool
+    k_major: bool
     width: int
 
 
@@ -40,14 +40,14 @@ class Tiled(Engine):
     load_cycles = 0.16  # of a multiprocessor, for each vector
 
     @abstractmethod
-    def tiles(self, dtype: DType, target: Target) -> list[Tile] | str: ...
+    def tiles(self, dtype: DType, target: Target) -> list[BlockTile] | str: ...
 
     @abstractmethod
     def vector(self, operand: Operand) -> Vector: ...
 
     @abstractmethod
     def finish(
-        self, launch: Launch, problem: Contraction, tile: Tile
+        self, launch: Launch, problem: Contraction, tile: BlockTile
     ) -> tuple[tuple[str, ...], int]:
         """Add the kernel's own constants. Returns its files and its dynamic shared memory."""
 
@@ -69,76 +69,83 @@ class Tiled(Engine):
         return found
 
     def _configs(
-        self, problem: Contraction, tiles: list[Tile], target: Target, copies: dict[str, Strides]
+        self,
+        problem: Contraction,
+        tiles: list[BlockTile],
+        target: Target,
+        copies: dict[str, Strides],
     ) -> list[Config]:
-        view = gather(problem)
+        view = implicit_gemm(problem)
         widths = self.vector(view.a).width, self.vector(view.b).width
         floor = costs.memory_time(problem.traffic(), target)
         finishing = epilogue.instructions(problem) / 64
-        notes, depth = self.tile_notes(problem.a.dtype), problem.depth
+        notes, k = self.tile_notes(problem.a.dtype), problem.k
         found = []
         for tile in tiles:
             count = _tile_count(problem, tile)
-            # Cycles for one step of depth: the products, and the instructions of each load.
-            loads = tile.depth * (tile.rows / widths[0] + tile.columns / widths[1])
-            step = tile.rows * tile.columns * tile.depth / tile.rate + loads * self.load_cycles
-            for wanted in epilogue.piece_counts(problem, count, target.cores * tile.resident):
-                span = round_up(ceil_div(depth, wanted), tile.depth)
-                pieces = ceil_div(depth, span)
-                turns = ceil_div(count * pieces, target.cores)
-                latency = ceil_div(turns, tile.resident) * 500
-                cycles = span // tile.depth * max(turns * step, latency) + 2 * latency
-                cycles += turns * tile.rows * tile.columns * finishing
+            # Cycles for one step along K: the products, and the instructions of each load.
+            loads = tile.k * (tile.m / widths[0] + tile.n / widths[1])
+            step = tile.m * tile.n * tile.k / tile.rate + loads * self.load_cycles
+            for wanted in epilogue.split_counts(problem, count, target.cores * tile.blocks_per_sm):
+                k_per_split = round_up(ceil_div(k, wanted), tile.k)
+                splits = ceil_div(k, k_per_split)
+                turns = ceil_div(count * splits, target.cores)
+                latency = ceil_div(turns, tile.blocks_per_sm) * 500
+                cycles = k_per_split // tile.k * max(turns * step, latency) + 2 * latency
+                cycles += turns * tile.m * tile.n * finishing
                 seconds = costs.LAUNCH + costs.smooth_max(cycles / costs.CLOCK, 1.1 * floor)
-                seconds += epilogue.join_time(problem, pieces, target)
-                knobs = {"rows": tile.rows, "columns": tile.columns, "pieces": pieces}
+                seconds += epilogue.join_time(problem, splits, target)
+                knobs = {"rows": tile.m, "columns": tile.n, SPLITS: splits}
                 knobs |= {"copy": 1} if copies else {}
-                size = epilogue.partial_bytes(problem, pieces)
+                size = epilogue.partial_bytes(problem, splits)
                 found.append(Config(knobs, seconds, notes, size, copies))
         return found
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
-        size, pieces = (config.knobs["rows"], config.knobs["columns"]), config.knobs["pieces"]
+        size, splits = (config.knobs["rows"], config.knobs["columns"]), config.knobs[SPLITS]
         tiles = self.tiles(problem.a.dtype, target)
-        tile = next(tile for tile in tiles if isinstance(tile, Tile) and tile[:2] == size)
-        view = gather(problem)
+        assert not isinstance(tiles, str)
+        tile = next(tile for tile in tiles if (tile.m, tile.n) == size)
+        view = implicit_gemm(problem)
 
         def step(body: Body) -> Step:
-            launch = self._launch(problem, view, tile, pieces)
-            width, run = (min(4, tile.columns // 16), 1) if self.general else (8, problem.rows)
-            epilogue.add_epilogue(launch, problem, body, view.row_order, pieces, width, run)
+            launch = self._launch(problem, view, tile, splits)
+            width, run = (min(4, tile.n // 16), 1) if self.general else (8, problem.m)
+            epilogue.add_epilogue(launch, problem, body, view.m_order, splits, width, run)
             files, shared = self.finish(launch, problem, tile)
             program = (evaluate.pointwise if self.general else evaluate.epilogue)(body.program)
-            parts = ("walk.cuh", "Params", program, "gather.cuh", *files)
-            blocks = _tile_count(problem, tile) * pieces
+            parts = ("walk.cuh", "Params", program, "implicit_gemm.cuh", *files)
+            blocks = _tile_count(problem, tile) * splits
             return launch.step(self.name, parts, blocks, tile.threads, shared)
 
-        return epilogue.in_pieces(problem, pieces, target, workspace, step)
+        return epilogue.split_k_steps(problem, splits, target, workspace, step)
 
-    def _launch(self, problem: Contraction, view: Gather, tile: Tile, pieces: int) -> Launch:
+    def _launch(
+        self, problem: Contraction, view: ImplicitGemm, tile: BlockTile, splits: int
+    ) -> Launch:
         a, b = self.vector(view.a), self.vector(view.b)
         launch = Launch(
             THREADS=tile.threads,
-            RESIDENT=tile.resident,
-            TILE_ROWS=tile.rows,
-            TILE_COLUMNS=tile.columns,
-            TILE_DEPTH=tile.depth,
-            A_ALONG_DEPTH=a.along_depth,
+            BLOCKS_PER_SM=tile.blocks_per_sm,
+            TILE_M=tile.m,
+            TILE_N=tile.n,
+            TILE_K=tile.k,
+            A_K_MAJOR=a.k_major,
             A_WIDTH=a.width,
-            B_ALONG_DEPTH=b.along_depth,
+            B_K_MAJOR=b.k_major,
             B_WIDTH=b.width,
-            INTERLEAVED=0 < abs(view.a.batch.strides[-1]) < abs(view.a.lines.strides[-1]),
+            INTERLEAVED=0 < abs(view.a.batch.strides[-1]) < abs(view.a.mn.strides[-1]),
         )
         _add_operand(launch, "a", view.a, view.guards)
         _add_operand(launch, "b", view.b, ())
-        span = round_up(ceil_div(problem.depth, pieces), tile.depth)
-        is_long = span > LONGEST_SUM and problem.accumulator is FLOAT32
-        launch.constants["BLOCK_STEPS"] = BLOCK // tile.depth if is_long else 0
-        launch.numbers(depth=problem.depth, span=span)
+        k_per_split = round_up(ceil_div(problem.k, splits), tile.k)
+        is_long = k_per_split > LONGEST_SUM and problem.accumulator is FLOAT32
+        launch.constants["BLOCK_STEPS"] = BLOCK // tile.k if is_long else 0
+        launch.numbers(k=problem.k, k_per_split=k_per_split)
         launch.divisors(
-            column_tiles=ceil_div(problem.columns, tile.columns),
-            row_tiles=ceil_div(problem.rows, tile.rows),
+            n_tiles=ceil_div(problem.n, tile.n),
+            m_tiles=ceil_div(problem.m, tile.m),
             batches=math.prod(problem.batch),
         )
         return launch
@@ -159,42 +166,40 @@ def _channels_last_copies(problem: Contraction) -> dict[str, Strides]:
     return copies
 
 
-def _tile_count(problem: Contraction, tile: Tile) -> int:
-    down, across = ceil_div(problem.rows, tile.rows), ceil_div(problem.columns, tile.columns)
+def _tile_count(problem: Contraction, tile: BlockTile) -> int:
+    down, across = ceil_div(problem.m, tile.m), ceil_div(problem.n, tile.n)
     return math.prod(problem.batch) * down * across
 
 
 def _add_operand(launch: Launch, name: str, operand: Operand, guards: tuple[Guard, ...]) -> None:
-    """A `Gathered` structure of walk.cuh."""
-    walks = operand.batch, operand.lines, operand.depth
-    words = [address_of(operand.access), operand.lines.length]
+    """A `GemmOperand` structure of walk.cuh."""
+    walks = operand.batch, operand.mn, operand.k
+    words = [address_of(operand.access), operand.mn.length]
     for walk in walks:
-        words += [word for size in walk.sizes for word in divisor(size)]
+        words += [word for size in walk.sizes for word in fast_divmod(size)]
         words += [step for steps in (walk.strides, *walk.shifts) for step in steps]
     words += [*(guard.start for guard in guards), 0, *(guard.size for guard in guards), 0]
     axes = ", ".join(str(len(walk.sizes)) for walk in walks)
     launch.field(
-        f"Gathered<{STORED_TYPES[operand.access.dtype]}, {axes}, {len(guards)}> {name}", words
+        f"GemmOperand<{STORED_TYPES[operand.access.dtype]}, {axes}, {len(guards)}> {name}", words
     )
 
     sizes = tuple(size for walk in walks for size in walk.sizes)
     launch.covers(*reach(sizes, tuple(step for walk in walks for step in walk.strides)))
     for number, guard in enumerate(guards):
-        shifts = operand.lines.shifts[number] + operand.depth.shifts[number]
-        launch.covers(
-            guard.start, guard.size, *reach(operand.lines.sizes + operand.depth.sizes, shifts)
-        )
-    launch.covers(operand.lines.length)
+        shifts = operand.mn.shifts[number] + operand.k.shifts[number]
+        launch.covers(guard.start, guard.size, *reach(operand.mn.sizes + operand.k.sizes, shifts))
+    launch.covers(operand.mn.length)
 
 
-def _best_vector(operand: Operand, limit: int, line_limit: int) -> Vector:
-    along_depth = operand.run(operand.depth, limit)
-    along_lines = operand.run(operand.lines, line_limit)
-    if along_depth != along_lines:
-        return Vector(along_depth > along_lines, max(along_depth, along_lines))
+def _best_vector(operand: Operand, limit: int, mn_limit: int) -> Vector:
+    along_k = operand.run(operand.k, limit)
+    along_mn = operand.run(operand.mn, mn_limit)
+    if along_k != along_mn:
+        return Vector(along_k > along_mn, max(along_k, along_mn))
     # No vectors either way: neighbouring threads should still read neighbouring elements.
-    depth_step, line_step = (abs(w.strides[-1]) or math.inf for w in (operand.depth, operand.lines))
-    return Vector(depth_step <= line_step, along_depth)
+    k_step, mn_step = (abs(w.strides[-1]) or math.inf for w in (operand.k, operand.mn))
+    return Vector(k_step <= mn_step, along_k)
 
 
 class Simt(Tiled):
@@ -202,18 +207,18 @@ class Simt(Tiled):
 
     name, general = "cuda.simt", True
 
-    def tiles(self, dtype: DType, target: Target) -> list[Tile]:
+    def tiles(self, dtype: DType, target: Target) -> list[BlockTile]:
         wide = dtype.bits == 64
         peak = {FLOAT64: 64 if target.capability in (80, 90, 100) else 2, INT64: 16, INT32: 64}
         rate = peak.get(dtype.compute, 128)
-        depth = 8 if wide else 16
+        k, most = (8, 1) if wide else (16, 2)
         return [
-            Tile(128, 128, 8, 256, 1 if wide else 2, 0.85 * rate),
-            Tile(128, 64, depth, 256, 2, 0.75 * rate),
-            Tile(64, 64, depth, 256, 2, 0.6 * rate),
-            Tile(128, 16, depth, 256, 3, 0.3 * rate),
-            Tile(16, 64, 16, 256, 3, 0.25 * rate),
-            Tile(32, 32, 16, 256, 3, 0.3 * rate),
+            BlockTile(m=128, n=128, k=8, threads=256, blocks_per_sm=most, rate=0.85 * rate),
+            BlockTile(m=128, n=64, k=k, threads=256, blocks_per_sm=2, rate=0.75 * rate),
+            BlockTile(m=64, n=64, k=k, threads=256, blocks_per_sm=2, rate=0.6 * rate),
+            BlockTile(m=128, n=16, k=k, threads=256, blocks_per_sm=3, rate=0.3 * rate),
+            BlockTile(m=16, n=64, k=16, threads=256, blocks_per_sm=3, rate=0.25 * rate),
+            BlockTile(m=32, n=32, k=16, threads=256, blocks_per_sm=3, rate=0.3 * rate),
         ]
 
     def vector(self, operand: Operand) -> Vector:
@@ -221,7 +226,7 @@ class Simt(Tiled):
         return _best_vector(operand, limit, limit)
 
     def finish(
-        self, launch: Launch, problem: Contraction, tile: Tile
+        self, launch: Launch, problem: Contraction, tile: BlockTile
     ) -> tuple[tuple[str, ...], int]:
         return ("simt.cuh",), 0
 
@@ -233,7 +238,7 @@ class Mma(Tiled):
     load_cycles = 0.4
     STAGES = 3
 
-    def tiles(self, dtype: DType, target: Target) -> list[Tile] | str:
+    def tiles(self, dtype: DType, target: Target) -> list[BlockTile] | str:
         if target.capability < 80:
             return f"it needs sm_80 or later, and the target is {target.arch}"
         if dtype in (INT32, INT64):
@@ -242,18 +247,18 @@ class Mma(Tiled):
             if target.capability not in (80, 90, 100):
                 return f"{target.arch} has no float64 tensor cores"
             return [
-                Tile(128, 64, 16, 256, 2, 110),
-                Tile(64, 64, 16, 128, 3, 100),
-                Tile(32, 32, 16, 128, 4, 60),
+                BlockTile(m=128, n=64, k=16, threads=256, blocks_per_sm=2, rate=110),
+                BlockTile(m=64, n=64, k=16, threads=128, blocks_per_sm=3, rate=100),
+                BlockTile(m=32, n=32, k=16, threads=128, blocks_per_sm=4, rate=60),
             ]
-        depth, rate = 64 // dtype.size, 2400 / dtype.size
+        k, rate = 64 // dtype.size, 2400 / dtype.size
         return [
-            Tile(128, 128, depth, 256, 2, rate),
-            Tile(128, 64, depth, 256, 2, 0.8 * rate),
-            Tile(128, 32, depth, 128, 3, 0.7 * rate),
-            Tile(128, 16, depth, 128, 5, 0.4 * rate),
-            Tile(64, 64, depth, 128, 3, 0.7 * rate),
-            Tile(32, 32, depth, 128, 4, 0.3 * rate),
+            BlockTile(m=128, n=128, k=k, threads=256, blocks_per_sm=2, rate=rate),
+            BlockTile(m=128, n=64, k=k, threads=256, blocks_per_sm=2, rate=0.8 * rate),
+            BlockTile(m=128, n=32, k=k, threads=128, blocks_per_sm=3, rate=0.7 * rate),
+            BlockTile(m=128, n=16, k=k, threads=128, blocks_per_sm=5, rate=0.4 * rate),
+            BlockTile(m=64, n=64, k=k, threads=128, blocks_per_sm=3, rate=0.7 * rate),
+            BlockTile(m=32, n=32, k=k, threads=128, blocks_per_sm=4, rate=0.3 * rate),
         ]
 
     def tile_notes(self, dtype: DType) -> frozenset[str]:
@@ -265,14 +270,16 @@ class Mma(Tiled):
         return _best_vector(operand, 16 // size, 1 if size == 1 else 16 // size)
 
     def finish(
-        self, launch: Launch, problem: Contraction, tile: Tile
+        self, launch: Launch, problem: Contraction, tile: BlockTile
     ) -> tuple[tuple[str, ...], int]:
-        warp_columns = 16 if tile[:2] == (32, 32) else min(32, tile.columns)
-        warps_down = tile.threads // 32 // (tile.columns // warp_columns)
-        launch.constants.update(STAGES=self.STAGES, WARPS_DOWN=warps_down)
-        epilogue.add_fragments(launch, warp_columns)
+        warp_n = 16 if tile.m == tile.n == 32 else min(32, tile.n)
+        warps_m = tile.threads // 32 // (tile.n // warp_n)
+        launch.constants.update(STAGES=self.STAGES, WARPS_M=warps_m)
+        epilogue.add_fragments(launch, warp_n)
         # No less than either layout of `Staged` takes.
         size = problem.a.dtype.size
-        pitch = tile.depth * size + (32 if size == 8 else 16)
-        stage = sum(max(n * pitch, tile.depth * (n * size + 32) * (size > 1)) for n in tile[:2])
-        return ("fragment.cuh", "multiply.cuh", "mma.cuh"), self.STAGES * stage
+        pitch = tile.k * size + (32 if size == 8 else 16)
+        stage = sum(
+            max(mn * pitch, tile.k * (mn * size + 32) * (size > 1)) for mn in (tile.m, tile.n)
+        )
+        return ("fragment.cuh", "mma_sync.cuh", "mma.cuh"), self.STAGES * stage

@@ -22,21 +22,21 @@ class Kind(IntEnum):
     FILTER_GRADIENT = 2
 
 
-class Form(NamedTuple):
+class WgmmaForm(NamedTuple):
     kind: Kind
     windows: tuple[Window, ...]  # of the forward convolution
-    rows: int  # for a filter gradient, with each tap's channels padded to whole slabs
-    steps: int  # of 128 bytes of depth
-    a_by_line: bool
-    b_by_line: bool
+    m: int  # for a filter gradient, with each tap's channels padded to whole slabs
+    k_tiles: int  # of 128 bytes
+    a_k_major: bool
+    b_k_major: bool
     copies: dict[str, Strides]
 
 
-def step_depth(problem: Contraction) -> int:
+def tile_k(problem: Contraction) -> int:
     return hopper.ROW_BYTES // problem.a.dtype.size
 
 
-def form_of(problem: Contraction) -> Form | str:
+def form_of(problem: Contraction) -> WgmmaForm | str:
     """Only 16-bit operands can be transposed by the MMA."""
     if not problem.windows:
         return _matrix_form(problem)
@@ -47,9 +47,17 @@ def form_of(problem: Contraction) -> Form | str:
         return "the window, stride or padding is beyond what the TMA's im2col mode can address"
     rising = _rising_taps(problem)
     copies = hopper.convolution_copies(rising, filter_runs=(-1, 0) if is_half else (-1,))
-    b_by_line = "b" in copies or is_mappable(*rising.operand("b"), run=-1)
-    steps = problem.taps * ceil_div(problem.channels, step_depth(problem))
-    return Form(Kind.IMAGE, problem.windows, problem.rows, steps, True, b_by_line, copies)
+    b_k_major = "b" in copies or is_mappable(*rising.operand("b"), run=-1)
+    k_tiles = problem.taps * ceil_div(problem.channels, tile_k(problem))
+    return WgmmaForm(
+        Kind.IMAGE,
+        problem.windows,
+        problem.m,
+        k_tiles,
+        a_k_major=True,
+        b_k_major=b_k_major,
+        copies=copies,
+    )
 
 
 def tap_order(problem: Contraction) -> tuple[int, int]:
@@ -68,12 +76,12 @@ def _rising_taps(problem: Contraction) -> Contraction:
     return problem.with_operand("b", problem.b.moved(strides, by=lowest))
 
 
-def _matrix_form(problem: Contraction) -> Form | str:
+def _matrix_form(problem: Contraction) -> WgmmaForm | str:
     rank = len(problem.batch)
     if rank > 2:
         return f"its strides leave {rank} batch axes, and a tensor map has room for 2"
     runs = (-1, -2) if problem.a.dtype.is_half else (-1,)
-    copies, by_line = {}, {}
+    copies, k_major = {}, {}
     for name in "ab":
         access, shape = problem.operand(name)
         run = next((run for run in runs if is_mappable(access, shape, run, rank)), None)
@@ -81,14 +89,14 @@ def _matrix_form(problem: Contraction) -> Form | str:
             # A copy that need not transpose is faster.
             run = runs[-1] if access.strides[-2] == 1 and shape[-2] >= 8 else -1
             copies[name] = mappable_strides(access, shape, run, rank)
-        by_line[name] = run == -1
-    steps = ceil_div(problem.channels, step_depth(problem))
-    return Form(Kind.MATRIX, (), problem.rows, steps, by_line["a"], by_line["b"], copies)
+        k_major[name] = run == -1
+    k_tiles = ceil_div(problem.channels, tile_k(problem))
+    return WgmmaForm(Kind.MATRIX, (), problem.m, k_tiles, k_major["a"], k_major["b"], copies)
 
 
-def _gradient_form(problem: Contraction) -> Form | None:
+def _gradient_form(problem: Contraction) -> WgmmaForm | None:
     """A filter gradient shows as a convolution whose "filter" is far larger than its result."""
-    positions = problem.rows // problem.images
+    positions = problem.m // problem.images
     if problem.taps <= max(positions, 9) or problem.a.strides[-1] == 1:
         return None
     turned = tuple(window.turned() for window in problem.windows)
@@ -99,8 +107,10 @@ def _gradient_form(problem: Contraction) -> Form | None:
         copies["a"] = mappable_strides(*problem.operand("a"), run=0)
     if not is_mappable(*problem.operand("b"), run=0) or not _positions_step(problem):
         copies["b"] = _position_major(problem)
-    rows, steps = positions * ceil_div(problem.images, 64) * 64, ceil_div(problem.depth, 64)
-    return Form(Kind.FILTER_GRADIENT, turned, rows, steps, False, False, copies)
+    m, k_tiles = positions * ceil_div(problem.images, 64) * 64, ceil_div(problem.k, 64)
+    return WgmmaForm(
+        Kind.FILTER_GRADIENT, turned, m, k_tiles, a_k_major=False, b_k_major=False, copies=copies
+    )
 
 
 def _corners(window: Window) -> tuple[int, int, int]:
@@ -135,39 +145,39 @@ def _position_major(problem: Contraction) -> Strides:
 
 
 def _matrix_map(
-    access: Access, axes: list[tuple[int, int]], lines: int, by_line: bool
+    access: Access, axes: list[tuple[int, int]], tile_mn: int, k_major: bool
 ) -> TensorMap:
-    """`axes` are the lines, the depth, and up to two slower ones."""
-    line, depth, *outer = axes
+    """`axes` are M or N, then K, and up to two slower ones."""
+    mn, k, *outer = axes
     outer += [(1, 0)] * (2 - len(outer))
-    if not by_line:
-        return tensor_map(access, [line, depth, *outer], (64, 64, 1, 1))
-    # The TMA is slow to fill lines that do not exist. They may hold anything, since their results
+    if not k_major:
+        return tensor_map(access, [mn, k, *outer], (64, 64, 1, 1))
+    # The TMA is slow to fill rows that do not exist. They may hold anything, since their results
     # are never stored.
-    box = (hopper.ROW_BYTES // access.dtype.size, min(lines, line[0]), 1, 1)
-    return tensor_map(access, [depth, line, *outer], box)
+    box = (hopper.ROW_BYTES // access.dtype.size, min(tile_mn, mn[0]), 1, 1)
+    return tensor_map(access, [k, mn, *outer], box)
 
 
 def tensor_maps(
-    problem: Contraction, form: Form, rows: int, columns: int
+    problem: Contraction, form: WgmmaForm, tile_m: int, tile_n: int
 ) -> tuple[TensorMap, TensorMap]:
-    """For a block that loads this many rows of `a` and columns of `b`."""
+    """For a block that loads `tile_m` of `a`'s M and `tile_n` of `b`'s N."""
     problem = _rising_taps(problem) if form.kind is Kind.IMAGE else problem
     a, b = (list(zip(shape, x.strides, strict=True)) for x, shape in map(problem.operand, "ab"))
     corners = tuple(_corners(window) for window in reversed(form.windows))
     if form.kind is Kind.MATRIX:
-        a_map = _matrix_map(problem.a, a[-2:] + a[:-2][::-1], rows, form.a_by_line)
+        a_map = _matrix_map(problem.a, a[-2:] + a[:-2][::-1], tile_m, form.a_k_major)
         b_axes = b[-2:] + b[:-2][::-1]
     elif form.kind is Kind.IMAGE:
-        box = (step_depth(problem), min(rows, problem.rows))
+        box = (tile_k(problem), min(tile_m, problem.m))
         a_map = tensor_map(problem.a, a[::-1], box, corners)
         b_axes = [b[0], b[-1], hopper.filter_taps(problem) or (1, 0)]
     else:
         a_map = tensor_map(problem.a, [a[0], *a[-2:0:-1], a[-1]], (64, 64), corners)
-        b_axes = [b[0], (problem.depth, _positions_step(problem))]
-    return a_map, _matrix_map(problem.b, b_axes, columns, form.b_by_line)
+        b_axes = [b[0], (problem.k, _positions_step(problem))]
+    return a_map, _matrix_map(problem.b, b_axes, tile_n, form.b_k_major)
 
 
-def loaded_bytes(tensor: TensorMap, lines: int, by_line: bool) -> int:
-    """What arrives when a block loads a tile of this many lines."""
-    return math.prod(tensor.box) * tensor.width if by_line else lines * hopper.ROW_BYTES
+def loaded_bytes(tensor: TensorMap, tile_mn: int, k_major: bool) -> int:
+    """What arrives when a block loads a tile of this M or N."""
+    return math.prod(tensor.box) * tensor.width if k_major else tile_mn * hopper.ROW_BYTES

@@ -1,5 +1,5 @@
 // A reduction by CUB's collectives. LANES threads, a warp or the block, take one segment: a row,
-// or one of its pieces. The last axis of `shape` numbers those.
+// or one of its splits. The last axis of `shape` numbers those.
 
 #include <cub/block/block_load.cuh>
 #include <cub/block/block_reduce.cuh>
@@ -44,7 +44,7 @@ template <bool IS_FULL> DEV Value fold_tile(const Vector* first, int count) {
 
 extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
   __shared__ Collective::TempStorage storage[THREADS / LANES];
-  wait_for_earlier_kernels();
+  grid_dependency_sync();
   const Index segment = Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES;
   if (segment >= Index(p.segments)) return;
 
@@ -55,9 +55,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_consta
 
   constexpr int TILE = LANES * ITEMS;
   Index next = at[RANK - 1] * Index(p.span);
-  const Index end = least(next + Index(p.span), Index(p.length));
+  const Index end = math::min(next + Index(p.span), Index(p.length));
   Value total = identity();
-  for (; next + TILE <= end; next += TILE) total = combine(total, fold_tile<true>(vectors + next, 0));
+  for (; next + TILE <= end; next += TILE) {
+    total = combine(total, fold_tile<true>(vectors + next, 0));
+  }
   if (next < end) total = combine(total, fold_tile<false>(vectors + next, end - next));
 
   total = Collective(storage[threadIdx.x / LANES]).Reduce(total, Combine{});

@@ -5,13 +5,13 @@
 // 16 bytes a thread. CONTIGUOUS promises 16-byte alignment and a multiple of 8 columns. TRANSPOSED
 // promises the same of each eight rows, as in NCHW: then every 8 x 8 square is turned on its way.
 //
-// A kernel calls `look_ahead` before it multiplies and `finish_rows` after, so that the
+// A kernel calls `prefetch_epilogue` before its main loop and `run_epilogue` after, so that the
 // epilogue's operands travel meanwhile.
 
 constexpr int STAGING_BYTES = 16 * EPILOGUE_WIDTH * 2;  // of each warp
 
 // Four 8 x 8 matrices of 16-bit elements. Each lane gives the address of one row.
-DEV void load_matrices(u32 address, u32* words, bool transposed = false) {
+DEV void ldmatrix(u32 address, u32* words, bool transposed = false) {
   if (transposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -23,7 +23,7 @@ DEV void load_matrices(u32 address, u32* words, bool transposed = false) {
   }
 }
 
-DEV u32 transposed_square(u32 word) {
+DEV u32 movmatrix_trans(u32 word) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
   return word;
 }
@@ -31,11 +31,11 @@ DEV u32 transposed_square(u32 word) {
 // `Rows` maps each of the 16 rows to its number in the epilogue's count, or to -1 past the edge.
 template <class Rows> struct Fragment {
   static constexpr int WIDTH = EPILOGUE_WIDTH, COUNT = WIDTH / 2;
-  static constexpr int PIECES = WIDTH / 8;         // of 16 bytes, in a row
-  static constexpr int ROWS_A_TURN = 32 / PIECES;  // when each thread moves one piece
+  static constexpr int VECTORS = WIDTH / 8;         // of 16 bytes, in a row
+  static constexpr int ROWS_A_TURN = 32 / VECTORS;  // when each thread moves one vector
   static constexpr int TURNS = 16 / ROWS_A_TURN;
-  using Piece = Bits<float, 4>;
-  using Pieces = Array<Piece, TURNS>;
+  using Vector = Bits<float, 4>;
+  using Vectors = Array<Vector, TURNS>;
   template <class X> using Values = Array<typename X::Value, COUNT>;
 
   const Params& p;
@@ -57,16 +57,16 @@ template <class Rows> struct Fragment {
     return X::MODE == CONTIGUOUS && sizeof(typename X::Stored) > 1 && !has_rows<X>();
   }
 
-  DEV char* staged(int row, int piece) const {
-    return staging + (row * PIECES + (piece ^ (row * PIECES / 8 % PIECES))) * 16;
+  DEV char* staged(int row, int vector) const {
+    return staging + (row * VECTORS + (vector ^ (row * VECTORS / 8 % VECTORS))) * 16;
   }
 
   // Checked even where the columns fill whole tiles: that is free, and sizes then share a binary.
-  DEV bool has_column(int shift) const { return first_column + start + shift < Index(p.columns); }
+  DEV bool has_column(int shift) const { return first_column + start + shift < Index(p.n); }
 
   template <class X> DEV typename X::Stored* address(const X& x, Index row, int shift) const {
     const Index step = X::MODE == CONTIGUOUS ? 1 : x.step(RANK - 1);
-    const Index offset = x.offset(unflatten(row, p.rows)) + first_column * step;
+    const Index offset = x.offset(unflatten(row, p.m_axes)) + first_column * step;
     return x.base + offset + (start + shift) * step;
   }
 
@@ -74,52 +74,52 @@ template <class Rows> struct Fragment {
   template <bool BY_ROW, class X, class Visit> DEV void each_pair(const X& x, Visit visit) const {
     UNROLL for (int half = 0; half < 2; ++half) {
       const Index row = BY_ROW ? rows(lane() / 4 + 8 * half) : 0;
-      UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-        const int shift = 8 * piece + lane() % 4 * 2;
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+        const int shift = 8 * vector + lane() % 4 * 2;
         const int count = has_column(shift) + has_column(shift + (X::MODE != CONTIGUOUS));
-        visit(4 * piece + 2 * half, address(x, row, shift), row >= 0 ? count : 0);
+        visit(4 * vector + 2 * half, address(x, row, shift), row >= 0 ? count : 0);
       }
     }
   }
 
-  // The row and column at which this thread's piece starts. Neighbouring lanes fill a sector.
+  // The row and column at which this thread's vector starts. Neighbouring lanes fill a sector.
   template <class X> static DEV Array<int, 2> corner(int turn) {
     if (X::MODE == TRANSPOSED) return {lane() % 2 * 8, 16 * turn + lane() / 2};
-    return {turn * ROWS_A_TURN + lane() / PIECES, lane() % PIECES * 8};
+    return {turn * ROWS_A_TURN + lane() / VECTORS, lane() % VECTORS * 8};
   }
 
-  template <class X> DEV Piece& staged_piece(int turn) const {
+  template <class X> DEV Vector& staged_vector(int turn) const {
     const auto at = corner<X>(turn);
-    return *reinterpret_cast<Piece*>(staged(at[0] + at[1] % 8, at[1] / 8));
+    return *reinterpret_cast<Vector*>(staged(at[0] + at[1] % 8, at[1] / 8));
   }
 
-  // Calls visit(turn, the piece in global memory) for each of this thread's pieces that exists.
-  template <class X, class Visit> DEV void each_piece(const X& x, Visit visit) const {
+  // Calls visit(turn, the vector in global memory) for each of this thread's vectors that exists.
+  template <class X, class Visit> DEV void each_vector(const X& x, Visit visit) const {
     UNROLL for (int turn = 0; turn < TURNS; ++turn) {
       const auto at = corner<X>(turn);
       const Index row = rows(at[0]);
-      Piece* piece = reinterpret_cast<Piece*>(address(x, row, at[1]));
-      if (row >= 0 && has_column(at[1])) visit(turn, *piece);
+      Vector* vector = reinterpret_cast<Vector*>(address(x, row, at[1]));
+      if (row >= 0 && has_column(at[1])) visit(turn, *vector);
     }
   }
 
-  template <class X> DEV Pieces read_pieces(const X& x) const {
-    Pieces pieces = {};
-    each_piece(x, [&](int turn, const Piece& global) { pieces[turn] = global; });
-    return pieces;
+  template <class X> DEV Vectors read_vectors(const X& x) const {
+    Vectors vectors = {};
+    each_vector(x, [&](int turn, const Vector& global) { vectors[turn] = global; });
+    return vectors;
   }
 
-  template <class X> DEV Values<X> unstage(const Pieces& pieces) const {
+  template <class X> DEV Values<X> unstage(const Vectors& vectors) const {
     __syncwarp();
-    UNROLL for (int turn = 0; turn < TURNS; ++turn) staged_piece<X>(turn) = pieces[turn];
+    UNROLL for (int turn = 0; turn < TURNS; ++turn) staged_vector<X>(turn) = vectors[turn];
     __syncwarp();
     Values<X> values;
-    UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
+    UNROLL for (int vector = 0; vector < VECTORS; vector += 2) {
       u32 words[4];
-      const u32 source = shared_address(staged(lane() % 16, piece + lane() / 16));
-      load_matrices(source, words, X::MODE == TRANSPOSED);
+      const u32 source = shared_address(staged(lane() % 16, vector + lane() / 16));
+      ldmatrix(source, words, X::MODE == TRANSPOSED);
       UNROLL for (int i = 0; i < 8; ++i) {
-        values[4 * piece + i] = unpack<typename X::Stored>(words[i / 2], i % 2);
+        values[4 * vector + i] = unpack<typename X::Stored>(words[i / 2], i % 2);
       }
     }
     return values;
@@ -138,9 +138,9 @@ template <class Rows> struct Fragment {
       }
       return pairs;
     } else if constexpr (is_staged<X>() && HAS_ROOM) {
-      Array<Pieces, COLUMNS / WIDTH> all;
+      Array<Vectors, COLUMNS / WIDTH> all;
       UNROLL for (int i = 0; i < COLUMNS / WIDTH; ++i) {
-        all[i] = Fragment{p, rows, first_column, i * WIDTH, staging}.read_pieces(x);
+        all[i] = Fragment{p, rows, first_column, i * WIDTH, staging}.read_vectors(x);
       }
       return all;
     } else {
@@ -159,17 +159,17 @@ template <class Rows> struct Fragment {
   template <class X, class Fetched> DEV Values<X> load(const X& x, const Fetched& fetched) const {
     Values<X> values;
     if constexpr (is_bias<X>()) {
-      UNROLL for (int piece = 0; piece < PIECES; ++piece) {
-        const int shift = start + 8 * piece;
+      UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
+        const int shift = start + 8 * vector;
         auto pair = fetched[shift / 64];
         const int holder = shift % 64 / 2 + lane() % 4;
         UNROLL for (auto& word : pair.words) word = __shfl_sync(~0u, word, holder);
-        UNROLL for (int i = 0; i < 4; ++i) values[4 * piece + i] = pair.get(i % 2);
+        UNROLL for (int i = 0; i < 4; ++i) values[4 * vector + i] = pair.get(i % 2);
       }
     } else if constexpr (!is_same<Fetched, Empty>) {
       values = unstage<X>(fetched[start / WIDTH]);
     } else if constexpr (is_staged<X>()) {
-      values = unstage<X>(read_pieces(x));
+      values = unstage<X>(read_vectors(x));
     } else {
       each_pair<has_rows<X>()>(x, [&](int first, const auto* address, int count) {
         read_run<2, X::MODE == CONTIGUOUS>(address, x.step(RANK - 1), count, &values[first]);
@@ -183,14 +183,14 @@ template <class Rows> struct Fragment {
       u32 words[COUNT / 2];
       UNROLL for (int i = 0; i < COUNT / 2; ++i) {
         words[i] = pack_pair<typename X::Stored>(values[2 * i], values[2 * i + 1]);
-        if (X::MODE == TRANSPOSED) words[i] = transposed_square(words[i]);
+        if (X::MODE == TRANSPOSED) words[i] = movmatrix_trans(words[i]);
       }
       __syncwarp();
       stage(words);
       __syncwarp();
-      Pieces pieces;
-      UNROLL for (int turn = 0; turn < TURNS; ++turn) pieces[turn] = staged_piece<X>(turn);
-      each_piece(x, [&](int turn, Piece& global) { global = pieces[turn]; });
+      Vectors vectors;
+      UNROLL for (int turn = 0; turn < TURNS; ++turn) vectors[turn] = staged_vector<X>(turn);
+      each_vector(x, [&](int turn, Vector& global) { global = vectors[turn]; });
     } else {
       each_pair<true>(x, [&](int first, auto* address, int count) {
         write_run<2, X::MODE == CONTIGUOUS>(address, x.step(RANK - 1), count, &values[first]);
@@ -200,23 +200,23 @@ template <class Rows> struct Fragment {
 
   DEV void stage(const u32* words) const {
 #if __CUDA_ARCH__ >= 900
-    UNROLL for (int piece = 0; piece < PIECES; piece += 2) {
-      const u32* four = words + 2 * piece;
+    UNROLL for (int vector = 0; vector < VECTORS; vector += 2) {
+      const u32* four = words + 2 * vector;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-                   :: "r"(shared_address(staged(lane() % 16, piece + lane() / 16))),
+                   :: "r"(shared_address(staged(lane() % 16, vector + lane() / 16))),
                       "r"(four[0]), "r"(four[1]), "r"(four[2]), "r"(four[3]) : "memory");
     }
 #else
-    UNROLL for (int i = 0; i < 2 * PIECES; ++i) {
+    UNROLL for (int i = 0; i < 2 * VECTORS; ++i) {
       reinterpret_cast<u32*>(staged(lane() / 4 + i % 2 * 8, i / 2))[lane() % 4] = words[i];
     }
 #endif
   }
 };
 
-// `HAS_ROOM` says that whole tiles of operands fit in registers beside the sums.
+// `HAS_ROOM` says that whole tiles of operands fit in registers beside the accumulators.
 template <int COLUMNS, bool HAS_ROOM, class Rows>
-DEV auto look_ahead(const Params& p, Rows rows, Index column) {
+DEV auto prefetch_epilogue(const Params& p, Rows rows, Index column) {
   const Fragment<Rows> first{p, rows, column, 0, nullptr};
   return fetch_inputs(p, [&](const auto& x) { return first.template fetch<COLUMNS, HAS_ROOM>(x); });
 }
@@ -225,13 +225,13 @@ struct Nothing {
   template <class T> DEV void operator()(const T&) const {}
 };
 
-// Runs the epilogue on a warp's 16 rows of COLUMNS sums, and `after` on each finished fragment.
-template <int COLUMNS, class Rows, class Sum, class Fetched, class After = Nothing>
-DEV void finish_rows(const Params& p, Rows rows, Index column, const Sum* sums,
-                     const Fetched& fetched, char* staging, After&& after = {}) {
+// Runs the epilogue on a warp's 16 rows of COLUMNS accumulators, then `after` on each fragment.
+template <int COLUMNS, class Rows, class Accum, class Fetched, class After = Nothing>
+DEV void run_epilogue(const Params& p, Rows rows, Index column, const Accum* accum,
+                      const Fetched& fetched, char* staging, After&& after = {}) {
   UNROLL for (int start = 0; start < COLUMNS; start += EPILOGUE_WIDTH) {
     const Fragment<Rows> fragment{p, rows, column, start, staging};
-    evaluate(p, fragment, sums + start / 2, fetched);
+    evaluate(p, fragment, accum + start / 2, fetched);
     after(fragment);
   }
 }
@@ -240,8 +240,8 @@ DEV void finish_rows(const Params& p, Rows rows, Index column, const Sum* sums,
 struct MatrixRows {
   Index rows_before, first, end, begin = 0;
 
-  DEV Index operator()(int line) const {
-    const Index row = first + line;
+  DEV Index operator()(int i) const {
+    const Index row = first + i;
     return row >= begin && row < end ? rows_before + row : -1;
   }
 };

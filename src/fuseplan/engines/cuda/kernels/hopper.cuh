@@ -1,7 +1,7 @@
 // Hopper's building blocks: barriers, the tensor memory accelerator (TMA) and warpgroup MMA.
 //
-// Both Hopper kernels have three warpgroups. One issues TMA loads into a ring of stages; the other
-// two multiply and run the epilogue. Tiles are rows of 128 bytes, in TMA's swizzle.
+// Both Hopper kernels have three warpgroups. One issues TMA loads into a pipeline of stages; the
+// other two multiply and run the epilogue. Tiles are rows of 128 bytes, in TMA's swizzle.
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
@@ -9,11 +9,11 @@ constexpr int ROW_BYTES = 128;
 constexpr int SLAB_BYTES = 64 * ROW_BYTES;  // 64 rows: one MMA's share of a
 constexpr int CONSUMERS = 2;
 
-// A barrier in shared memory that counts arrivals and bytes, and alternates between two phases.
+// An mbarrier: it lies in shared memory, counts arrivals and bytes, and has two phases in turn.
 struct Barrier {
   u32 address;
 
-  DEV void start(int arrivals) const {
+  DEV void init(int arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
                  :: "r"(address), "r"(arrivals) : "memory");
   }
@@ -29,7 +29,7 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(remote) : "memory");
   }
 
-  DEV void arrive_and_expect(int bytes) const {
+  DEV void arrive_and_expect_tx(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  :: "r"(address), "r"(bytes) : "memory");
   }
@@ -43,8 +43,8 @@ struct Barrier {
   }
 };
 
-// A position in a ring of STAGES buffers. Each has a barrier for "full" and one for "empty".
-template <int STAGES> struct Ring {
+// A position in a circle of STAGES buffers. Each has a barrier for "full" and one for "empty".
+template <int STAGES> struct Pipeline {
   static constexpr int BARRIER_BYTES = 16 * STAGES;
 
   u32 barriers;
@@ -53,16 +53,16 @@ template <int STAGES> struct Ring {
   DEV Barrier full() const { return {barriers + 16 * stage}; }
   DEV Barrier empty() const { return {barriers + 16 * stage + 8}; }
 
-  DEV void start(int readers) const {
+  DEV void init(int readers) const {
     UNROLL for (int i = 0; i < STAGES; ++i) {
-      Barrier{barriers + 16 * i}.start(1);
-      Barrier{barriers + 16 * i + 8}.start(readers);
+      Barrier{barriers + 16 * i}.init(1);
+      Barrier{barriers + 16 * i + 8}.init(readers);
     }
   }
 
   // A new barrier counts as having ended the phase before its first, so the first lap never waits.
-  DEV void wait_until_empty() const { empty().wait(phase ^ 1); }
-  DEV void wait_until_full() const { full().wait(phase); }
+  DEV void producer_acquire() const { empty().wait(phase ^ 1); }
+  DEV void consumer_wait() const { full().wait(phase); }
 
   DEV void advance() {
     if (++stage == STAGES) stage = 0, phase ^= 1;
@@ -98,19 +98,19 @@ DEV int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
 DEV void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
 DEV void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
-DEV void prefetch_map(const TensorMap& map) {
+DEV void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory");
 }
 
 // Coordinates run from the innermost axis. Whatever lies outside the tensor reads as zero.
-// The box arrives in each of the cluster's first SHARERS blocks, or else in this one.
-template <int SHARERS = 1>
-DEV void load_box(u32 target, const TensorMap& map, Barrier done, int x, int y, int z, int w) {
-  if constexpr (SHARERS > 1) {
+// The box arrives in each of the cluster's first MULTICAST blocks, or else in this one.
+template <int MULTICAST = 1>
+DEV void tma_load(u32 target, const TensorMap& map, Barrier done, int x, int y, int z, int w) {
+  if constexpr (MULTICAST > 1) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
                  :: "r"(target), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w),
-                    "h"(u16((1 << SHARERS) - 1)) : "memory");
+                    "h"(u16((1 << MULTICAST) - 1)) : "memory");
   } else {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3, %4, %5, %6}], [%2];"
@@ -121,8 +121,8 @@ DEV void load_box(u32 target, const TensorMap& map, Barrier done, int x, int y, 
 
 // A row of channels at consecutive window positions, from the one at `corner`, each moved by `tap`.
 template <int N>
-DEV void load_pixels(u32 target, const TensorMap& map, Barrier done, int channel,
-                     const Array<int, N>& corner, int image, const Array<u16, N>& tap) {
+DEV void tma_load_im2col(u32 target, const TensorMap& map, Barrier done, int channel,
+                         const Array<int, N>& corner, int image, const Array<u16, N>& tap) {
 #define IM2COL(rank) \
   "cp.async.bulk.tensor." rank ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
   if constexpr (N == 1) {
@@ -142,25 +142,25 @@ DEV void load_pixels(u32 target, const TensorMap& map, Barrier done, int channel
   }
 }
 
-// How an MMA finds a tile in shared memory. Adding bytes / 16 to it moves the tile's start.
-// `pitch` separates groups of 8 rows. If rows run along the depth, a slab separates groups of
-// 64 lines; otherwise that field is ignored.
-DEV u64 describe_tile(u32 address, int pitch = 8 * ROW_BYTES) {
+// How wgmma finds a tile in shared memory. Adding bytes / 16 to it moves the tile's start.
+// `pitch`, the stride byte offset, separates groups of 8 rows. The leading byte offset is a slab:
+// it separates groups of 64 along M or N if the tile is MN-major, and is ignored if it is K-major.
+DEV u64 matrix_descriptor(u32 address, int pitch = 8 * ROW_BYTES) {
   constexpr u64 SWIZZLE_128 = 1ull << 62;
   const u64 start = (address & 0x3FFFF) >> 4;
   return start | u64(SLAB_BYTES >> 4) << 16 | u64(pitch >> 4) << 32 | SWIZZLE_128;
 }
 
-DEV void begin_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEV void commit_multiplies() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEV void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int PENDING> DEV void wait_for_multiplies() {
+template <int PENDING> DEV void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
-// Keeps the compiler from reading sums before the wait that precedes this call.
-template <int SLABS, int COUNT> DEV void settle(float (&sums)[SLABS][COUNT]) {
+// Keeps the compiler from reading the accumulators before the wait that precedes this call.
+template <int SLABS, int COUNT> DEV void fence_operands(float (&accum)[SLABS][COUNT]) {
   UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-    UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(sums[slab][i]) :: "memory");
+    UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(accum[slab][i]) :: "memory");
   }
 }

@@ -39,7 +39,7 @@ struct Patch {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
-  wait_for_earlier_kernels();
+  grid_dependency_sync();
   const Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
   if (thread >= Index(p.threads)) return;
 
@@ -47,11 +47,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_consta
   Patch patch;
   patch.at = unflatten(thread / STACK, p.patches);
   patch.at[Patch::ACROSS] *= WIDTH;
-  patch.columns = least<Index>(WIDTH, Index(p.columns) - patch.at[Patch::ACROSS]);
+  patch.columns = math::min<Index>(WIDTH, Index(p.columns) - patch.at[Patch::ACROSS]);
   patch.rows = 1;
   if constexpr (ROWS > 1) {
     patch.at[Patch::DOWN] = (patch.at[Patch::DOWN] * STACK + thread % STACK) * ROWS;
-    patch.rows = least<Index>(ROWS, Index(p.rows) - patch.at[Patch::DOWN]);
+    patch.rows = math::min<Index>(ROWS, Index(p.rows) - patch.at[Patch::DOWN]);
     if (patch.rows <= 0) return;
   }
 

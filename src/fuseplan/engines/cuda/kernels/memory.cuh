@@ -1,27 +1,27 @@
 // Index arithmetic, and reading and writing an operand a few elements at a time.
 // Generated before this file: Index (int where every offset fits), and RANK.
 
-// A size, with the multiplier that divides by it.
-struct Divisor {
-  i64 size, multiplier, shift;
+// Division by a multiplication and a shift.
+struct FastDivmod {
+  i64 divisor, multiplier, shift;
 
   DEV Index divide(Index n) const {
-    if constexpr (sizeof(Index) == 8) return u64(n) / u64(size);
+    if constexpr (sizeof(Index) == 8) return u64(n) / u64(divisor);
     else return __umulhi(u32(n) << 1, u32(multiplier)) >> u32(shift);
   }
 
-  // Removes the fastest coordinate from a flat index, and returns it.
-  DEV Index peel(Index& flat) const {
-    const Index rest = divide(flat);
-    const Index coordinate = flat - rest * Index(size);
-    flat = rest;
-    return coordinate;
+  // Returns the remainder, and leaves the quotient in `n`: a flat index loses its fastest axis.
+  DEV Index divmod(Index& n) const {
+    const Index quotient = divide(n);
+    const Index remainder = n - quotient * Index(divisor);
+    n = quotient;
+    return remainder;
   }
 };
 
-template <int AXES> DEV Array<Index, AXES> unflatten(Index flat, const Divisor (&sizes)[AXES]) {
+template <int AXES> DEV Array<Index, AXES> unflatten(Index flat, const FastDivmod (&sizes)[AXES]) {
   Array<Index, AXES> at;
-  UNROLL for (int axis = AXES - 1; axis > 0; --axis) at[axis] = sizes[axis].peel(flat);
+  UNROLL for (int axis = AXES - 1; axis > 0; --axis) at[axis] = sizes[axis].divmod(flat);
   at[0] = flat;
   return at;
 }
@@ -52,8 +52,8 @@ template <class T, Mode MODE_, u64 MOVES> struct Operand {
 };
 
 // The bits of N elements, which move in as few instructions as their alignment allows.
-template <class T, int N> struct alignas(least<int>(16, sizeof(T) * N)) Bits {
-  Either<sizeof(T) == 8, T, u32> words[N * sizeof(T) / greatest<int>(4, sizeof(T))];
+template <class T, int N> struct alignas(math::min<int>(16, sizeof(T) * N)) Bits {
+  Either<sizeof(T) == 8, T, u32> words[N * sizeof(T) / math::max<int>(4, sizeof(T))];
 
   DEV Wide<T> get(int i) const {
     if constexpr (is_half<T>) return unpack<T>(words[i / 2], i % 2);
@@ -133,9 +133,9 @@ DEV void write(const X& x, Index offset, int axis, const typename X::Value* valu
 
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
-// From Hopper on, a kernel is launched while the one before it still runs. Every thread calls
-// this before it touches global memory. It also lets the next kernel get ready.
-DEV void wait_for_earlier_kernels() {
+// Programmatic dependent launch: from Hopper on, a kernel starts while the one before it runs.
+// Every thread calls this before it touches global memory. It also lets the next kernel get ready.
+DEV void grid_dependency_sync() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");

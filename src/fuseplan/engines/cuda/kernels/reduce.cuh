@@ -3,7 +3,7 @@
 // ALONG_ROWS: a thread's vector of WIDTH elements lies in one row, and its lanes are neighbours.
 // Otherwise a vector spans WIDTH rows, and neighbouring threads take the next rows.
 // With CHUNKS > 0, a row is at most CHUNKS vectors a lane, and stays in registers between sweeps.
-// With SPLIT, the first kept axis numbers the pieces of a row, each `span` positions long.
+// With SPLIT, the first kept axis numbers the splits of a row, each `span` positions long.
 
 constexpr int VECTOR_AXIS = ALONG_ROWS ? RANK - 1 : KEPT - 1;
 constexpr int ROW_THREADS = THREADS / LANES;
@@ -24,14 +24,14 @@ template <class T> DEV T shuffle_xor(const T& value, int distance) {
 // Gives each lane of a row the merged state of all, in a fixed order.
 template <class States> DEV void merge_lanes(States& states) {
   constexpr int SPAN = LANE_STEP * LANES;
-  UNROLL for (int distance = LANE_STEP; distance < least(32, SPAN); distance *= 2) {
+  UNROLL for (int distance = LANE_STEP; distance < math::min(32, SPAN); distance *= 2) {
     states.merge(shuffle_xor(states, distance));
   }
   if constexpr (LANES > 1 && SPAN > 32) {
     extern __shared__ __align__(16) char shared[];
     States* all = reinterpret_cast<States*>(shared);
     constexpr int SHARERS = ALONG_ROWS ? 32 : 1;  // threads that already agree use one entry
-    constexpr int APART = greatest(LANE_STEP, 32);
+    constexpr int APART = math::max(LANE_STEP, 32);
     __syncthreads();
     if (threadIdx.x % SHARERS == 0) all[threadIdx.x / SHARERS] = states;
     __syncthreads();
@@ -98,7 +98,7 @@ struct Row {
     if constexpr (CHUNKS > 0 && X::moves(0, KEPT)) {
       Array<Array<typename X::Value, WIDTH>, CHUNKS> kept;
       UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-        kept[chunk] = spot(least(begin + chunk * LANES, end - 1)).load(x, Empty{});
+        kept[chunk] = spot(math::min(begin + chunk * LANES, end - 1)).load(x, Empty{});
       }
       return kept;
     } else {
@@ -109,7 +109,7 @@ struct Row {
   // Folds this lane's next block of positions, and moves past it.
   template <class State, class Body> DEV States<State, COUNT> block(Index& next, Body body) const {
     States<State, COUNT> folded;
-    const Index stop = least(next + BLOCKED * LANES, end);
+    const Index stop = math::min(next + BLOCKED * LANES, end);
     ROLLED for (; next + (IN_FLIGHT - 1) * LANES < stop; next += IN_FLIGHT * LANES) {
       UNROLL for (int i = 0; i < IN_FLIGHT; ++i) body(spot(next + i * LANES), folded);
     }
@@ -140,15 +140,15 @@ struct Row {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
-  wait_for_earlier_kernels();
+  grid_dependency_sync();
   const int lane = ALONG_ROWS ? threadIdx.x % LANES : threadIdx.x / ROW_THREADS;
   const int place = ALONG_ROWS ? threadIdx.x / LANES : threadIdx.x % ROW_THREADS;
   const Index row = Index(blockIdx.x) * ROW_THREADS + place;
 
   // A thread past the last row repeats it without writing, so that it reaches every barrier.
-  Array<Index, KEPT> at = unflatten(least(row, Index(p.rows) - 1), p.kept);
+  Array<Index, KEPT> at = unflatten(math::min(row, Index(p.rows) - 1), p.kept);
   const Index begin = SPLIT ? at[0] * Index(p.span) : 0;
-  const Index end = least(begin + Index(p.span), Index(p.length));
+  const Index end = math::min(begin + Index(p.span), Index(p.length));
   at[KEPT - 1] *= Row::COUNT;
   evaluate(p, Row{p, at, begin + lane, end, row < Index(p.rows), lane == 0});
 }

@@ -41,8 +41,11 @@ template <class T, int N> struct Array {
   DEV const T& operator[](int i) const { return items[i]; }
 };
 
-template <class T> DEV constexpr T least(T a, T b) { return a < b ? a : b; }
-template <class T> DEV constexpr T greatest(T a, T b) { return a > b ? a : b; }
+// CUDA's own min and max are not constexpr, and would win over these in the global namespace.
+namespace math {
+template <class T> DEV constexpr T min(T a, T b) { return a < b ? a : b; }
+template <class T> DEV constexpr T max(T a, T b) { return a > b ? a : b; }
+}
 
 // Unlike fmaxf and fminf, these propagate NaN.
 template <class T> DEV T maximum(T a, T b) { return (a > b) | (a != a) ? a : b; }
@@ -60,17 +63,17 @@ DEV float minimum(float a, float b) {
 }
 #endif
 
-DEV float rough_exp2(float x) {
+DEV float approximate_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-DEV float rough_reciprocal(float x) {
+DEV float approximate_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-DEV float rough_rsqrt(float x) {
+DEV float approximate_rsqrt(float x) {
   asm("rsqrt.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }

@@ -4,12 +4,12 @@
 using Value = Wide<LoaderA::Stored>;
 
 constexpr int SIDE = 16;
-constexpr int MY_ROWS = TILE_ROWS / SIDE, MY_COLUMNS = TILE_COLUMNS / SIDE;
-constexpr int QUAD_ROWS = least(4, MY_ROWS), QUAD_COLUMNS = least(4, MY_COLUMNS);
+constexpr int THREAD_M = TILE_M / SIDE, THREAD_N = TILE_N / SIDE;
+constexpr int QUAD_M = math::min(4, THREAD_M), QUAD_N = math::min(4, THREAD_N);
 
-// QUAD_COLUMNS results of one row, for the epilogue.
+// QUAD_N results of one row, for the epilogue.
 struct Strip {
-  static constexpr int COUNT = QUAD_COLUMNS;
+  static constexpr int COUNT = QUAD_N;
 
   Array<Index, RANK - 1> row;
   Index column;
@@ -30,8 +30,8 @@ struct Strip {
 };
 
 // An operand's tile on its way from global memory, through registers, to shared memory.
-template <class Loader, int LINES, bool ALONG_DEPTH, int WIDTH> struct Feed {
-  using Shared = Value[TILE_DEPTH][LINES + 4];
+template <class Loader, int TILE_MN, bool K_MAJOR, int WIDTH> struct Feed {
+  using Shared = Value[TILE_K][TILE_MN + 4];
 
   Loader loader;
   Value waiting[Loader::VECTORS][WIDTH];
@@ -43,21 +43,21 @@ template <class Loader, int LINES, bool ALONG_DEPTH, int WIDTH> struct Feed {
   }
 
   DEV void deliver(Shared& shared) const {
-    loader.each([&](int number, int line, int depth) {
-      if constexpr (ALONG_DEPTH) {
-        UNROLL for (int i = 0; i < WIDTH; ++i) shared[depth + i][line] = waiting[number][i];
+    loader.each([&](int number, int mn, int k) {
+      if constexpr (K_MAJOR) {
+        UNROLL for (int i = 0; i < WIDTH; ++i) shared[k + i][mn] = waiting[number][i];
       } else {
-        write_run<WIDTH, true>(&shared[depth][line], 1, WIDTH, waiting[number]);
+        write_run<WIDTH, true>(&shared[k][mn], 1, WIDTH, waiting[number]);
       }
     });
   }
 };
 
-// This thread's values from one depth of a tile.
-template <int MINE, int QUAD> DEV Array<Value, MINE> my_values(const Value* lines, int place) {
+// This thread's values from one k of a tile.
+template <int MINE, int QUAD> DEV Array<Value, MINE> my_values(const Value* row, int place) {
   Array<Value, MINE> values;
   UNROLL for (int i = 0; i < MINE; i += QUAD) {
-    read_run<QUAD, true>(lines + i * SIDE + place * QUAD, 1, QUAD, &values[i]);
+    read_run<QUAD, true>(row + i * SIDE + place * QUAD, 1, QUAD, &values[i]);
   }
   return values;
 }
@@ -66,56 +66,56 @@ DEV float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 DEV double multiply_add(double a, double b, double c) { return fma(a, b, c); }
 template <class T> DEV T multiply_add(T a, T b, T c) { return T(u64(a) * u64(b) + u64(c)); }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
 void kernel(const __grid_constant__ Params p) {
-  const Tile tile(p);
-  Feed<LoaderA, TILE_ROWS, A_ALONG_DEPTH, A_WIDTH> a{LoaderA(p.a, tile.batch, tile.row)};
-  Feed<LoaderB, TILE_COLUMNS, B_ALONG_DEPTH, B_WIDTH> b{LoaderB(p.b, tile.batch, tile.column)};
+  const BlockTile tile(p);
+  Feed<LoaderA, TILE_M, A_K_MAJOR, A_WIDTH> a{LoaderA(p.a, tile.batch, tile.m)};
+  Feed<LoaderB, TILE_N, B_K_MAJOR, B_WIDTH> b{LoaderB(p.b, tile.batch, tile.n)};
   __shared__ __align__(16) decltype(a)::Shared a_tiles[2];
   __shared__ __align__(16) decltype(b)::Shared b_tiles[2];
 
   // A warp is 4 x 8 threads of the grid.
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int down = warp / 2 * 4 + lane / 8, across = warp % 2 * 8 + lane % 8;
-  Value sums[MY_ROWS][MY_COLUMNS] = {};
-  BlockedSum<Value, MY_ROWS, MY_COLUMNS> blocks;
+  Value accum[THREAD_M][THREAD_N] = {};
+  BlockedAccumulator<Value, THREAD_M, THREAD_N> blocks;
 
-  wait_for_earlier_kernels();
-  a.fetch(tile.depth_begin, tile.depth_end);
-  b.fetch(tile.depth_begin, tile.depth_end);
+  grid_dependency_sync();
+  a.fetch(tile.k_begin, tile.k_end);
+  b.fetch(tile.k_begin, tile.k_end);
   int side = 0;
-  ROLLED for (Index depth = tile.depth_begin; depth < tile.depth_end; depth += TILE_DEPTH) {
+  ROLLED for (Index begin = tile.k_begin; begin < tile.k_end; begin += TILE_K) {
     side ^= 1;
     a.deliver(a_tiles[side]);
     b.deliver(b_tiles[side]);
     __syncthreads();
-    a.fetch(depth + TILE_DEPTH, tile.depth_end);
-    b.fetch(depth + TILE_DEPTH, tile.depth_end);
-    UNROLL for (int k = 0; k < TILE_DEPTH; ++k) {
-      const auto left = my_values<MY_ROWS, QUAD_ROWS>(a_tiles[side][k], down);
-      const auto right = my_values<MY_COLUMNS, QUAD_COLUMNS>(b_tiles[side][k], across);
-      UNROLL for (int i = 0; i < MY_ROWS; ++i) {
-        UNROLL for (int j = 0; j < MY_COLUMNS; ++j) {
-          sums[i][j] = multiply_add(left[i], right[j], sums[i][j]);
+    a.fetch(begin + TILE_K, tile.k_end);
+    b.fetch(begin + TILE_K, tile.k_end);
+    UNROLL for (int k = 0; k < TILE_K; ++k) {
+      const auto left = my_values<THREAD_M, QUAD_M>(a_tiles[side][k], down);
+      const auto right = my_values<THREAD_N, QUAD_N>(b_tiles[side][k], across);
+      UNROLL for (int i = 0; i < THREAD_M; ++i) {
+        UNROLL for (int j = 0; j < THREAD_N; ++j) {
+          accum[i][j] = multiply_add(left[i], right[j], accum[i][j]);
         }
       }
     }
-    blocks.after_step(sums);
+    blocks.after_step(accum);
   }
-  blocks.finish(sums);
+  blocks.finish(accum);
 
   // The rows move up by one each turn, so the epilogue is compiled once and stays in registers.
-  ROLLED for (int i = 0; i < MY_ROWS; ++i) {
-    const Index row = tile.row + (i / QUAD_ROWS * SIDE + down) * QUAD_ROWS + i % QUAD_ROWS;
-    if (row >= Index(p.a.line_count)) return;
-    const auto at = unflatten(tile.rows_before + row, p.rows);
-    UNROLL for (int j = 0; j < MY_COLUMNS; j += QUAD_COLUMNS) {
-      const Index column = tile.column + j * SIDE + across * QUAD_COLUMNS;
-      const int columns = least<Index>(QUAD_COLUMNS, Index(p.columns) - column);
-      if (columns > 0) evaluate(p, Strip{at, column, columns}, &sums[0][j]);
+  ROLLED for (int i = 0; i < THREAD_M; ++i) {
+    const Index row = tile.m + (i / QUAD_M * SIDE + down) * QUAD_M + i % QUAD_M;
+    if (row >= Index(p.a.mn_size)) return;
+    const auto at = unflatten(tile.rows_before + row, p.m_axes);
+    UNROLL for (int j = 0; j < THREAD_N; j += QUAD_N) {
+      const Index column = tile.n + j * SIDE + across * QUAD_N;
+      const int columns = math::min<Index>(QUAD_N, Index(p.n) - column);
+      if (columns > 0) evaluate(p, Strip{at, column, columns}, &accum[0][j]);
     }
-    UNROLL for (int below = 1; below < MY_ROWS; ++below) {
-      UNROLL for (int j = 0; j < MY_COLUMNS; ++j) sums[below - 1][j] = sums[below][j];
+    UNROLL for (int below = 1; below < THREAD_M; ++below) {
+      UNROLL for (int j = 0; j < THREAD_N; ++j) accum[below - 1][j] = accum[below][j];
     }
   }
 }

@@ -1,7 +1,7 @@
 // 2-D convolution of at most four channels, as a network's first layer is, on mma.sync.
 //
-// A pixel is padded to four channels, 8 bytes, and one MMA's depth is four taps: that is just
-// what a thread holds of one row. A block keeps TILE_COLUMNS filters in shared memory for good,
+// A pixel is padded to four channels, 8 bytes, and one MMA's K is four taps: that is just
+// what a thread holds of one row. A block keeps TILE_N filters in shared memory for good,
 // and takes tiles of 16 x 16 positions in turn. Each warp has ROWS rows of a tile. The next
 // tile's pixels travel to registers while this one is multiplied.
 
@@ -9,7 +9,7 @@ constexpr int SIDE = 16, THREADS = 32 * SIDE / ROWS;
 constexpr int TAPS = TAPS_DOWN * TAPS_ACROSS, STEPS = (TAPS + 3) / 4;
 constexpr int PATCH_HEIGHT = (SIDE - 1) * STRIDE_DOWN + (TAPS_DOWN - 1) * DILATION_DOWN + 1;
 constexpr int PATCH_WIDTH = (SIDE - 1) * STRIDE_ACROSS + (TAPS_ACROSS - 1) * DILATION_ACROSS + 1;
-constexpr int PATCH_PIXELS = PATCH_HEIGHT * PATCH_WIDTH, FILTER_PIXELS = STEPS * TILE_COLUMNS * 4;
+constexpr int PATCH_PIXELS = PATCH_HEIGHT * PATCH_WIDTH, FILTER_PIXELS = STEPS * TILE_N * 4;
 
 struct alignas(8) Pixel { u32 low, high; };
 
@@ -30,22 +30,22 @@ constexpr int SHARE = sizeof(Share) / sizeof(Channels);
 // In the order in which the lanes read them: by step, then filter, then tap.
 DEV void load_filters(const Params& p, Index first, Pixel* filters) {
   _Pragma("unroll 13") for (int i = threadIdx.x; i < FILTER_PIXELS; i += THREADS) {
-    const int tap = i / (4 * TILE_COLUMNS) * 4 + i % 4;
-    const Index column = first + i / 4 % TILE_COLUMNS;
+    const int tap = i / (4 * TILE_N) * 4 + i % 4;
+    const Index column = first + i / 4 % TILE_N;
     const Index offset = column * Index(p.b_steps[0]) + tap / TAPS_ACROSS * Index(p.b_steps[1]) +
                          tap % TAPS_ACROSS * Index(p.b_steps[2]);
     Channels filter;
-    if (tap < TAPS && column < Index(p.columns)) filter.read(p.b + offset, p.b_steps[3]);
+    if (tap < TAPS && column < Index(p.n)) filter.read(p.b + offset, p.b_steps[3]);
     filters[i] = filter.packed();
   }
 }
 
-struct Tile {
+struct StemTile {
   Index image, top, left;
 
-  DEV Tile(const Params& p, Index flat) {
-    left = p.tiles_across.peel(flat) * SIDE;
-    top = p.tiles_down.peel(flat) * SIDE;
+  DEV StemTile(const Params& p, Index flat) {
+    left = p.tiles_across.divmod(flat) * SIDE;
+    top = p.tiles_down.divmod(flat) * SIDE;
     image = flat;
   }
 
@@ -71,8 +71,8 @@ struct Tile {
 
 // The patch holds every pixel's low word, then every high one. So each load lands in the very
 // register that the MMA wants it in.
-DEV void multiply_step(float (&sums)[ROWS][TILE_COLUMNS / 2], const u32* patch,
-                       const Pixel* filters, int step, bool is_ragged) {
+DEV void mma_step(float (&accum)[ROWS][TILE_N / 2], const u32* patch, const Pixel* filters,
+                  int step, bool is_ragged) {
   const int lane = threadIdx.x % 32, tap = 4 * step + lane % 4;
   const int y = threadIdx.x / 32 * ROWS * STRIDE_DOWN + u32(tap) / TAPS_ACROSS * DILATION_DOWN;
   const int x = lane / 4 * STRIDE_ACROSS + u32(tap) % TAPS_ACROSS * DILATION_ACROSS;
@@ -85,45 +85,45 @@ DEV void multiply_step(float (&sums)[ROWS][TILE_COLUMNS / 2], const u32* patch,
       a[row][i] = exists ? near[i % 2 * 8 * STRIDE_ACROSS + i / 2 * PATCH_PIXELS] : 0;
     }
   }
-  UNROLL for (int j = 0; j < TILE_COLUMNS / 8; ++j) {
-    const Pixel filter = filters[(step * TILE_COLUMNS + 8 * j) * 4 + lane];
+  UNROLL for (int j = 0; j < TILE_N / 8; ++j) {
+    const Pixel filter = filters[(step * TILE_N + 8 * j) * 4 + lane];
     const Array<u32, 4> b{filter.low, 0, filter.high, 0};
-    UNROLL for (int row = 0; row < ROWS; ++row) multiply<Stored>(&sums[row][4 * j], a[row], b, 0);
+    UNROLL for (int row = 0; row < ROWS; ++row) mma_sync<Stored>(&accum[row][4 * j], a[row], b, 0);
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, RESIDENT)
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
 void kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(128) char shared[];
   char* const staging = shared + threadIdx.x / 32 * STAGING_BYTES;
   Pixel* const filters = reinterpret_cast<Pixel*>(shared + THREADS / 32 * STAGING_BYTES);
   u32* const patch = reinterpret_cast<u32*>(filters + FILTER_PIXELS);
   Index first = blockIdx.x;
-  const Index column = p.column_tiles.peel(first) * TILE_COLUMNS;
+  const Index column = p.n_tiles.divmod(first) * TILE_N;
 
-  wait_for_earlier_kernels();
-  Share pixels = Tile(p, first).fetch(p);
+  grid_dependency_sync();
+  Share pixels = StemTile(p, first).fetch(p);
   load_filters(p, column, filters);
-  Summary<TILE_COLUMNS> summary;
+  Summary<TILE_N> summary;
   ROLLED for (Index flat = first; flat < Index(p.tiles); flat += Index(p.team)) {
-    const Tile tile(p, flat);
+    const StemTile tile(p, flat);
     UNROLL for (int turn = 0; turn < SHARE; ++turn) {
       const int i = turn * THREADS + threadIdx.x;
       const Pixel pixel = pixels[turn].packed();
       if (i < PATCH_PIXELS) patch[i] = pixel.low, patch[PATCH_PIXELS + i] = pixel.high;
     }
     __syncthreads();
-    if (flat + Index(p.team) < Index(p.tiles)) pixels = Tile(p, flat + Index(p.team)).fetch(p);
-    float sums[ROWS][TILE_COLUMNS / 2] = {};
+    if (flat + Index(p.team) < Index(p.tiles)) pixels = StemTile(p, flat + Index(p.team)).fetch(p);
+    float accum[ROWS][TILE_N / 2] = {};
     _Pragma("unroll 2") for (int step = 0; step < TAPS / 4; ++step) {
-      multiply_step(sums, patch, filters, step, false);
+      mma_step(accum, patch, filters, step, false);
     }
-    if (TAPS % 4) multiply_step(sums, patch, filters, TAPS / 4, true);
+    if (TAPS % 4) mma_step(accum, patch, filters, TAPS / 4, true);
     __syncthreads();
     UNROLL for (int row = 0; row < ROWS; ++row) {
       const MatrixRows rows = tile.row(p, threadIdx.x / 32 * ROWS + row);
-      const auto fetched = look_ahead<TILE_COLUMNS, true>(p, rows, column);
-      finish_rows<TILE_COLUMNS>(p, rows, column, sums[row], fetched, staging, summary);
+      const auto fetched = prefetch_epilogue<TILE_N, true>(p, rows, column);
+      run_epilogue<TILE_N>(p, rows, column, accum[row], fetched, staging, summary);
     }
   }
   summary.write<THREADS / 32>(p, first, column, staging);

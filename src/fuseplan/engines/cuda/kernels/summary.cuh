@@ -22,7 +22,8 @@ template <int COLUMNS, class Stored = Summarized> struct Summary {
     const u32 first = word(__ffs(present) - 1);
     float mean[2], added[2] = {}, spread[2] = {};
     UNROLL for (int i = 0; i < 2; ++i) {
-      mean[i] = count > 0 ? sums[chunk][i] * rough_reciprocal(count) : unpack<Stored>(first, i);
+      mean[i] = count > 0 ? sums[chunk][i] * approximate_reciprocal(count)
+                          : unpack<Stored>(first, i);
     }
     UNROLL for (int row = 0; row < 16; ++row) {
       const u32 both = word(row);
@@ -35,7 +36,7 @@ template <int COLUMNS, class Stored = Summarized> struct Summary {
     const float rows = __popc(present);
     UNROLL for (int i = 0; i < 2; ++i) {
       const float drift = fma(-rows, mean[i], added[i]);  // the sum of the deviations
-      const float gain = fma(-drift, drift * rough_reciprocal(count + rows), spread[i]);
+      const float gain = fma(-drift, drift * approximate_reciprocal(count + rows), spread[i]);
       squares[chunk][i] += maximum(gain, 0.0f);
       sums[chunk][i] += added[i];
     }
@@ -44,7 +45,7 @@ template <int COLUMNS, class Stored = Summarized> struct Summary {
 
   // Merges the summaries of the block's first WARPS warps, all of which must call this.
   template <int WARPS, class P>
-  DEV void write(const P& p, Index piece, Index first_column, char* staging) const {
+  DEV void write(const P& p, Index split, Index first_column, char* staging) const {
     const auto meet = [] { asm volatile("bar.sync 3, %0;" :: "n"(32 * WARPS) : "memory"); };
     const auto parts_of = [&](int warp) {
       return reinterpret_cast<Parts*>(staging + (warp - int(threadIdx.x / 32)) * STAGING_BYTES);
@@ -58,7 +59,7 @@ template <int COLUMNS, class Stored = Summarized> struct Summary {
       }
       meet();
 
-      const Index column = first_column + chunk * WIDTH + threadIdx.x, columns = p.columns;
+      const Index column = first_column + chunk * WIDTH + threadIdx.x, columns = p.n;
       if (threadIdx.x >= WIDTH || column >= columns) continue;
       Parts all = {};
       UNROLL for (int warp = 0; warp < WARPS; ++warp) {
@@ -70,7 +71,7 @@ template <int COLUMNS, class Stored = Summarized> struct Summary {
         const float gap = its.sum / its.count - all.sum / all.count;
         if (its.count > 0) all.squares += fma(its.count * gap, gap, its.squares);
       }
-      float* const target = p.summaries + 3 * piece * columns + column;
+      float* const target = p.summaries + 3 * split * columns + column;
       target[0] = all.count;
       target[columns] = all.sum;
       target[2 * columns] = all.squares;

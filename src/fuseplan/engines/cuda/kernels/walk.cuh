@@ -7,7 +7,7 @@ template <int GUARDS> struct Place {
 };
 
 template <int AXES, int GUARDS> struct Walk {
-  Divisor sizes[AXES];
+  FastDivmod sizes[AXES];
   i64 steps[1 + GUARDS][AXES];  // of the offset, then of each guarded coordinate
 
   DEV Place<GUARDS> locate(Index flat) const {
@@ -23,15 +23,15 @@ template <int AXES, int GUARDS> struct Walk {
   }
 };
 
-// An element lies at the sum of three walks: by batch, by line (a row or a column), by depth.
-template <class T, int BATCH_AXES, int LINE_AXES, int DEPTH_AXES, int GUARDS_> struct Gathered {
+// An element lies at the sum of three walks: along the batch, along M or N, and along K.
+template <class T, int BATCH_AXES, int MN_AXES, int K_AXES, int GUARDS_> struct GemmOperand {
   using Stored = T;
   static constexpr int GUARDS = GUARDS_;
 
   const T* base;
-  i64 line_count;
+  i64 mn_size;
   Walk<BATCH_AXES, 0> batch;
-  Walk<LINE_AXES, GUARDS> lines;
-  Walk<DEPTH_AXES, GUARDS> depth;
+  Walk<MN_AXES, GUARDS> mn;
+  Walk<K_AXES, GUARDS> k;
   i64 guard_starts[1 + GUARDS], guard_sizes[1 + GUARDS];  // with a spare, as arrays are never empty
 };

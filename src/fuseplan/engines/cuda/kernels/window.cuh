@@ -4,7 +4,7 @@
 //
 // Operand strides run over AXES output axes, then WINDOWS source coordinates, then WINDOWS taps.
 // If WIDTH > 1, no window slides along the last output axis. A TURNS entry of 0 means "many":
-// that count comes with the call. With TRANSPOSE, an output gathers the positions that cover it.
+// that count comes with the call. With TRANSPOSE, an output folds the positions that cover it.
 
 // Unlike `?:`, this never becomes a branch that the compiler could move a shared load into.
 template <class T> DEV T choose(bool first, const T& a, const T& b) {
@@ -149,7 +149,7 @@ struct Patch {
       }
     } else {
       ROLLED for (Index turn = begin; turn < end; turn += STEP) {
-        fold_block<W, STEP / BLOCK>(tap, turn, least(turn + STEP, end), block, body);
+        fold_block<W, STEP / BLOCK>(tap, turn, math::min(turn + STEP, end), block, body);
       }
     }
     total.merge(block);
@@ -157,7 +157,7 @@ struct Patch {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
-  wait_for_earlier_kernels();
+  grid_dependency_sync();
   const Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
   if (thread < Index(p.threads)) evaluate(p, Patch{p, unflatten(thread, p.patches)});
 }

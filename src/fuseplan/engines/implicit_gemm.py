@@ -1,4 +1,4 @@
-"""Any contraction as a matmul whose operands are gathered: the general engines' view of it."""
+"""Any contraction as an implicit GEMM: a matmul whose operands are found by address arithmetic."""
 
 import math
 from collections.abc import Sequence
@@ -22,18 +22,18 @@ class Walk(NamedTuple):
 
 
 class Operand(NamedTuple):
-    """An element lies at the sum of three walks: by batch, by line (row or column), by depth."""
+    """An element lies at the sum of three walks: along the batch, along M or N, and along K."""
 
     access: Access  # for its buffer and offset
     batch: Walk
-    lines: Walk
-    depth: Walk
+    mn: Walk
+    k: Walk
 
     def run(self, walk: Walk, limit: int) -> int:
         """How many elements along a walk, up to `limit`, always make one aligned, whole vector."""
         if walk.strides[-1] != 1 or any(shift[-1] for shift in walk.shifts):
             return 1
-        across = self.depth if walk is self.lines else self.lines
+        across = self.k if walk is self.mn else self.mn
         others = self.batch.strides + across.strides + walk.strides[:-1]
         aligned = self.access.base_alignment // self.access.dtype.size
         return common_power_of_two(limit, aligned, self.access.offset, walk.sizes[-1], *others)
@@ -46,12 +46,12 @@ class Guard(NamedTuple):
     size: int
 
 
-class Gather(NamedTuple):
+class ImplicitGemm(NamedTuple):
     a: Operand
     b: Operand
     guards: tuple[Guard, ...]
-    row_order: tuple[int, ...]  # of (image, positions...), outermost first
-    taps: tuple[Walk, Walk]  # a's and b's depth without the channels
+    m_order: tuple[int, ...]  # of (image, positions...), outermost first
+    taps: tuple[Walk, Walk]  # a's and b's K without the channels
 
 
 def _walk(sizes: Sequence[int], order: Sequence[int], *views: Sequence[int]) -> Walk:
@@ -62,8 +62,8 @@ def _walk(sizes: Sequence[int], order: Sequence[int], *views: Sequence[int]) -> 
     return Walk(merged, steps[0], tuple(steps[1:]))
 
 
-def gather(problem: Contraction, *, channels_last: bool = False) -> Gather:
-    """Rows and depth are ordered for locality; `channels_last` fixes the depth's last axis."""
+def implicit_gemm(problem: Contraction, *, channels_last: bool = False) -> ImplicitGemm:
+    """The axes of M and K are ordered for locality; `channels_last` fixes K's last axis."""
     rank, windows = len(problem.batch), problem.windows
     count = len(windows)
     image, *spatial, channel = problem.a.strides[rank:]
@@ -72,45 +72,45 @@ def gather(problem: Contraction, *, channels_last: bool = False) -> Gather:
     def on(axis: int, step: int) -> list[int]:
         return [step if other == axis else 0 for other in range(count)]
 
-    row_sizes = [problem.images, *(w.count for w in windows)]
-    row_steps = [image, *(w.stride * step for w, step in zip(windows, spatial, strict=True))]
-    row_shifts = [[0, *on(axis, windows[axis].stride)] for axis in padded]
-    rows = [*range(1, count + 1), 0] if image == 1 else list(range(count + 1))
+    m_sizes = [problem.images, *(w.count for w in windows)]
+    m_steps = [image, *(w.stride * step for w, step in zip(windows, spatial, strict=True))]
+    m_shifts = [[0, *on(axis, windows[axis].stride)] for axis in padded]
+    m_order = [*range(1, count + 1), 0] if image == 1 else list(range(count + 1))
 
-    depth_sizes = [*(w.taps for w in windows), problem.channels]
-    depth_steps = [*(w.dilation * step for w, step in zip(windows, spatial, strict=True)), channel]
-    depth_shifts = [[*on(axis, windows[axis].dilation), 0] for axis in padded]
+    k_sizes = [*(w.taps for w in windows), problem.channels]
+    k_steps = [*(w.dilation * step for w, step in zip(windows, spatial, strict=True)), channel]
+    k_shifts = [[*on(axis, windows[axis].dilation), 0] for axis in padded]
     b_steps = problem.b.strides[rank + 1 :]
-    depth = list(range(count + 1))
+    k_order = list(range(count + 1))
     if not channels_last and channel != 1:
-        depth = outermost_first(depth, problem.b.moved(b_steps))
+        k_order = outermost_first(k_order, problem.b.moved(b_steps))
 
     start = -sum(w.before * step for w, step in zip(windows, spatial, strict=True))
     a = Operand(
         problem.a.moved((), by=start),
         _walk(problem.batch, range(rank), problem.a.strides),
-        _walk(row_sizes, rows, row_steps, *row_shifts),
-        _walk(depth_sizes, depth, depth_steps, *depth_shifts),
+        _walk(m_sizes, m_order, m_steps, *m_shifts),
+        _walk(k_sizes, k_order, k_steps, *k_shifts),
     )
     b = Operand(
         problem.b,
         _walk(problem.batch, range(rank), problem.b.strides),
-        Walk((problem.columns,), (problem.b.strides[rank],)),
-        _walk(depth_sizes, depth, b_steps),
+        Walk((problem.n,), (problem.b.strides[rank],)),
+        _walk(k_sizes, k_order, b_steps),
     )
     guards = tuple(Guard(-windows[axis].before, windows[axis].size) for axis in padded)
     taps = range(count)
-    walks = _walk(depth_sizes, taps, depth_steps, *depth_shifts), _walk(depth_sizes, taps, b_steps)
-    return Gather(a, b, guards, tuple(rows), walks)
+    walks = _walk(k_sizes, taps, k_steps, *k_shifts), _walk(k_sizes, taps, b_steps)
+    return ImplicitGemm(a, b, guards, tuple(m_order), walks)
 
 
-def by_rows(shape: Shape, body: Body, row_order: Sequence[int]) -> tuple[Shape, Body]:
-    """An epilogue over (rows..., column), where the rows' axes include any batch before them.
+def epilogue_over_mn(shape: Shape, body: Body, m_order: Sequence[int]) -> tuple[Shape, Body]:
+    """An epilogue over (M..., N), where M's axes include any batch before them.
 
-    Flattened, those axes count rows as the kernel does: batch by batch, then in `row_order`.
+    Flattened, those axes count rows as the kernel does: batch by batch, then in `m_order`.
     """
-    first = len(shape) - 1 - len(row_order)
-    axes = [*range(first), *(first + axis for axis in row_order)]
+    first = len(shape) - 1 - len(m_order)
+    axes = [*range(first), *(first + axis for axis in m_order)]
     (sizes,), heads = regroup(shape, body.accesses, axes)
     pairs = zip(heads, body.accesses, strict=True)
     accesses = [head.moved((head.strides or (0,)) + old.strides[-1:]) for head, old in pairs]
