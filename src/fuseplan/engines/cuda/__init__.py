@@ -1,4 +1,7 @@
-"""The CUDA engines. Each kernel is a file in kernels/; `source` adds what is generated."""
+"""The CUDA engines. Each kernel is a file in kernels/; `source` adds what is generated.
+
+Arguments are packed through `structs`, so that a kernel which would misread them does not compile.
+"""
 
 from fuseplan.engines.cuda.halo import Halo
 from fuseplan.engines.cuda.map import Map

@@ -101,11 +101,10 @@ class Halo(Engine):
         )
         a, b = (list(zip(shape, x.strides, strict=True)) for x, shape in map(problem.operand, "ab"))
         taps = hopper.filter_taps(problem) or (1, 0)
-        maps = [
-            hopper.tensor_map(problem.a, a[::-1], (64, *tile.patch(problem)[::-1], 1)),
-            hopper.tensor_map(problem.b, [b[-1], b[0], taps, (1, 0)], (64, tile.n, 1, 1)),
-        ]
-        launch.field("TensorMap a, b", maps)
+        a_map = hopper.tensor_map(problem.a, a[::-1], (64, *tile.patch(problem)[::-1], 1))
+        b_map = hopper.tensor_map(problem.b, [b[-1], b[0], taps, (1, 0)], (64, tile.n, 1, 1))
+        launch.field("TensorMap", "a", a_map)
+        launch.field("TensorMap", "b", b_map)
 
         down, across, n_tiles, team = tile.counts(problem, target)
         launch.numbers(

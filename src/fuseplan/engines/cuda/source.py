@@ -1,12 +1,13 @@
 """Puts a launch together: constants, the argument structure, the program and the kernel's files."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from fuseplan.dtypes import DType
 from fuseplan.engines import programs
 from fuseplan.engines.cuda.expressions import TYPES
+from fuseplan.engines.cuda.structs import Struct, StructLayout
 from fuseplan.engines.programs import Mode, address_of
 from fuseplan.fusion.problems import POSITION, Access, Body
 from fuseplan.layout import Shape, reach
@@ -26,10 +27,11 @@ NARROW_LIMIT = 2**31 - 2**27
 NOTES = frozenset({"runtime_compilation", "graph_capture"})
 
 
-def fast_divmod(size: int) -> list[int]:
+def fast_divmod(size: int) -> Struct:
     """A divisor, with the multiplier and shift that divide any number below 2^31 by it."""
     shift = (size - 1).bit_length()
-    return [size, -(-(1 << 31 + shift) // size), shift]
+    multiplier = -(-(1 << 31 + shift) // size)
+    return Struct("FastDivmod", divisor=[size], multiplier=[multiplier], shift=[shift])
 
 
 def mode_of(access: Access, axis: int, width: int) -> Mode:
@@ -53,12 +55,16 @@ class Launch:
     def __init__(self, **constants: int | Sequence[int]) -> None:
         self.constants = constants
         self._fields: list[str] = []
-        self._arguments: list[Argument] = []
+        self._params = Struct("Params")
         self._extents: list[int] = []
 
-    def field(self, declaration: str, arguments: Iterable[Argument]) -> None:
-        self._fields.append(declaration)
-        self._arguments += arguments
+    def field(self, type: str, name: str, value: Argument | Struct) -> None:
+        self._fields.append(f"{type} {name}")
+        self._params.add(name, [value])
+
+    def array(self, type: str, name: str, items: Sequence[Argument | Struct]) -> None:
+        self._fields.append(f"{type} {name}[{len(items)}]")
+        self._params.add(name, items)
 
     def covers(self, *extents: int) -> None:
         """Note sizes or offsets that the kernel's index type must hold."""
@@ -66,20 +72,21 @@ class Launch:
 
     def numbers(self, **values: int | Sequence[int]) -> None:
         for name, value in values.items():
-            items = value or (0,) if isinstance(value, Sequence) else (value,)
-            is_array = isinstance(value, Sequence)
-            self._fields.append(f"i64 {name}[{len(items)}]" if is_array else f"i64 {name}")
-            self._arguments += items
-            self._extents += items
+            if isinstance(value, Sequence):
+                self.array("i64", name, value or [0])
+                self.covers(*value)
+            else:
+                self.field("i64", name, value)
+                self.covers(value)
 
     def divisors(self, **values: int | Sequence[int]) -> None:
         for name, value in values.items():
-            sizes = value or (1,) if isinstance(value, Sequence) else (value,)
-            shape = f"[{len(sizes)}]" if isinstance(value, Sequence) else ""
-            self._fields.append(f"FastDivmod {name}{shape}")
-            self._extents += sizes
-            for size in sizes:
-                self._arguments += fast_divmod(size)
+            if isinstance(value, Sequence):
+                self.array("FastDivmod", name, [fast_divmod(size) for size in value or [1]])
+                self.covers(*value)
+            else:
+                self.field("FastDivmod", name, fast_divmod(value))
+                self.covers(value)
 
     def body(self, body: Body, space: Shape, modes: Sequence[Mode]) -> None:
         """The operands that `evaluate` refers to."""
@@ -89,15 +96,13 @@ class Launch:
         for name, access, mode in zip(names, body.accesses, modes, strict=True):
             stored = "position" if access.buffer == POSITION else STORED_TYPES[access.dtype]
             moves = sum(1 << axis for axis, stride in enumerate(access.strides) if stride)
-            self.field(
-                f"Operand<{stored}, {mode}, {moves:#b}> {name}",
-                [address_of(access), *access.strides],
-            )
+            type = f"Operand<{stored}, {mode}, {moves:#b}>"
+            self.field(type, name, Struct(type, base=[address_of(access)], strides=access.strides))
             self.covers(*reach(space, access.strides))
         for step in body.program.instructions if body.scalars else ():
             if step.op == "scalar":
-                declaration = f"{TYPES[programs.word_type(step)]} scalar{step.value}"
-                self.field(declaration, [programs.scalar_argument(body.scalars[step.value])])
+                word = programs.scalar_argument(body.scalars[step.value])
+                self.field(TYPES[programs.word_type(step)], f"scalar{step.value}", word)
 
     def step(
         self, engine: str, parts: tuple[str, ...], blocks: int, threads: int, shared_memory: int = 0
@@ -111,8 +116,8 @@ class Launch:
         is_wide = not all(
             -NARROW_LIMIT < extent < NARROW_LIMIT for extent in dict.fromkeys(self._extents)
         )
-        source = _source(is_wide, constants, tuple(self._fields), parts)
-        return Step(engine, source, tuple(self._arguments), blocks, threads, shared_memory)
+        source = _source(is_wide, constants, tuple(self._fields), self._params.layouts(), parts)
+        return Step(engine, source, tuple(self._params.arguments), blocks, threads, shared_memory)
 
 
 @functools.cache
@@ -125,6 +130,7 @@ def _source(
     is_wide: bool,
     constants: tuple[tuple[str, int | tuple[int, ...]], ...],
     fields: tuple[str, ...],
+    layouts: tuple[StructLayout, ...],
     parts: tuple[str, ...],
 ) -> str:
     lines = [f"using Index = {'i64' if is_wide else 'int'};"]
@@ -134,6 +140,7 @@ def _source(
         else:
             lines.append(f"constexpr i64 {name}[] = {{{', '.join(map(str, value))}}};")
     params = "".join(["struct Params {\n", *(f"  {field};\n" for field in fields), "};\n"])
+    params += "".join(f"{line}\n" for layout in layouts for line in layout.assertions())
     texts = (
         params if part == "Params" else _file(part) if part.endswith(".cuh") else part
         for part in parts

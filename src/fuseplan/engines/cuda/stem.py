@@ -84,7 +84,7 @@ class Stem(Engine):
             launch.covers(w.count * w.stride + w.taps * w.dilation)
         for name in "ab":
             access, shape = problem.operand(name)
-            launch.field(f"const Stored* {name}", [address_of(access)])
+            launch.field("const Stored*", name, address_of(access))
             launch.numbers(**{f"{name}_steps": access.strides})
             launch.covers(*reach(shape, access.strides))
 

@@ -25,7 +25,7 @@ def offered(problem: Contraction, config: Config, splits: int, slowdown: float =
 def add_summary(launch: Launch, problem: Contraction, workspace: int) -> list[str]:
     """Returns the parts of the source that follow fragment.cuh."""
     if problem.statistics:
-        launch.field("float* summaries", [Address(workspace)])
+        launch.field("float*", "summaries", Address(workspace))
     stored = STORED_TYPES[problem.body.outputs[-1].dtype] if problem.statistics else "Empty"
     return [f"using Summarized = {stored};\n", "summary.cuh"]
 

@@ -8,7 +8,8 @@ from fuseplan.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
 from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate
 from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch, fast_divmod
-from fuseplan.engines.implicit_gemm import Guard, ImplicitGemm, Operand, implicit_gemm
+from fuseplan.engines.cuda.structs import Struct
+from fuseplan.engines.implicit_gemm import Guard, ImplicitGemm, Operand, Walk, implicit_gemm
 from fuseplan.engines.programs import address_of
 from fuseplan.fusion.problems import Access, Body, Contraction, Problem
 from fuseplan.layout import Strides, ceil_div, dense_strides, reach, round_up
@@ -171,18 +172,29 @@ def _tile_count(problem: Contraction, tile: BlockTile) -> int:
     return math.prod(problem.batch) * down * across
 
 
+def _packed_walk(walk: Walk) -> Struct:
+    return Struct(
+        f"Walk<{len(walk.sizes)}, {len(walk.shifts)}>",
+        sizes=[fast_divmod(size) for size in walk.sizes],
+        steps=[step for steps in (walk.strides, *walk.shifts) for step in steps],
+    )
+
+
 def _add_operand(launch: Launch, name: str, operand: Operand, guards: tuple[Guard, ...]) -> None:
     """A `GemmOperand` structure of walk.cuh."""
     walks = operand.batch, operand.mn, operand.k
-    words = [address_of(operand.access), operand.mn.length]
-    for walk in walks:
-        words += [word for size in walk.sizes for word in fast_divmod(size)]
-        words += [step for steps in (walk.strides, *walk.shifts) for step in steps]
-    words += [*(guard.start for guard in guards), 0, *(guard.size for guard in guards), 0]
     axes = ", ".join(str(len(walk.sizes)) for walk in walks)
-    launch.field(
-        f"GemmOperand<{STORED_TYPES[operand.access.dtype]}, {axes}, {len(guards)}> {name}", words
+    packed = Struct(
+        f"GemmOperand<{STORED_TYPES[operand.access.dtype]}, {axes}, {len(guards)}>",
+        base=[address_of(operand.access)],
+        mn_size=[operand.mn.length],
+        batch=[_packed_walk(operand.batch)],
+        mn=[_packed_walk(operand.mn)],
+        k=[_packed_walk(operand.k)],
+        guard_starts=[*(guard.start for guard in guards), 0],
+        guard_sizes=[*(guard.size for guard in guards), 0],
     )
+    launch.field(packed.name, name, packed)
 
     sizes = tuple(size for walk in walks for size in walk.sizes)
     launch.covers(*reach(sizes, tuple(step for walk in walks for step in walk.strides)))

@@ -199,7 +199,8 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
     )
     share = tile.n // tile.cluster
     a, b = tensor_maps(problem, form, tile.m, share)
-    launch.field("TensorMap a, b", (a, b))
+    launch.field("TensorMap", "a", a)
+    launch.field("TensorMap", "b", b)
 
     is_gradient = form.kind is Kind.FILTER_GRADIENT
     channels = problem.images if is_gradient else problem.channels

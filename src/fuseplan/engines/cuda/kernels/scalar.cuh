@@ -4,6 +4,18 @@
 #define UNROLL _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
+// Each structure that Python packs is held to its layout; see structs.py. The type comes last,
+// since it may have commas. NVRTC 12 has no offsetof without headers, but has __INTADDR__.
+#define ASSERT_MEMBER(member, offset, bytes, ...)                                    \
+  static_assert(__INTADDR__(&((__VA_ARGS__*)0)->member) == offset &&                 \
+                sizeof(__VA_ARGS__::member) == bytes,                                \
+                "Python packs " #__VA_ARGS__ "::" #member " as " #bytes " bytes at " #offset)
+
+// Only padding may follow the last member.
+#define ASSERT_SIZE(bytes, ...)                                                      \
+  static_assert(sizeof(__VA_ARGS__) - bytes < alignof(__VA_ARGS__),                  \
+                "Python packs " #__VA_ARGS__ " as " #bytes " bytes")
+
 using i8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;
