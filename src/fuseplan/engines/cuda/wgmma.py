@@ -249,6 +249,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         evaluate.epilogue(body.program),
         "fragment.cuh",
         *summarizing,
+        "scheduler.cuh",
         "wgmma.cuh",
     )
     blocks = min(tiles, target.cores // tile.cluster) * tile.cluster

@@ -1,5 +1,5 @@
 // Matmul and convolution on Hopper. A block stays on its multiprocessor and takes tiles in turn,
-// TILE_K elements of K a step.
+// as scheduler.cuh deals them out, TILE_K elements of K a step.
 //
 // PING_PONG: the consumers take alternate tiles, so one's epilogue hides behind the other's
 // main loop. Otherwise each takes half the rows of every tile.
@@ -12,30 +12,6 @@ enum Kind { MATRIX, IMAGE, FILTER_GRADIENT };
 
 constexpr int SLABS = TILE_M / 64 / (PING_PONG ? 1 : CONSUMERS);  // of each consumer
 constexpr int A_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = A_BYTES + TILE_N * ROW_BYTES;
-
-DEV int first_tile() { return blockIdx.x / CLUSTER; }
-DEV int clusters() { return gridDim.x / CLUSTER; }
-DEV int cluster_rank() { return blockIdx.x % CLUSTER; }
-
-// A swizzle group's rows of tiles are finished together, so their operands stay in the L2 cache.
-// The TMA is slow to fill rows that do not exist, so the last tile moves back to `last_m`. It
-// leaves the rows before `own_m` to the tile above.
-struct WorkTile {
-  Index m, own_m, n, batch, split;
-  Index rows_before;  // in the epilogue's count, which runs through splits and batches
-
-  DEV WorkTile(const Params& p, Index flat) {
-    Index group = p.matrix_tiles.divmod(flat);
-    rows_before = flat * Index(p.m);
-    batch = p.batches.divmod(flat);
-    split = flat;
-    const u32 place = p.group_tiles.divmod(group);
-    const u32 height = math::min<Index>(SWIZZLE_GROUP, Index(p.m_tiles) - group * SWIZZLE_GROUP);
-    own_m = ((group * SWIZZLE_GROUP + place % height) * CLUSTER + cluster_rank()) * TILE_M;
-    m = math::min(own_m, Index(p.last_m));
-    n = place / height * TILE_N;
-  }
-};
 
 // A window position as the TMA wants it.
 struct Pixel {
