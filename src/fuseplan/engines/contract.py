@@ -6,7 +6,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fuseplan.errors import UnsupportedError
 from fuseplan.fusion.problems import Problem
@@ -45,7 +45,7 @@ class Config(NamedTuple):
     is_steady: bool = True  # its binary stays the same however large the sizes are
     may_lead: bool = True  # a vendor's: it may be chosen without being timed
     variant: str = ""  # of a library's engines; it follows the name, as in "cudnn.eng41"
-    detail: Any = None  # whatever else `steps` needs
+    detail: object = None  # whatever else `steps` needs
 
 
 class Engine(ABC):

@@ -52,7 +52,7 @@ class Knobs(NamedTuple):
     channels: int  # if they are so few that a loop over them would cost more than they do; or 0
 
 
-def write(spec: Spec, kind: type["Block"] | None = None) -> Kernel:
+def write(spec: Spec[Knobs], kind: type["Block"] | None = None) -> Kernel:
     kernel = Kernel(spec, spec.knobs.tile.lanes)
     f, share = kernel.f, kernel.number("share")
     with f.loop(f.task * share, f.min((f.task + 1) * share, kernel.number("count"))) as block:

@@ -60,7 +60,7 @@ def _joined(problem: Contraction) -> Contraction:
     )
 
 
-def _write(spec: Spec) -> Kernel:
+def _write(spec: Spec[gemm_kernel.Knobs]) -> Kernel:
     return gemm_kernel.write(spec, GroupedBlock)
 
 

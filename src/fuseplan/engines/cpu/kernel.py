@@ -10,7 +10,7 @@ import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from fuseplan.dtypes import DType
 from fuseplan.engines import programs
@@ -23,6 +23,9 @@ from fuseplan.scalar import casts
 from fuseplan.scalar.expr import Expr
 from fuseplan.symbolic import specialized
 
+K = TypeVar("K", bound=Hashable)  # an engine's knobs
+Result = TypeVar("Result", bound=Value | None)
+
 
 class OperandSpec(NamedTuple):
     dtype: DType
@@ -30,9 +33,9 @@ class OperandSpec(NamedTuple):
     strides: tuple[int | None, ...]  # 0 and 1 are compiled in; None comes with the call
 
 
-class Spec(NamedTuple):
+class Spec(NamedTuple, Generic[K]):
     machine: Machine
-    knobs: Any
+    knobs: K
     fields: tuple[tuple[str, int], ...]  # each argument's name and its number of words
     operands: tuple[tuple[str, OperandSpec], ...]
     program: Program
@@ -60,8 +63,8 @@ class Launch:
     def step(
         self,
         engine: str,
-        write: Callable[[Spec], Kernel],
-        knobs: Hashable,
+        write: Callable[[Spec[K]], Kernel],
+        knobs: K,
         tasks: int,
         target: Target,
     ) -> Step:
@@ -73,7 +76,7 @@ class Launch:
 
 
 @functools.lru_cache(1024)
-def _source(write: Callable[[Spec], Kernel], spec: Spec) -> str:
+def _source(write: Callable[[Spec[K]], Kernel], spec: Spec[K]) -> str:
     return write(spec).f.text()
 
 
@@ -100,7 +103,7 @@ Values = dict[int, Expr]  # by instruction
 class Kernel:
     """The function being written, with its arguments loaded."""
 
-    def __init__(self, spec: Spec, lanes: int) -> None:
+    def __init__(self, spec: Spec[K], lanes: int) -> None:
         self.f = f = Function()
         self.program, self.machine, self.lanes = spec.program, spec.machine, lanes
         self.vectors = Vectors(f, spec.machine, lanes)
@@ -225,8 +228,12 @@ class Kernel:
             self._whole_or_part(count, step, whole, part)
 
     def _whole_or_part(
-        self, count: Value | None, step: Integer, whole: Callable[[], Any], part: Callable[[], Any]
-    ) -> Any:
+        self,
+        count: Value | None,
+        step: Integer,
+        whole: Callable[[], Result],
+        part: Callable[[], Result],
+    ) -> Result | Value:
         if count is None:
             return whole()
         if step == 1 and self.machine.has_masks:

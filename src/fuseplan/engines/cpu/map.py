@@ -33,7 +33,7 @@ def map_step(problem: Pointwise, target: Target) -> Step:
     return launch.step(Map.name, _write, len(problem.shape), tasks, target)
 
 
-def _write(spec: Spec) -> Kernel:
+def _write(spec: Spec[int]) -> Kernel:
     kernel = Kernel(spec, spec.machine.lanes())
     with tiles.each_vector(kernel, rank=spec.knobs) as (at, count):
         kernel.evaluate(at, count)

@@ -107,7 +107,7 @@ def _planes(k: Walk) -> tuple[int, int]:
     return k.length // k.sizes[0], k.strides[0]
 
 
-def _write(spec: Spec) -> Kernel:
+def _write(spec: Spec[gemm_kernel.Knobs]) -> Kernel:
     is_joined = dict(spec.fields)["image_steps"] > 0
     return gemm_kernel.write(spec, JoinedBlock if is_joined else PlanarBlock)
 

@@ -103,7 +103,7 @@ def reduction_step(problem: Reduction, target: Target, splits: int = 1) -> Step:
     return launch.step(Reduce.name, _write, knobs, ceil_div(math.prod(grid), share), target)
 
 
-def _is_plain_stream(spec: Spec) -> bool:
+def _is_plain_stream(spec: Spec[Knobs]) -> bool:
     """A Zen reads rows fastest in halves of a cache line, with its own prefetcher alone. That
     wins where wide elements are folded just as they are loaded."""
     first, *later = spec.knobs.sweeps.sweeps
@@ -112,7 +112,7 @@ def _is_plain_stream(spec: Spec) -> bool:
     return all(operand.dtype.size >= 4 for _, operand in spec.operands)
 
 
-def _write(spec: Spec) -> Kernel:
+def _write(spec: Spec[Knobs]) -> Kernel:
     is_plain = _is_plain_stream(spec)
     kernel = Kernel(spec, min(8, spec.machine.lanes()) if is_plain else spec.machine.lanes())
     knobs = spec.knobs._replace(prefetches=not is_plain)

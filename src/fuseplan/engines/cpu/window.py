@@ -93,7 +93,7 @@ def _run(problem: Windowed, target: Target) -> int:
     return 7 if has_room and problem.windows[window].stride == 1 else 4
 
 
-def _write(spec: Spec) -> Kernel:
+def _write(spec: Spec[Knobs]) -> Kernel:
     kernel, knobs = Kernel(spec, spec.machine.lanes()), spec.knobs
     with tiles.each_vector(kernel, knobs.rank, knobs.run) as (at, count):
         Taps(kernel, knobs, at, count).write()

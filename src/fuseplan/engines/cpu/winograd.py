@@ -6,7 +6,7 @@ transforms its own patches into scratch memory, makes 16 matrix products, and tr
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import gemm, machine
@@ -20,6 +20,7 @@ from fuseplan.fusion.problems import PACKED, Access, Contraction, Problem
 from fuseplan.fusion.terms import Term, Terms, body_of
 from fuseplan.layout import ceil_div, dense_strides, round_up
 from fuseplan.runtime.steps import PACKING, Step, Target
+from fuseplan.scalar.expr import Expr
 
 T = TypeVar("T")
 
@@ -40,11 +41,11 @@ def _both_ways(
     return [item for row in zip(*columns, strict=True) for item in row]
 
 
-def _of_pixels(d: Sequence[Any]) -> list[Any]:
+def _of_pixels(d: Sequence[Expr]) -> list[Expr]:
     return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]]
 
 
-def _of_accumulators(m: Sequence[Any]) -> list[Any]:
+def _of_accumulators(m: Sequence[Expr]) -> list[Expr]:
     return [m[0] + m[1] + m[2], m[1] - m[2] - m[3]]
 
 
@@ -141,7 +142,7 @@ def _filter_steps(
     return steps
 
 
-def _write(spec: Spec) -> Kernel:
+def _write(spec: Spec[RegisterTile]) -> Kernel:
     kernel = Kernel(spec, spec.knobs.lanes)
     Task(kernel, spec.knobs).write()
     return kernel
@@ -201,7 +202,7 @@ class Task:
         pixels = [[pixel(top - above + i, left - beside + j) for j in range(4)] for i in range(4)]
         with f.loop(0, self.channels, kernel.lanes) as channel:
 
-            def read(pointer: Value) -> Any:
+            def read(pointer: Value) -> Expr:
                 source = f.at(pointer, channel, stored_type(dtype))
                 return as_expr(kernel.read_from(source, dtype, 1, self.channels - channel))
 
