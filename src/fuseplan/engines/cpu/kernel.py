@@ -10,7 +10,7 @@ import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from fuseplan.dtypes import DType
 from fuseplan.engines import programs
@@ -23,6 +23,9 @@ from fuseplan.scalar import casts
 from fuseplan.scalar.expr import Expr
 from fuseplan.symbolic import specialized
 
+K = TypeVar("K", bound=Hashable)  # an engine's knobs
+Result = TypeVar("Result", bound=Value | None)
+
 
 class OperandSpec(NamedTuple):
     dtype: DType
@@ -30,9 +33,9 @@ class OperandSpec(NamedTuple):
     strides: tuple[int | None, ...]  # 0 and 1 are compiled in; None comes with the call
 
 
-class Spec(NamedTuple):
+class Spec(NamedTuple, Generic[K]):
     machine: Machine
-    knobs: Any
+    knobs: K
     fields: tuple[tuple[str, int], ...]  # each argument's name and its number of words
     operands: tuple[tuple[str, OperandSpec], ...]
     program: Program
@@ -60,8 +63,8 @@ class Launch:
     def step(
         self,
         engine: str,
-        write: Callable[[Spec], Kernel],
-        knobs: Hashable,
+        write: Callable[[Spec[K]], Kernel],
+        knobs: K,
         tasks: int,
         target: Target,
     ) -> Step:
@@ -73,7 +76,7 @@ class Launch:
 
 
 @functools.lru_cache(1024)
-def _source(write: Callable[[Spec], Kernel], spec: Spec) -> str:
+def _source(write: Callable[[Spec[K]], Kernel], spec: Spec[K]) -> str:
     return write(spec).f.text()
 
 
@@ -100,7 +103,7 @@ Values = dict[int, Expr]  # by instruction
 class Kernel:
     """The function being written, with its arguments loaded."""
 
-    def __init__(self, spec: Spec, lanes: int) -> None:
+    def __init__(self, spec: Spec[K], lanes: int) -> None:
         self.f = f = Function()
         self.program, self.machine, self.lanes = spec.program, spec.machine, lanes
         self.vectors = Vectors(f, spec.machine, lanes)
@@ -152,8 +155,8 @@ class Kernel:
         f, position = self.f, Variable(begin)
         with f.repeat_while(lambda: position.get() < end):
             coordinates = self.unflatten(position.get(), sizes)
-            length = f.least(end - position.get(), sizes[-1] - coordinates[-1])
-            length = length if longest is None else f.least(length, longest)
+            length = f.min(end - position.get(), sizes[-1] - coordinates[-1])
+            length = length if longest is None else f.min(length, longest)
             yield coordinates, length
             position.set(position.get() + length)
 
@@ -161,7 +164,7 @@ class Kernel:
 
     def mask(self, count: Value) -> Value:
         f = self.f
-        narrow = f.convert("trunc", f.least(count, self.lanes), "i32")
+        narrow = f.convert("trunc", f.min(count, self.lanes), "i32")
         return f.sequence(range(self.lanes), "i32") < narrow
 
     def prefetch(self, pointer: Value) -> None:
@@ -225,8 +228,12 @@ class Kernel:
             self._whole_or_part(count, step, whole, part)
 
     def _whole_or_part(
-        self, count: Value | None, step: Integer, whole: Callable[[], Any], part: Callable[[], Any]
-    ) -> Any:
+        self,
+        count: Value | None,
+        step: Integer,
+        whole: Callable[[], Result],
+        part: Callable[[], Result],
+    ) -> Result | Value:
         if count is None:
             return whole()
         if step == 1 and self.machine.has_masks:
@@ -276,12 +283,14 @@ class Kernel:
             self.write(operand, operand.offset(at), axis, value, count)
 
     def evaluate(
-        self, at: Sequence[Integer], count: Value | None, sums: Value | None = None
+        self, at: Sequence[Integer], count: Value | None, accumulators: Value | None = None
     ) -> None:
         """Run a program with no reduction on the vector that starts at these coordinates."""
         steps = self.program.instructions
         known = {
-            i: as_expr(sums) for i, step in enumerate(steps) if sums and step.op == "accumulator"
+            i: as_expr(accumulators)
+            for i, step in enumerate(steps)
+            if accumulators and step.op == "accumulator"
         }
         values = self.compute(
             range(len(steps)), known, lambda x: self.read(x, x.offset(at), -1, count)
