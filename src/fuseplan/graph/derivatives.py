@@ -17,6 +17,22 @@ from fuseplan.graph.ops.elementary import cos, exp, log, sin
 Rule = Callable[..., tuple[Any, ...]]
 
 
+def clip_backward(
+    dy: Any, x: Any, low: float, high: float | None = None, slope: float | None = None
+) -> Any:
+    """For an activation that is linear between two corners, and has `slope` below them."""
+    dx = where(x <= low, dy * slope if slope else 0, dy)
+    return dx if high is None else where(x >= high, 0, dx)
+
+
+def sigmoid_backward_from_result(dy: Any, y: Any) -> Any:
+    return dy * y * (1 - y)
+
+
+def tanh_backward_from_result(dy: Any, y: Any) -> Any:
+    return dy * (1 - y * y)
+
+
 def _chosen(g: Any, first_wins: Any, second_wins: Any, ties: Any) -> tuple[Any, Any]:
     share = where(ties, g / 2, g)
     return where(second_wins, 0, share), where(first_wins, 0, share)

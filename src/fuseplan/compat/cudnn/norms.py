@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,8 @@ from fuseplan.compat.cudnn.operations import (
     operation,
     row_major,
 )
-from fuseplan.graph.sizes import Size
+from fuseplan.graph import normalization
+from fuseplan.graph.normalization import affine, normalized
 from fuseplan.layout import Shape, Strides
 
 DEFAULT_EPSILON = 1e-5  # for a gradient that is given no statistics
@@ -60,11 +60,6 @@ def _number(op: Context, value: Any, name: str) -> Any:
     return value.reshape(())
 
 
-def _affine(y: Any, scale: Any, bias: Any) -> Any:
-    y = y if scale is None else y * scale
-    return y if bias is None else y + bias
-
-
 def _scaled_axes(x: Any, scale: Any, first: int = 0) -> list[int]:
     """Those from `first` on along which the scale varies; with no scale, all but axis 0."""
     if scale is None:
@@ -75,7 +70,7 @@ def _scaled_axes(x: Any, scale: Any, first: int = 0) -> list[int]:
 def _normalized(op: Context, x: Any, scale: Any, bias: Any, epsilon: Any, axes: Any) -> Any:
     eps = _number(op, epsilon, "epsilon")
     y, mean, rstd = fp.layer_norm(x, eps=eps, axis=axes, return_stats=True)
-    return _affine(y, scale, bias), mean, rstd
+    return affine(y, scale, bias), mean, rstd
 
 
 @forward("Y", "MEAN", "INV_VARIANCE")
@@ -125,13 +120,12 @@ def rmsnorm(
 ) -> Any:
     eps, axes = _number(op, epsilon, "epsilon"), _scaled_axes(input, scale)
     y, rstd = fp.rms_norm(input, eps=eps, axis=axes, return_stats=True)
-    return _affine(y, scale, bias), rstd
+    return affine(y, scale, bias), rstd
 
 
-def _batch_axes(x: Any, peer_stats: Sequence[Any]) -> list[int]:
+def _refuse_peers(peer_stats: Sequence[Any]) -> None:
     if peer_stats:
         raise cudnnGraphNotSupportedError.about("batch norm across GPUs (peer_stats)")
-    return [axis for axis in range(x.ndim) if axis != 1]
 
 
 @operation(
@@ -150,16 +144,16 @@ def batchnorm(
     momentum: Computed = None,
     peer_stats: Sequence[Computed] = (),
 ) -> Any:
-    axes, eps = _batch_axes(input, peer_stats), _number(op, epsilon, "epsilon")
+    _refuse_peers(peer_stats)
+    eps = _number(op, epsilon, "epsilon")
     y, *statistics = fp.batch_norm(input, eps=eps, return_stats=True)
-    mean, var = (each.reshape(1, -1, *[1] * (input.ndim - 2)) for each in statistics)
-    results = _affine(y, scale, bias), mean, fp.rsqrt(var + eps)
+    mean, var = (normalization.per_channel(each, input) for each in statistics)
+    results = affine(y, scale, bias), mean, fp.rsqrt(var + eps)
     if in_running_mean is None:
         return results
 
-    count, share = Size(math.prod(input.shape[a] for a in axes)), _number(op, momentum, "momentum")
-    pairs = (in_running_mean, mean), (in_running_var, var * (count / (count - 1)))
-    return *results, *((1 - share) * old + share * new for old, new in pairs)
+    running, share = (in_running_mean, in_running_var), _number(op, momentum, "momentum")
+    return *results, *normalization.running_statistics(input, (mean, var), running, share)
 
 
 @operation("Y", layout=_like_the_input)
@@ -171,21 +165,21 @@ def batchnorm_inference(
     scale: Computed,
     bias: Computed,
 ) -> Any:
-    return _affine((input - mean) * inv_variance, scale, bias)
+    return affine(normalized(input, mean, inv_variance), scale, bias)
 
 
 def _gradients(op: Context, dy: Any, x: Any, scale: Any, mean: Any, rstd: Any) -> Any:
     """The statistics' dims say along which axes they were taken. RMS norm has no mean."""
-    axes = axes_of_ones(rstd.shape, x)
-    normed, g = (x if mean is None else x - mean) * rstd, _affine(dy, scale, None)
-    dx = g - normed * (g * normed).mean(axes, True)
-    dx = dx if mean is None else dx - g.mean(axes, True)
+    axes, normed = axes_of_ones(rstd.shape, x), normalized(x, mean, rstd)
+    dx = normalization.input_gradient(affine(dy, scale), normed, rstd, axes, mean is not None)
 
-    def summed(terms: Any, port: int) -> Any:
+    def summed(port: int) -> tuple[Any, Any]:
         dims = op.dims(port) or (scale.shape if scale is not None else (1, *x.shape[1:]))
-        return terms.sum(axes_of_ones(dims, x), True)
+        return normalization.parameter_gradients(dy, normed, axes_of_ones(dims, x))
 
-    return dx * rstd, summed(dy * normed, 1), summed(dy, 2)
+    # A program may give the two results different dims.
+    (dscale, _), (_, dbias) = summed(1), summed(2)
+    return dx, dscale, dbias
 
 
 @backward()
@@ -239,7 +233,7 @@ def batchnorm_backward(
     inv_variance: Computed,
     peer_stats: Sequence[Computed] = (),
 ) -> Any:
-    _batch_axes(input, peer_stats)
+    _refuse_peers(peer_stats)
     return _gradients(op, grad, input, scale, mean, inv_variance)
 
 

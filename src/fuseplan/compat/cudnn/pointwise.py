@@ -9,6 +9,7 @@ from typing import Any
 import fuseplan as fp
 from fuseplan.compat.cudnn.enums import data_type
 from fuseplan.compat.cudnn.operations import Computed, Context, Stored, operation
+from fuseplan.graph.derivatives import clip_backward
 
 pointwise = functools.partial(operation, "OUT_0")
 
@@ -118,9 +119,7 @@ def relu_backward(
     lower_clip: float | None = None,
     upper_clip: float | None = None,
 ) -> Any:
-    below = loss * negative_slope if negative_slope else 0
-    gradient = fp.where(input <= (lower_clip or 0), below, loss)
-    return gradient if upper_clip is None else fp.where(input >= upper_clip, 0, gradient)
+    return clip_backward(loss, input, lower_clip or 0, upper_clip, negative_slope)
 
 
 @pointwise()

@@ -21,6 +21,8 @@ from fuseplan.frontends.pytorch.promotion import (
     stepped,
     type_of,
 )
+from fuseplan.graph import derivatives
+from fuseplan.graph.derivatives import clip_backward
 from fuseplan.graph.node import fail
 from fuseplan.graph.ops.views import along
 
@@ -112,10 +114,6 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     return fp.clip(*promoted(x, min, max))
 
 
-def _hardtanh_backward(dy: Any, x: Any, low: Any, high: Any) -> Any:
-    return fp.where((rounded(x) <= low) | (rounded(x) >= high), 0, dy)
-
-
 def _to_copy(x: Any, dtype: Any = None, **placement: Any) -> Any:
     if placement.get("pin_memory"):
         raise fail("its result is in pinned memory.")
@@ -171,11 +169,11 @@ POINTWISE: dict[Any, Lowering] = {
     aten.leaky_relu: lambda x, negative_slope=0.01: fp.leaky_relu(x, negative_slope),
     aten.leaky_relu_backward: lambda dy, x, slope, is_result: fp.leaky_relu_backward(dy, x, slope),
     aten.hardtanh: lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
-    aten.hardtanh_backward: _hardtanh_backward,
+    aten.hardtanh_backward: lambda dy, x, low, high: clip_backward(dy, rounded(x), low, high),
     aten.hardsigmoid_backward: lambda dy, x: fp.where(abs(rounded(x)) < 3, dy * SIXTH, 0),
-    aten.threshold_backward: lambda dy, x, threshold: fp.where(rounded(x) <= threshold, 0, dy),
-    aten.sigmoid_backward: lambda dy, y: dy * y * (1 - y),
-    aten.tanh_backward: lambda dy, y: dy * (1 - y * y),
+    aten.threshold_backward: lambda dy, x, threshold: clip_backward(dy, rounded(x), threshold),
+    aten.sigmoid_backward: derivatives.sigmoid_backward_from_result,
+    aten.tanh_backward: derivatives.tanh_backward_from_result,
 }
 
 

@@ -1,12 +1,11 @@
 """ATen's softmax and norms, written with our ops. See `lowering`."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import fuseplan as fp
 from fuseplan.frontends.pytorch.lowering import Lowering, aten
-from fuseplan.graph.sizes import Size
+from fuseplan.graph import normalization
 
 
 def _wide(x: Any) -> Any:
@@ -15,15 +14,6 @@ def _wide(x: Any) -> Any:
 
 def _last_axes(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(range(-len(shape), 0))
-
-
-def _log_softmax(x: Any, axis: int, half_to_float: bool) -> Any:
-    shifted = _wide(x) - _wide(x).max(axis, keepdims=True)
-    return shifted - fp.log(fp.exp(shifted).sum(axis, keepdims=True))
-
-
-def _log_softmax_backward(dy: Any, y: Any, axis: int, dtype: Any) -> Any:
-    return _wide(dy) - fp.exp(_wide(y)) * _wide(dy).sum(axis, keepdims=True)
 
 
 def _layer_norm(x: Any, shape: Sequence[int], scale: Any, bias: Any, eps: float) -> Any:
@@ -56,18 +46,15 @@ def _group_norm_backward(dy: Any, x: Any, mean: Any, rstd: Any, scale: Any, *siz
 
 
 def _channels(x: Any, *parameters: Any) -> list[Any]:
-    return [p if p is None else _wide(p).reshape(1, -1, *[1] * (x.ndim - 2)) for p in parameters]
+    return [p if p is None else normalization.per_channel(_wide(p), x) for p in parameters]
 
 
 def _stored_batch_norm(
     x: Any, scale: Any, bias: Any, mean: Any, var: Any, _: Any, eps: float
 ) -> Any:
-    """One multiplication and one addition for each element, once its parameters are folded."""
     scale, bias, mean, var = _channels(x, scale, bias, mean, var)
-    rstd = fp.rsqrt(var + eps)
-    gain = rstd if scale is None else rstd * scale
-    shift = -mean * gain if bias is None else bias - mean * gain
-    return x * gain + shift, mean, rstd
+    y, rstd = normalization.folded_batch_norm(x, mean, var, scale, bias, eps)
+    return y, mean, rstd
 
 
 def _batch_norm(x: Any, scale: Any, bias: Any, *rest: Any) -> Any:
@@ -76,22 +63,20 @@ def _batch_norm(x: Any, scale: Any, bias: Any, *rest: Any) -> Any:
     if not training:
         return *_stored_batch_norm(x, scale, bias, running[0], running[1], momentum, eps), *running
     y, mean, var = fp.batch_norm(x, None, None, scale, bias, eps, return_stats=True)
-    count = Size(math.prod(x.shape) // x.shape[1])
-    pairs = zip(running, (mean, var * (count / (count - 1))), strict=False)
-    updated = (momentum * new + (1 - momentum) * _wide(old) for old, new in pairs)
-    return y, mean, fp.rsqrt(var + eps), *updated
+    results = y, mean, fp.rsqrt(var + eps)
+    if not running:
+        return results
+    old = [_wide(each) for each in running]
+    return *results, *normalization.running_statistics(x, (mean, var), old, momentum)
 
 
 def _batch_norm_backward(dy: Any, x: Any, scale: Any, *rest: Any) -> Any:
     running_mean, running_var, mean, rstd, training, eps, _ = rest
     if not training:
         return fp.batch_norm_backward(dy, x, running_mean, running_var, scale, eps, training=False)
-    axes, count = [0, *range(2, x.ndim)], Size(math.prod(x.shape) // x.shape[1])
     scale, mean, rstd = _channels(x, scale, mean, rstd)
-    dy, normed = _wide(dy), (x - mean) * rstd
-    dscale, dbias = (terms.sum(axes, keepdims=True) for terms in (dy * normed, dy))
-    gain = rstd if scale is None else rstd * scale
-    return (dy - dbias * (1 / count) - normed * (dscale * (1 / count))) * gain, dscale, dbias
+    dy, normed = _wide(dy), normalization.normalized(x, mean, rstd)
+    return normalization.batch_gradients(dy, normed, rstd, scale)
 
 
 def reads_as_statistic(node: Any) -> bool:
@@ -104,8 +89,10 @@ NORMS: dict[Any, Lowering] = {
         _wide(x) if half_to_float else x, axis
     ),
     aten._softmax_backward_data: lambda dy, y, axis, dtype: fp.softmax_backward(dy, y, axis),
-    aten._log_softmax: _log_softmax,
-    aten._log_softmax_backward_data: _log_softmax_backward,
+    aten._log_softmax: lambda x, axis, half_to_float: normalization.log_softmax(_wide(x), axis),
+    aten._log_softmax_backward_data: lambda dy, y, axis, dtype: normalization.log_softmax_backward(
+        _wide(dy), _wide(y), axis
+    ),
     aten.native_layer_norm: _layer_norm,
     aten.native_layer_norm_backward: _layer_norm_backward,
     aten._fused_rms_norm: _rms_norm,

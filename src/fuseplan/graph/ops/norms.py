@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from fuseplan.dtypes import DType
-from fuseplan.graph import checks
+from fuseplan.graph import checks, normalization
 from fuseplan.graph.calls import Operand, Tensor, public, tensor_of
 from fuseplan.graph.node import fail
+from fuseplan.graph.normalization import affine, input_gradient, normalized
 from fuseplan.graph.ops import reductions
 from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.elementary import exp, rsqrt
@@ -51,12 +52,17 @@ def _along(value: Operand, name: str, x: Tensor, axes: Axes) -> Any:
     return tensor
 
 
+def _optional(value: Operand, name: str, x: Tensor, axes: Axes) -> Tensor | None:
+    return None if value is None else _along(value, name, x, axes)
+
+
+def _scaled(y: Tensor, scale: Operand, axes: Axes) -> Tensor:
+    return affine(y, _optional(scale, "scale", y, axes))
+
+
 def _affine(y: Tensor, scale: Operand, bias: Operand, axes: Axes, dtype: DType) -> Tensor:
-    if scale is not None:
-        y = y * _along(scale, "scale", y, axes)
-    if bias is not None:
-        y = y + _along(bias, "bias", y, axes)
-    return retype(y, dtype)
+    y = _scaled(y, scale, axes)
+    return retype(affine(y, None, _optional(bias, "bias", y, axes)), dtype)
 
 
 def _moments(x: Tensor, axes: Axes) -> tuple[Any, Any]:
@@ -78,15 +84,6 @@ def _gradient(dy: Operand, x: Operand, name: str = "x") -> tuple[Tensor, Tensor,
     return gradient, wide, dtype
 
 
-def _scaled(dy: Tensor, scale: Operand, axes: Axes) -> Tensor:
-    return dy if scale is None else dy * _along(scale, "scale", dy, axes)
-
-
-def _through_statistics(g: Tensor, normed: Tensor, rstd: Tensor, axes: Axes) -> Any:
-    """dx of (x - mean) * rstd, where both statistics come from x."""
-    return (g - _mean(g, axes) - normed * _mean(g * normed, axes)) * rstd
-
-
 def _parameter_gradients(
     dy: Tensor, normed: Tensor, scale: Operand, axes: Axes, dtype: DType
 ) -> tuple[Any, Any]:
@@ -98,7 +95,7 @@ def _parameter_gradients(
         placed = (1,) * (dy.ndim - len(placed)) + placed
         summed = tuple(axis for axis, size in enumerate(placed) if size == 1)
         shape, dtype = given.shape, widened(given)[1]
-    dscale, dbias = (reductions.sum(terms, summed, keepdims=True) for terms in (dy * normed, dy))
+    dscale, dbias = normalization.parameter_gradients(dy, normed, summed)
     return reshape(retype(dscale, dtype), shape), reshape(retype(dbias, dtype), shape)
 
 
@@ -135,7 +132,9 @@ def layer_norm(
     axes = checks.axes(axis, x.shape)
     mean, variance = _moments(x, axes)
     rstd = rsqrt(variance + eps)
-    return _results(return_stats, _affine((x - mean) * rstd, scale, bias, axes, dtype), mean, rstd)
+    return _results(
+        return_stats, _affine(normalized(x, mean, rstd), scale, bias, axes, dtype), mean, rstd
+    )
 
 
 @public("dx", "dscale", "dbias")
@@ -146,8 +145,8 @@ def layer_norm_backward(
     dy, x, dtype = _gradient(dy, x)
     axes = checks.axes(axis, x.shape)
     rstd = _along(rstd, "rstd", x, _others(axes, x))
-    normed = (x - _along(mean, "mean", x, _others(axes, x))) * rstd
-    dx = _through_statistics(_scaled(dy, scale, axes), normed, rstd, axes)
+    normed = normalized(x, _along(mean, "mean", x, _others(axes, x)), rstd)
+    dx = input_gradient(_scaled(dy, scale, axes), normed, rstd, axes)
     return retype(dx, dtype), *_parameter_gradients(dy, normed, scale, axes, dtype)
 
 
@@ -175,8 +174,8 @@ def rms_norm_backward(
     dy, x, dtype = _gradient(dy, x)
     axes = checks.axes(axis, x.shape)
     rstd = _along(rstd, "rstd", x, _others(axes, x))
-    normed, g = x * rstd, _scaled(dy, scale, axes)
-    dx = (g - normed * _mean(g * normed, axes)) * rstd
+    normed = normalized(x, None, rstd)
+    dx = input_gradient(_scaled(dy, scale, axes), normed, rstd, axes, is_centered=False)
     return retype(dx, dtype), *_parameter_gradients(dy, normed, scale, axes, dtype)
 
 
@@ -209,7 +208,7 @@ def group_norm(
     grouped, axes = _in_groups(x, groups)
     mean, variance = _moments(grouped, axes)
     rstd = rsqrt(variance + eps)
-    y = _affine(reshape((grouped - mean) * rstd, x.shape), scale, bias, (1,), dtype)
+    y = _affine(reshape(normalized(grouped, mean, rstd), x.shape), scale, bias, (1,), dtype)
     return _results(return_stats, y, *(reshape(s, grouped.shape[:2]) for s in (mean, rstd)))
 
 
@@ -221,9 +220,9 @@ def group_norm_backward(
     dy, x, dtype = _gradient(dy, x)
     grouped, axes = _in_groups(x, groups)
     rstd = _along(rstd, "rstd", grouped, (0, 1))
-    normed = (grouped - _along(mean, "mean", grouped, (0, 1))) * rstd
+    normed = normalized(grouped, _along(mean, "mean", grouped, (0, 1)), rstd)
     g = reshape(_scaled(dy, scale, (1,)), grouped.shape)
-    dx = reshape(_through_statistics(g, normed, rstd, axes), x.shape)
+    dx = reshape(input_gradient(g, normed, rstd, axes), x.shape)
     return retype(dx, dtype), *_parameter_gradients(
         dy, reshape(normed, x.shape), scale, (1,), dtype
     )
@@ -269,10 +268,10 @@ def batch_norm_backward(
     dy, x, dtype = _gradient(dy, x)
     _check_channels(x)
     rstd = rsqrt(_along(var, "var", x, (1,)) + eps)
-    normed = (x - _along(mean, "mean", x, (1,))) * rstd
-    gain = rstd if scale is None else rstd * _along(scale, "scale", x, (1,))
+    normed = normalized(x, _along(mean, "mean", x, (1,)), rstd)
+    gain = affine(rstd, _optional(scale, "scale", x, (1,)))
     if checks.flag(training, "training"):
-        dx = _through_statistics(dy, normed, gain, _others((1,), x))
+        dx = input_gradient(dy, normed, gain, _others((1,), x))
     else:
         dx = dy * gain
     return retype(dx, dtype), *_parameter_gradients(dy, normed, scale, (1,), dtype)
