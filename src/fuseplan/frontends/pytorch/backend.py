@@ -5,15 +5,11 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from torch._decomp import get_decompositions
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._guards import TracingContext
+from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fuseplan import settings
-from fuseplan.frontends.pytorch import nodes, upsampling
+from fuseplan.frontends.pytorch import internals, nodes, upsampling
 from fuseplan.frontends.pytorch.autograd import once_differentiable
 from fuseplan.frontends.pytorch.lowering import aten
 from fuseplan.frontends.pytorch.partition import Partition
@@ -40,14 +36,16 @@ def backend(
     if mode is not None:
         options.setdefault("tune", mode.startswith("max-autotune"))
     # A write to a subclass, such as a DTensor, leaves no trace on the tensors inside it.
-    freeze = options.pop("freeze", False) and not any(map(is_traceable_wrapper_subclass, inputs))
+    has_subclass = any(map(internals.is_traceable_wrapper_subclass, inputs))
+    freeze = options.pop("freeze", False) and not has_subclass
     check_build_options(options)
     compile_as = functools.partial(_compile, options, freeze)
-    compiler = aot_autograd(
+    decomposed = [getattr(aten, name) for name in DECOMPOSED.split()]
+    compiler = internals.aot_autograd(
         inference_compiler=functools.partial(compile_as, "inference"),
         fw_compiler=functools.partial(compile_as, "forward"),
         bw_compiler=functools.partial(compile_as, "backward"),
-        decompositions=get_decompositions([getattr(aten, name) for name in DECOMPOSED.split()]),
+        decompositions=internals.get_decompositions(decomposed),
     )
     upsampling.hide(module)
     compiled: Callable[..., Any] = compiler(module, inputs)
@@ -57,7 +55,7 @@ def backend(
 def _compile(
     options: Mapping[str, Any], freeze: bool, role: str, module: GraphModule, inputs: Any
 ) -> Any:
-    facts = None if role == "backward" else TracingContext.get().fw_metadata
+    facts = None if role == "backward" else internals.forward_metadata()
     if facts:
         facts.bw_donated_idxs = []  # we overwrite no saved tensor, so retain_graph can stay legal
     placeholders, frozen = module.graph.find_nodes(op="placeholder"), set()

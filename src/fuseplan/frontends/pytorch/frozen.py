@@ -18,13 +18,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from fuseplan.dtypes import NumPyArray
 from fuseplan.frontends.dynamic import DynamicPlan
 from fuseplan.frontends.graph import Graph
+from fuseplan.frontends.pytorch.internals import version_of
 from fuseplan.runtime.binder import picker
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.locks import state_lock
 
 MOST_CALLS = 256  # kinds of call that are kept ready
 
-_version_of = operator.attrgetter("_version")
 _watchers: weakref.WeakSet["Weights"] = weakref.WeakSet()
 
 
@@ -67,7 +67,7 @@ class Snapshot:
         return self._copies
 
     def _read(self, args: Sequence[Any]) -> list[Any]:
-        return [*map(_version_of, self._weights(args)), *map(operator.call, self._witnesses)]
+        return [*map(version_of, self._weights(args)), *map(operator.call, self._witnesses)]
 
 
 def _witnesses(statistics: dict[int, Any]) -> dict[int, Callable[[], Any]]:
@@ -77,7 +77,7 @@ def _witnesses(statistics: dict[int, Any]) -> dict[int, Callable[[], Any]]:
         return {at: functools.partial(read, x.data_ptr(), x.nbytes) for at, x in statistics.items()}
     counters = batch_counters(list(statistics.values()))
     pairs = ((place, counters.get(id(x))) for place, x in statistics.items())
-    return {at: functools.partial(getattr, n, "_version") for at, n in pairs if n is not None}
+    return {at: functools.partial(version_of, n) for at, n in pairs if n is not None}
 
 
 def batch_counters(statistics: Sequence[Any]) -> dict[int, Any]:

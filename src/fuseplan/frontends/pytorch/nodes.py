@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import fuseplan as fp
 from fuseplan.dtypes import as_dtype
+from fuseplan.frontends.pytorch.internals import is_mutating
 from fuseplan.frontends.pytorch.lowering import (
     CONVOLUTIONS,
     MATMULS,
@@ -108,7 +109,7 @@ def objection(node: Node) -> str | None:
     """
     if op_of(node) not in LOWERINGS:
         return "fuseplan has no such op"
-    if node.target._schema.is_mutable:
+    if is_mutating(node):
         return "it changes an input"
     tensors = [each for source in (node, *node.all_input_nodes) for each in examples(source)]
     if len({each.device for each in tensors}) != 1 or tensors[0].device.type not in ("cpu", "cuda"):

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch._prims_common import suggest_memory_format
 from torch.fx import GraphModule
+
+from fuseplan.frontends.pytorch.internals import is_functionalized, suggest_memory_format
 
 NAMES = {  # of ATen's ops, by the mode and the input's rank
     **{("nearest", rank + 2): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
@@ -75,7 +76,7 @@ def _interpolate(
     name = NAMES.get((mode, input.ndim))
     # Only PyTorch's decomposition of the smooth modes has a deterministic gradient.
     must_decompose = "nearest" not in mode and torch.are_deterministic_algorithms_enabled()
-    if name is None or antialias or must_decompose or type(input).__name__ != "FunctionalTensor":
+    if name is None or antialias or must_decompose or not is_functionalized(input):
         return F.interpolate(input, *rest)
 
     example = F.interpolate(input.detach(), *rest)  # for its shape and type; nothing reads it

@@ -1,0 +1,56 @@
+"""What the backend needs of PyTorch, and only a private name gives.
+
+Those of the call path are in `runtime.arrays.torch_internals`.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch._decomp import get_decompositions
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+from torch._prims_common import suggest_memory_format
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+__all__ = [
+    "ForwardMetadata",
+    "aot_autograd",
+    "forward_metadata",
+    "get_decompositions",
+    "is_functionalized",
+    "is_mutating",
+    "is_traceable_wrapper_subclass",
+    "suggest_memory_format",
+    "version_of",
+]
+
+# How often a tensor has been written in place.
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+
+
+class ForwardMetadata(Protocol):
+    """The fields that we use of AOTAutograd's `ViewAndMutationMeta`."""
+
+    bw_donated_idxs: list[int] | None
+    mutated_inp_runtime_indices: list[int]
+    static_input_indices: list[int]
+    num_forward: int
+
+
+def forward_metadata() -> ForwardMetadata | None:
+    """Of the graph that is being compiled."""
+    metadata: ForwardMetadata | None = TracingContext.get().fw_metadata
+    return metadata
+
+
+def is_mutating(node: torch.fx.Node) -> bool:
+    """Whether a node's ATen op writes to an operand."""
+    return bool(node.target._schema.is_mutable)
+
+
+def is_functionalized(tensor: torch.Tensor) -> bool:
+    """Whether it is the stand-in with which AOTAutograd traces a plain tensor."""
+    return type(tensor) is FunctionalTensor
