@@ -25,7 +25,6 @@ MADE_BY_USERS = {"Graph", "Dim", "AverageSampler", "MedianSampler", "pygraph"}
 # Members that the stages share among themselves. The manual names none of them.
 INTERNAL = {
     *(
-        "call_op",
         "exists",
         "largest",
         "varies_with",

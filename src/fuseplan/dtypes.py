@@ -1,13 +1,14 @@
 """Element types and how they promote."""
 
 from enum import StrEnum
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from fuseplan.errors import GraphError, suggest
 
-NumPyArray = np.ndarray[Any, Any]
+NumPyArray: TypeAlias = np.ndarray[Any, Any]  # its shape and element type show only at run time
+DTypeLike: TypeAlias = object  # a name or any framework's dtype, which have no type in common
 
 
 class DType(StrEnum):
@@ -49,11 +50,11 @@ class DType(StrEnum):
         return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
 
     @property
-    def numpy(self) -> np.dtype[Any]:
+    def numpy(self) -> np.dtype[np.generic]:
         if self is BFLOAT16:
             import ml_dtypes
 
-            extension: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            extension: np.dtype[np.generic] = np.dtype(ml_dtypes.bfloat16)
             return extension
         return np.dtype(self.value)
 

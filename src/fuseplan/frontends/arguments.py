@@ -1,7 +1,7 @@
 """The arguments of a fused function: as a cache key, and as the inputs and outputs of a graph."""
 
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from fuseplan.frontends.graph import Graph, declare_like
 from fuseplan.graph.calls import Tensor
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.meta import ArrayMeta
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta
+
+# Arrays and other values, alone or in lists, tuples and dicts, as a user's function has them.
+Tree: TypeAlias = Any
 
 PLAIN_TYPES = frozenset({int, bool, str, type(None)})
 
@@ -19,7 +22,7 @@ PLAIN_TYPES = frozenset({int, bool, str, type(None)})
 class Fixed(NamedTuple):
     """Wraps an argument that is part of the cache key, even if it is a float."""
 
-    value: Any
+    value: object
 
 
 class Arguments:
@@ -27,14 +30,14 @@ class Arguments:
 
     __slots__ = ("arrays", "has_tensors", "key", "words")
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.arrays: list[Any] = []
+    def __init__(self, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        self.arrays: list[Array] = []
         self.words: list[int] = []
         self.has_tensors = False
         self.key = tuple([self.add(arg) for arg in args]), self.add(kwargs) if kwargs else None
 
-    def add(self, value: Any) -> Hashable:
-        kind: Any = type(value)
+    def add(self, value: Tree) -> Hashable:
+        kind: object = type(value)
         if kind in PLAIN_TYPES:
             return kind, value
         if adapters.framework_of(value) is not None:
@@ -53,13 +56,13 @@ class Arguments:
         return _fixed_key(value)
 
 
-def _is_float(value: Any) -> bool:
+def _is_float(value: object) -> bool:
     return isinstance(value, float) or (
         isinstance(value, np.generic) and isinstance(value.item(), float)
     )
 
 
-def _fixed_key(value: Any) -> Hashable:
+def _fixed_key(value: object) -> Hashable:
     if isinstance(value, list | tuple):
         return type(value), *map(_fixed_key, value)
     if isinstance(value, slice) or _is_float(value):
@@ -78,7 +81,7 @@ def unused_name(graph: Graph, name: str) -> str:
     return name if is_free else f"{name}#{taken}"
 
 
-def declared(graph: Graph, name: str, value: Any, arrays: Iterator[tuple[ArrayMeta, int]]) -> Any:
+def declared(graph: Graph, name: str, value: Tree, arrays: Iterator[tuple[ArrayMeta, int]]) -> Tree:
     """An argument with tensors in place of its arrays and floats, in the order of `Arguments`."""
     if type(value) is Fixed:
         return value.value
@@ -116,11 +119,11 @@ def declare_output(
         raise BindError(str(error)) from None
 
 
-def packed(container: type, items: list[Any]) -> Any:
+def packed(container: type, items: list[object]) -> Tree:
     return container(*items) if hasattr(container, "_fields") else container(items)
 
 
-def mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+def mapped(value: Tree, change: Callable[[Array], object]) -> Tree:
     """Arguments with each item changed, in the order of `Arguments`."""
     if isinstance(value, list | tuple) and type(value) is not Fixed:
         return packed(type(value), [mapped(item, change) for item in value])

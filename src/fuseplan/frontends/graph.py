@@ -2,9 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Self
-
-import numpy as np
+from typing import Self
 
 from fuseplan.dtypes import NumPyArray
 from fuseplan.errors import BindError, GraphError
@@ -23,7 +21,7 @@ from fuseplan.planning.planner import Planner
 from fuseplan.planning.vendors import Asking
 from fuseplan.runtime import binder, devices
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.meta import ArrayMeta
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta
 
 
 class Graph(core.Graph):
@@ -33,12 +31,12 @@ class Graph(core.Graph):
     keywords require, exclude, allow, engines, exclude_engines, max_workspace and heuristic.
     """
 
-    def input_like(self, name: str, array: Any) -> Tensor:
+    def input_like(self, name: str, array: Array) -> Tensor:
         """Declare an input with an array's shape, type, strides and alignment."""
         address, meta = _read("input", name, array)
         return declare_like(self, name, meta, alignment_of(address) if meta.high else 16)
 
-    def constant(self, name: str, array: Any) -> Tensor:
+    def constant(self, name: str, array: Array) -> Tensor:
         """Declare an array whose values never change. It is copied now."""
         _, meta = _read("constant", name, array)
         strides = dense_strides(meta.shape, memory_order(meta.shape, meta.strides))
@@ -47,7 +45,7 @@ class Graph(core.Graph):
         return tensor
 
     @classmethod
-    def from_ops(cls, inputs: Any, ops: Any, outputs: Any) -> Self:
+    def from_ops(cls, inputs: object, ops: object, outputs: object) -> Self:
         """A graph from a plain list of ops, in any order. docs/formats.md has the details."""
         graph = cls()
         decode.build(graph, inputs, ops, outputs)
@@ -63,28 +61,28 @@ class Graph(core.Graph):
     def to_json(self) -> str:
         return json.dumps(encode.encode(self), indent=1, allow_nan=False)
 
-    def check_support(self, device: Any = "auto", **filters: Any) -> None:
+    def check_support(self, device: object = "auto", **filters: object) -> None:
         """Raise UnsupportedError, with each engine's reason, if the filters leave no way to run."""
         if filters:
             return self._planner(device, filters, Asking.NONE).check()
         devices.resolve(device)
         return check_outputs(self)  # the general engines take every valid graph
 
-    def candidates(self, device: Any = "auto", **filters: Any) -> list[Candidate]:
+    def candidates(self, device: object = "auto", **filters: object) -> list[Candidate]:
         """The ways to run the graph, the most promising first. Nothing is compiled."""
         return candidates(self._planner(device, filters, Asking.ALL))
 
-    def explain(self, device: Any = "auto", **filters: Any) -> str:
+    def explain(self, device: object = "auto", **filters: object) -> str:
         """Every candidate, and for each engine that is left out, why."""
         return explain(self._planner(device, filters, Asking.ALL))
 
-    def build(self, device: Any = "auto", *, tune: bool = False, **filters: Any) -> Plan:
+    def build(self, device: object = "auto", *, tune: bool = False, **filters: object) -> Plan:
         """Compile the first candidate; or with `tune`, each kernel's fastest config."""
         planner = self._planner(device, filters, Asking.NONE if tune else Asking.FAVOURED)
         return Plan(ShapeBuckets(planner, tuning.tune(planner) if tune else planner.best()))
 
     def _planner(
-        self, device: Any, filters: Mapping[str, Any], asking: Asking = Asking.FAVOURED
+        self, device: object, filters: Mapping[str, object], asking: Asking = Asking.FAVOURED
     ) -> Planner:
         return Planner(self, *devices.resolve(device), Filters.parse(filters), asking)
 
@@ -100,14 +98,14 @@ def share_constant(graph: core.Graph, name: str, array: NumPyArray) -> Tensor:
     return tensor
 
 
-def _read(kind: str, name: str, array: Any) -> tuple[int, ArrayMeta]:
+def _read(kind: str, name: str, array: Array) -> tuple[int, ArrayMeta]:
     try:
         return adapters.read(name, array)
     except BindError as error:
         raise GraphError(f"{kind} {error}") from error.__cause__
 
 
-def at_sizes_of(graph: core.Graph, arrays: Mapping[str, Any]) -> core.Graph:
+def at_sizes_of(graph: core.Graph, arrays: Mapping[str, Array]) -> core.Graph:
     """The graph with each Dim as these inputs have it."""
     varying = [name for name, port in graph.inputs.items() if port.tensor.varies_with]
     shapes = {name: adapters.read(name, arrays[name])[1].shape for name in varying}
@@ -118,14 +116,14 @@ def at_sizes_of(graph: core.Graph, arrays: Mapping[str, Any]) -> core.Graph:
         return resize.resized(graph, sizes)
 
 
-def reference(graph: core.Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
+def reference(graph: core.Graph, values: Mapping[str, Array]) -> dict[str, NumPyArray]:
     """The graph's outputs by plain NumPy: float64, exact integers, and rounding only at casts."""
     if isinstance(values, Mapping):
         values = {name: value for name, value in values.items() if name not in graph.outputs}
     arrays = [name for name in graph.inputs if name not in graph.constants]
     binder.check_names(values, [*arrays, *graph.scalars])
     graph = at_sizes_of(graph, values)
-    known: dict[str, Any] = dict(graph.constants)
+    known: dict[str, NumPyArray | float] = dict(graph.constants)
     for name in arrays:
         port, meta = graph.inputs[name], adapters.read(name, values[name])[1]
         # Any type of the same category will do, so that exact inputs can be given in float64.

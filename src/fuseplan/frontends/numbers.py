@@ -1,17 +1,18 @@
 """Ops on NumPy scalars, such as an array's sum, with no array beside them."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from fuseplan.dtypes import find_dtype, promote
 from fuseplan.graph.calls import PublicOp, Tensor, recorded
 from fuseplan.graph.reference import values_of
+from fuseplan.graph.registry import Returned
 from fuseplan.graph.sizes import Size, leaves
 
 
-def call(op: PublicOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(op: PublicOp, args: tuple[object, ...], kwargs: Mapping[str, object]) -> Returned:
     """A NumPy scalar, which a graph can take as a number too. Sources, such as `full`, and results
     that have axes or that vary stay tensors."""
     result = recorded(op, args, kwargs)

@@ -5,49 +5,49 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn, ParamSpec, TypeAlias
+from typing import (
+    NoReturn,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    cast,
+)
 
 import numpy as np
 
 from fuseplan import symbolic
 from fuseplan.dtypes import BOOL, FLOAT64, INT64, DType
 from fuseplan.errors import GraphError
-from fuseplan.graph.node import NUMBER, Call, Node, current_call, fail, serials
+from fuseplan.graph.checks import Integers
+from fuseplan.graph.node import NUMBER, Attribute, Call, Node, current_call, fail, serials
+from fuseplan.graph.registry import PublicOp as PublicOp
+from fuseplan.graph.registry import Registry as Registry
+from fuseplan.graph.registry import Returned
 from fuseplan.graph.sizes import Dim, Size, axis_size, evaluated, number_of
 from fuseplan.layout import Shape
 
-# A tensor or a number; or for the ops that the package exports, an array. Parameters that carry
-# this annotation are an op's operands, and all others are its attributes.
-Operand: TypeAlias = Any
+
+class HasDLPack(Protocol):
+    @property
+    def __dlpack__(self) -> object: ...
+
+
+class HasCudaArrayInterface(Protocol):
+    @property
+    def __cuda_array_interface__(self) -> object: ...
+
 
 P = ParamSpec("P")
 
 
-@dataclass(frozen=True, eq=False)
-class PublicOp:
-    name: str
-    function: Callable[..., Any]
-    body: Callable[..., Any]  # which adds nodes, and records no call
-    signature: inspect.Signature
-    operands: frozenset[str]
-    ports: tuple[str, ...]  # the names of its results
-
-
-class Registry:
-    """Every public op, by name."""
-
-    ops: ClassVar[dict[str, PublicOp]] = {}
-
-
-def public(*ports: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
+def public(*ports: str) -> Callable[[Callable[P, object]], Callable[P, Returned]]:
     """Register an op. It returns a node or tensor, or a tuple of them named by `ports`."""
 
-    def register(function: Callable[P, Any]) -> Callable[P, Any]:
+    def register(function: Callable[P, object]) -> Callable[P, Returned]:
         name = function.__name__.strip("_")
 
         @functools.wraps(function)
-        def wrapper(*args: P.args, **kwargs: P.kwargs) -> Any:
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor | tuple[Tensor, ...]:
             if current_call.get() is not None:
                 return _as_tensors(function(*args, **kwargs), None)
             return recorded(op, args, kwargs)
@@ -62,14 +62,16 @@ def public(*ports: str) -> Callable[[Callable[P, Any]], Callable[P, Any]]:
     return register
 
 
-def recorded(op: PublicOp, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+def recorded(
+    op: PublicOp, args: tuple[object, ...], kwargs: Mapping[str, object]
+) -> Tensor | tuple[Tensor, ...]:
     """The results of a call, as tensors."""
     dims: set[Dim] = set()
     frozen = {key: _frozen(value, dims) for key, value in kwargs.items()}
     return _record(Call(op.name, _frozen(args, dims), frozen), frozenset(dims))
 
 
-def _record(call: Call, dims: frozenset[Dim] = frozenset()) -> Any:
+def _record(call: Call, dims: frozenset[Dim] = frozenset()) -> Tensor | tuple[Tensor, ...]:
     token = current_call.set(call)
     try:
         return _as_tensors(Registry.ops[call.op].body(*call.args, **call.kwargs), call, dims)
@@ -86,7 +88,7 @@ def call_again(
     return returned if isinstance(returned, tuple) else (returned,)
 
 
-def _frozen(value: Any, dims: set[Dim]) -> Any:
+def _frozen(value: object, dims: set[Dim]) -> Attribute:
     """Lists as tuples, so that the record outlives a caller who reuses them. It notes the Dims."""
     if isinstance(value, list | tuple):
         return tuple([_frozen(item, dims) for item in value])
@@ -97,7 +99,9 @@ def _frozen(value: Any, dims: set[Dim]) -> Any:
     return value
 
 
-def _as_tensors(result: Any, call: Call | None, dims: frozenset[Dim] = frozenset()) -> Any:
+def _as_tensors(
+    result: object, call: Call | None, dims: frozenset[Dim] = frozenset()
+) -> Tensor | tuple[Tensor, ...]:
     if isinstance(result, tuple):
         return tuple(Tensor(node_of(item), call, port, dims) for port, item in enumerate(result))
     return Tensor(node_of(result), call, 0, dims)
@@ -108,7 +112,7 @@ def is_array(value: object) -> bool:
     return has_memory and not isinstance(value, np.generic)
 
 
-def node_of(operand: Operand) -> Node:
+def node_of(operand: object) -> Node:
     """The node behind a tensor, or a new one for a number."""
     if isinstance(operand, Tensor):
         return operand.node
@@ -134,23 +138,25 @@ def node_of(operand: Operand) -> Node:
     raise fail(f"expected a tensor or a number, got {type(operand).__name__} {operand!r:.60}.")
 
 
-def tensor_of(operand: Operand) -> Tensor:
+def tensor_of(operand: object) -> Tensor:
     return Tensor(node_of(operand))
 
 
-Size.call_op = staticmethod(lambda op, *args: Registry.ops[op].function(*args))
+def _applied(op: str, /, *args: object, **kwargs: object) -> Tensor:
+    result: Tensor = Registry.ops[op].function(*args, **kwargs)
+    return result
 
 
 def _method(op: str) -> Callable[..., Tensor]:
-    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return Registry.ops[op].function(self, *args, **kwargs)
+    def method(self: Tensor, *args: object, **kwargs: object) -> Tensor:
+        return _applied(op, self, *args, **kwargs)
 
     return method
 
 
 def _binary(op: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """An operator and its reflection."""
-    return _method(op), lambda self, other: Registry.ops[op].function(other, self)
+    return _method(op), lambda self, other: _applied(op, other, self)
 
 
 class Tensor:
@@ -175,7 +181,7 @@ class Tensor:
     def shape(self) -> Shape:
         """An axis that depends on a `Dim` is a `Size`: ops follow it, and it equals its maximum."""
         if self.varies_with and current_call.get() is None:
-            return tuple(axis_size(self, axis) for axis in range(self.ndim))
+            return cast(Shape, tuple(axis_size(self, axis) for axis in range(self.ndim)))
         return self.node.shape
 
     @property
@@ -190,21 +196,23 @@ class Tensor:
     def T(self) -> Tensor:
         return self.transpose()
 
-    def reshape(self, *shape: Any) -> Any:
-        return Registry.ops["reshape"].function(self, shape[0] if len(shape) == 1 else shape)
+    def reshape(self, *shape: Integers) -> Tensor:
+        return _applied("reshape", self, shape[0] if len(shape) == 1 else shape)
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.node.shape}, dtype={self.dtype!r})"
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[object, ...]:
         # The graph goes first, since it lists its calls in an order that needs no deep recursion.
         return self.node.graph, serials.take(), self.node, self.call, self.port, self.varies_with
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(
+        self, state: tuple[object, int, Node, Call | None, int, frozenset[Dim]]
+    ) -> None:
         _, serial, self.node, self.call, self.port, self.varies_with = state
         serials.skip_past(serial)
 
-    def _has_no_value(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _has_no_value(self, *args: object, **kwargs: object) -> NoReturn:
         raise GraphError(
             f"{self!r} has no value while a graph is described, so Python cannot test, convert"
             " or loop over it. Use fp.where to choose between values, and fuseplan's ops to"
@@ -216,13 +224,13 @@ class Tensor:
     def __iter__(self) -> Iterator[Tensor]:
         self._has_no_value()
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Tensor:
         if isinstance(index, list):  # the record would take it for a tuple
             raise GraphError(
                 f"slice: the index {index!r:.60} is a list, which picks several elements of one"
                 " axis. Concatenate slices for that, or write a tuple to index several axes."
             )
-        return Registry.ops["slice"].function(self, index)
+        return _applied("slice", self, index)
 
     def __pos__(self) -> Tensor:
         return self
@@ -246,3 +254,9 @@ class Tensor:
     __neg__, __abs__, __invert__ = _method("negative"), _method("abs"), _method("invert")
     astype, transpose = _method("cast"), _method("transpose")
     sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
+
+
+Number: TypeAlias = float | np.generic | Size
+# Parameters that carry this annotation are an op's operands, and all others are its attributes.
+# Only the ops that the package exports take arrays.
+Operand: TypeAlias = Tensor | Node | Number | HasDLPack | HasCudaArrayInterface

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import SupportsIndex, TypeAlias, cast
 
 from fuseplan import symbolic
 from fuseplan.dtypes import DType, find_dtype
@@ -11,10 +11,13 @@ from fuseplan.graph.node import MAX_ELEMENTS, fail
 from fuseplan.graph.sizes import number_of
 from fuseplan.layout import Shape
 
+# One or several. Type checkers take a list of ints and Dims for a list of objects.
+Integers: TypeAlias = SupportsIndex | Sequence[object]
 
-def integer(value: Any, what: str, least: int | None = None) -> int:
+
+def integer(value: object, what: str, least: int | None = None) -> int:
     try:
-        number = number_of(value)
+        number = number_of(cast(SupportsIndex, value))
     except TypeError:
         raise fail(f"{what} must be an integer, got {value!r}.") from None
     if least is not None and number < least:
@@ -24,7 +27,7 @@ def integer(value: Any, what: str, least: int | None = None) -> int:
     return number
 
 
-def integers(values: Any, what: str, least: int | None = None) -> tuple[int, ...]:
+def integers(values: object, what: str, least: int | None = None) -> tuple[int, ...]:
     """A sequence of integers, or a single one."""
     items = values if isinstance(values, list | tuple) else (values,)
     for item in items:
@@ -33,7 +36,7 @@ def integers(values: Any, what: str, least: int | None = None) -> tuple[int, ...
     return tuple(items)
 
 
-def shape(values: Any, what: str = "shape") -> Shape:
+def shape(values: object, what: str = "shape") -> Shape:
     if isinstance(values, str):
         raise fail(f"{what} must be a list of whole numbers, such as [8, 64]; got {values!r:.60}.")
     sizes = integers(values, what, least=0)
@@ -42,7 +45,7 @@ def shape(values: Any, what: str = "shape") -> Shape:
     return sizes
 
 
-def per_axis(values: Any, count: int, what: str, least: int) -> tuple[int, ...]:
+def per_axis(values: object, count: int, what: str, least: int) -> tuple[int, ...]:
     """One integer for each of `count` axes; a single one serves them all."""
     items = integers(values, what, least)
     if len(items) not in (1, count):
@@ -50,14 +53,14 @@ def per_axis(values: Any, count: int, what: str, least: int) -> tuple[int, ...]:
     return items * count if len(items) == 1 else items
 
 
-def axis(value: Any, of: Shape) -> int:
+def axis(value: object, of: Shape) -> int:
     number = int(integer(value, "axis"))
     if not -len(of) <= number < len(of):
         raise fail(f"axis {number} is out of range for shape {of}.")
     return number % len(of)
 
 
-def axes(values: Any, of: Shape) -> tuple[int, ...]:
+def axes(values: object, of: Shape) -> tuple[int, ...]:
     """Distinct axes in ascending order; None means all."""
     if values is None:
         return tuple(range(len(of)))
@@ -67,7 +70,7 @@ def axes(values: Any, of: Shape) -> tuple[int, ...]:
     return tuple(sorted(found))
 
 
-def flag(value: Any, what: str) -> bool:
+def flag(value: object, what: str) -> bool:
     if not isinstance(value, int) and type(value).__name__ != "bool":
         raise fail(f"{what} must be True or False, got {value!r}.")
     return bool(value)

@@ -6,9 +6,9 @@ import heapq
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeAlias, TypeGuard
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from fuseplan.graph import values
 from fuseplan.graph.calls import PublicOp, Registry, Tensor, recorded
 from fuseplan.graph.encode import FORMAT, VERSION
 from fuseplan.graph.graph import Graph
-from fuseplan.graph.node import MAX_NODES
+from fuseplan.graph.node import MAX_NODES, Attribute
 
 INPUT_KEYS = ("shape", "dtype", "layout", "strides", "alignment", "scalar", "data")
 OP_KEYS = ("name", "op", "inputs", "attrs", "factors", "dtype")
@@ -25,12 +25,14 @@ OUTPUT_KEYS = ("tensor", "dtype", "layout", "strides", "alignment")
 LONGEST_TEXT = 2**31
 SHORT_NAMES = {"sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"}
 
+Entry: TypeAlias = Mapping[str, Attribute]  # of the list of ops
 
-def parse(text: str | bytes) -> Any:
+
+def parse(text: str | bytes) -> object:
     """JSON in any Unicode encoding. A repeated key is an error, not a silent overwrite."""
 
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+    def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+        found: dict[str, object] = {}
         for key, value in pairs:
             if key in found:
                 raise GraphError(f"the JSON has the key {key!r} twice in one object. Rename one.")
@@ -53,7 +55,7 @@ def parse(text: str | bytes) -> Any:
         raise GraphError(f"the graph is not valid JSON: {error}.") from None
 
 
-def decode(graph: Graph, data: Any) -> None:
+def decode(graph: Graph, data: object) -> None:
     """Fill an empty graph from what `encode` made, or a person wrote."""
     if not isinstance(data, Mapping) or data.get("format", FORMAT) != FORMAT:
         raise GraphError("this is not a fuseplan graph: an object with inputs, ops and outputs.")
@@ -67,7 +69,7 @@ def decode(graph: Graph, data: Any) -> None:
     build(graph, data.get("inputs", {}), data.get("ops", []), data.get("outputs", {}))
 
 
-def build(graph: Graph, inputs: Any, ops: Any, outputs: Any) -> None:
+def build(graph: Graph, inputs: object, ops: object, outputs: object) -> None:
     if not isinstance(inputs, Mapping) or not isinstance(outputs, Mapping) or not _is_list(ops):
         raise GraphError("inputs and outputs must be dicts by name, and ops must be a list.")
     if (count := max(map(len, (inputs, ops, outputs)))) > MAX_NODES:
@@ -93,11 +95,12 @@ class Wires:
 
     def __init__(self, inputs: dict[str, Tensor]) -> None:
         self.inputs = inputs
-        self.entries: dict[str, Mapping[str, Any]] = {}
+        self.entries: dict[str, Entry] = {}
         self.results: dict[str, tuple[Tensor, ...]] = {}
 
-    def declare(self, number: int, entry: Any) -> None:
-        name = entry.get("name") if isinstance(entry, Mapping) else None
+    def declare(self, number: int, entry: object) -> None:
+        entry = entry if isinstance(entry, Mapping) else {}
+        name = entry.get("name")
         if not isinstance(name, str) or not name or ":" in name:
             raise GraphError(f"entry {number} of ops needs a 'name': some text with no colon.")
         if name in self.entries or name in self.inputs:
@@ -105,7 +108,7 @@ class Wires:
         _check_keys(entry, OP_KEYS, f"op {name!r}")
         self.entries[name] = entry
 
-    def _producer(self, reference: Any) -> str | None:
+    def _producer(self, reference: object) -> str | None:
         """The op that a reference names; None for an input."""
         if not isinstance(reference, str):
             raise GraphError(f"expected the name of an input or an op, got {reference!r:.60}.")
@@ -117,8 +120,9 @@ class Wires:
             raise GraphError(f"{reference!r} names no input and no op. {suggest(name, known)}")
         return name
 
-    def find(self, reference: Any) -> Tensor:
+    def find(self, reference: object) -> Tensor:
         name = self._producer(reference)
+        assert isinstance(reference, str)
         if name is None:
             return self.inputs[reference]
         results = self.results[name]
@@ -130,7 +134,7 @@ class Wires:
             raise GraphError(f"op {name!r} has no result {port!r}. {suggest(port, ports)}")
         return results[0]
 
-    def in_order(self) -> Iterator[Mapping[str, Any]]:
+    def in_order(self) -> Iterator[Entry]:
         """Producers before their users, and otherwise as listed."""
         names = list(self.entries)
         waiting: dict[str, set[str]] = {}
@@ -165,12 +169,12 @@ def _cycle(waiting: Mapping[str, set[str]]) -> str:
     return " reads ".join(map(repr, [*names[names.index(name) :][:12], name]))
 
 
-def _references(operands: Any) -> Iterator[str]:
+def _references(operands: object) -> Iterator[str]:
     for operand in operands.values() if isinstance(operands, Mapping) else _as_list(operands):
         yield from (item for item in _as_list(operand) if isinstance(item, str))
 
 
-def _op(entry: Mapping[str, Any]) -> PublicOp:
+def _op(entry: Entry) -> PublicOp:
     name = entry.get("op")
     op = Registry.ops.get(SHORT_NAMES.get(name, name)) if isinstance(name, str) else None
     if op is None:
@@ -178,7 +182,7 @@ def _op(entry: Mapping[str, Any]) -> PublicOp:
     return op
 
 
-def _call(entry: Mapping[str, Any], wires: Wires) -> tuple[Tensor, ...]:
+def _call(entry: Entry, wires: Wires) -> tuple[Tensor, ...]:
     op = _op(entry)
     operands = {
         key: _operand(value, wires) for key, value in _by_name(op, entry.get("inputs", [])).items()
@@ -199,13 +203,14 @@ def _call(entry: Mapping[str, Any], wires: Wires) -> tuple[Tensor, ...]:
 
     returned = recorded(op, (), arguments)
     first, *rest = returned if isinstance(returned, tuple) else (returned,)
+    assert first.call is not None
     first.call.name = entry["name"]
     if entry.get("dtype") is not None:
         first = first.astype(values.plain(entry["dtype"], wires.find))
     return first, *rest
 
 
-def _by_name(op: PublicOp, given: Any) -> dict[str, Any]:
+def _by_name(op: PublicOp, given: object) -> dict[str, object]:
     """The operands in the order of the op's parameters."""
     ports = [name for name in op.signature.parameters if name in op.operands]
     if isinstance(given, Mapping):
@@ -219,14 +224,14 @@ def _by_name(op: PublicOp, given: Any) -> dict[str, Any]:
     return dict(zip(ports, listed, strict=False))
 
 
-def _operand(value: Any, wires: Wires) -> Any:
-    def single(item: Any) -> Any:
+def _operand(value: object, wires: Wires) -> object:
+    def single(item: object) -> object:
         return wires.find(item) if isinstance(item, str) else values.plain(item, wires.find)
 
     return [single(item) for item in value] if _is_list(value) else single(value)
 
 
-def _scaled(operands: dict[str, Any], factors: Any) -> dict[str, Any]:
+def _scaled(operands: dict[str, object], factors: object) -> dict[str, object]:
     if factors is None:
         return operands
     count = sum(len(value) if _is_list(value) else 1 for value in operands.values())
@@ -236,7 +241,7 @@ def _scaled(operands: dict[str, Any], factors: Any) -> dict[str, Any]:
         )
     remaining = iter(factors)
 
-    def scale(operand: Any) -> Any:
+    def scale(operand: object) -> object:
         factor = next(remaining, 1)
         is_one = isinstance(factor, int | float) and factor == 1
         return operand if is_one else recorded(Registry.ops["multiply"], (operand, factor), {})
@@ -244,7 +249,7 @@ def _scaled(operands: dict[str, Any], factors: Any) -> dict[str, Any]:
     return {key: [*map(scale, v)] if _is_list(v) else scale(v) for key, v in operands.items()}
 
 
-def _input(graph: Graph, name: str, spec: Any) -> Tensor:
+def _input(graph: Graph, name: str, spec: object) -> Tensor:
     where = f"input {name!r}"
     if not isinstance(spec, Mapping) or not (spec.get("scalar") or "shape" in spec):
         raise GraphError(f"{where} must be a dict with a 'shape', or with 'scalar': true.")
@@ -275,15 +280,15 @@ def hold_bytes(graph: Graph, name: str, raw: bytes | memoryview) -> None:
     graph.hold(name, words.view(port.dtype.numpy).reshape(port.shape))
 
 
-def _is_list(value: Any) -> bool:
+def _is_list(value: object) -> TypeGuard[Sequence[object]]:
     return isinstance(value, list | tuple)
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[object]:
     return list(value) if _is_list(value) else [value]
 
 
-def _check_keys(given: Mapping[Any, Any], known: Sequence[str], where: str) -> None:
+def _check_keys(given: Iterable[object], known: Sequence[str], where: str) -> None:
     for key in given:
         if key not in known:
             raise GraphError(f"{where}: unknown key {key!r}. {suggest(key, known)}")

@@ -6,43 +6,45 @@ gradient of each operand, or None where that is zero.
 
 import math
 from collections.abc import Callable
-from typing import Any
 
+from fuseplan.graph.calls import Tensor
 from fuseplan.graph.node import Op
 from fuseplan.graph.ops import activations
 from fuseplan.graph.ops.activations import CUBIC, DENSITY_AT_ZERO, LINEAR, sigmoid, sigmoid_backward
 from fuseplan.graph.ops.arithmetic import where
 from fuseplan.graph.ops.elementary import cos, exp, log, sin
 
-Rule = Callable[..., tuple[Any, ...]]
+Rule = Callable[..., tuple[Tensor | None, ...]]
 
 
 def clip_backward(
-    dy: Any, x: Any, low: float, high: float | None = None, slope: float | None = None
-) -> Any:
+    dy: Tensor, x: Tensor, low: float, high: float | None = None, slope: float | None = None
+) -> Tensor:
     """For an activation that is linear between two corners, and has `slope` below them."""
     dx = where(x <= low, dy * slope if slope else 0, dy)
     return dx if high is None else where(x >= high, 0, dx)
 
 
-def sigmoid_backward_from_result(dy: Any, y: Any) -> Any:
+def sigmoid_backward_from_result(dy: Tensor, y: Tensor) -> Tensor:
     return dy * y * (1 - y)
 
 
-def tanh_backward_from_result(dy: Any, y: Any) -> Any:
+def tanh_backward_from_result(dy: Tensor, y: Tensor) -> Tensor:
     return dy * (1 - y * y)
 
 
-def _chosen(g: Any, first_wins: Any, second_wins: Any, ties: Any) -> tuple[Any, Any]:
+def _chosen(
+    g: Tensor, first_wins: Tensor, second_wins: Tensor, ties: Tensor
+) -> tuple[Tensor, Tensor]:
     share = where(ties, g / 2, g)
     return where(second_wins, 0, share), where(first_wins, 0, share)
 
 
-def _power(g: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _power(g: Tensor, y: Tensor, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return where(b == 0, 0, g * b * a ** (b - 1)), where((a == 0) & (b >= 0), 0, g * y * log(a))
 
 
-def _gelu_curvature(g: Any, x: Any, approximate: str) -> Any:
+def _gelu_curvature(g: Tensor, x: Tensor, approximate: str) -> Tensor:
     if approximate == "none":
         return g * DENSITY_AT_ZERO * exp(x * x / -2) * (2 - x * x)
     inner, slope = x * (LINEAR + CUBIC * x * x), LINEAR + 3 * CUBIC * x * x
@@ -51,7 +53,7 @@ def _gelu_curvature(g: Any, x: Any, approximate: str) -> Any:
 
 
 # g times the second derivative of each activation.
-CURVATURES: dict[str, Callable[..., Any]] = {
+CURVATURES: dict[str, Callable[..., Tensor | None]] = {
     "relu": lambda g, x: None,
     "relu6": lambda g, x: None,
     "elu": lambda g, x: where(x > 0, 0, g * exp(x)),

@@ -3,21 +3,22 @@
 import base64
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
+from fuseplan.dtypes import NumPyArray
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Registry, Tensor
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import Call
 from fuseplan.graph.sizes import Axis, Dim, Formula, Size
+from fuseplan.graph.values import Json
 
 FORMAT = "fuseplan.graph"
 VERSION = 1
 
 
-def encode(graph: Graph, *, with_data: bool = True) -> dict[str, Any]:
+def encode(graph: Graph, *, with_data: bool = True) -> dict[str, Json]:
     names = graph.call_names()
     inputs = {
         name: {"shape": _value(port.tensor.shape, names)} | _memory(port)
@@ -39,12 +40,12 @@ def encode(graph: Graph, *, with_data: bool = True) -> dict[str, Any]:
     }
 
 
-def constant_bytes(array: np.ndarray[Any, Any]) -> bytes:
+def constant_bytes(array: NumPyArray) -> bytes:
     """Row-major and little-endian."""
     return array.view(f"u{array.itemsize}").astype(f"<u{array.itemsize}", copy=False).tobytes()
 
 
-def _memory(port: Port) -> dict[str, Any]:
+def _memory(port: Port) -> dict[str, Json]:
     if port.tensor.varies_with and port.layout is not None:  # its strides follow the sizes
         placed = {"layout": list(port.layout)}
     else:
@@ -52,20 +53,21 @@ def _memory(port: Port) -> dict[str, Any]:
     return {"dtype": str(port.dtype), **placed, "alignment": port.alignment}
 
 
-def _entry(call: Call, names: Mapping[Call, str]) -> dict[str, Any]:
+def _entry(call: Call, names: Mapping[Call, str]) -> dict[str, Json]:
     op = Registry.ops[call.op]
-    entry: dict[str, Any] = {"name": names[call], "op": call.op, "inputs": {}, "attrs": {}}
+    inputs: dict[str, Json] = {}
+    attrs: dict[str, Json] = {}
     for key, value in op.signature.bind(*call.args, **call.kwargs).arguments.items():
         if key == "dtype" and value is not None:
             value = str(checks.dtype(value))
-        entry["inputs" if key in op.operands else "attrs"][key] = _value(value, names)
-    return entry
+        (inputs if key in op.operands else attrs)[key] = _value(value, names)
+    return {"name": names[call], "op": call.op, "inputs": inputs, "attrs": attrs}
 
 
-def _value(value: Any, names: Mapping[Call, str]) -> Any:
+def _value(value: object, names: Mapping[Call, str]) -> Json:
     if isinstance(value, Tensor):
         if value.call is None:
-            return value.node.attrs["name"]
+            return str(value.node.attrs["name"])
         port = f":{Registry.ops[value.call.op].ports[value.port]}" if value.port else ""
         return names[value.call] + port
     if isinstance(value, tuple):

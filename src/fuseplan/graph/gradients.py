@@ -1,7 +1,6 @@
 """Reverse-mode differentiation. It works on primitives, so every composite op comes with it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from fuseplan.dtypes import INT64
 from fuseplan.graph import derivatives
@@ -70,14 +69,14 @@ def _propagate(
     return totals
 
 
-def _summed_to(g: Any, shape: Shape) -> Any:
+def _summed_to(g: Tensor, shape: Shape) -> Tensor:
     """The reverse of broadcasting."""
     padded = (1,) * (g.ndim - len(shape)) + shape
     axes = [axis for axis, size in enumerate(padded) if size != g.shape[axis]]
     return (reductions.sum(g, axes, keepdims=True) if axes else g).reshape(shape)
 
 
-def _slice(g: Any, node: Node, x: Tensor) -> tuple[Any]:
+def _slice(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor]:
     for axis, taken in enumerate(span.range() for span in node.attrs["spans"]):
         if taken.step < 0:
             g, taken = along(g, axis, slice(None, None, -1)), taken[::-1]
@@ -89,7 +88,7 @@ def _slice(g: Any, node: Node, x: Tensor) -> tuple[Any]:
     return (g,)
 
 
-def _concatenate(g: Any, node: Node, *parts: Tensor) -> tuple[Any, ...]:
+def _concatenate(g: Tensor, node: Node, *parts: Tensor) -> tuple[Tensor, ...]:
     axis, start, found = node.attrs["axis"], 0, []
     for part in parts:
         found.append(along(g, axis, slice(start, start + part.shape[axis])))
@@ -97,13 +96,13 @@ def _concatenate(g: Any, node: Node, *parts: Tensor) -> tuple[Any, ...]:
     return tuple(found)
 
 
-def _repeat(g: Any, node: Node, x: Tensor) -> tuple[Any]:
+def _repeat(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor]:
     split = [size for pair in zip(x.shape, node.attrs["scale"], strict=True) for size in pair]
     return (reductions.sum(g.reshape(split), list(range(1, len(split), 2))),)
 
 
-def _matmul(g: Any, node: Node, a: Any, b: Any) -> tuple[Any, Any]:
-    def turned(x: Any) -> Any:
+def _matmul(g: Tensor, node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    def turned(x: Tensor) -> Tensor:
         return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
     if b.ndim == 2 and 0 not in a.shape:  # one product over all the rows, in place of a batch
@@ -125,7 +124,7 @@ def _convolution(g: Tensor, node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, T
     return first, second
 
 
-def _reduce(g: Any, node: Node, x: Any) -> tuple[Any]:
+def _reduce(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor]:
     combiner, axes, y = node.attrs["combiner"], node.attrs["axes"], Tensor(node)
     if combiner == "sum":
         return (broadcast_to(g, x.shape),)
@@ -154,7 +153,7 @@ def _window_transpose(g: Tensor, node: Node, dy: Tensor, *indexed: Tensor) -> tu
     return (fold("sum", node.attrs["windows"], g),)
 
 
-RULES: dict[Op, Callable[..., tuple[Any, ...]]] = {
+RULES: dict[Op, Callable[..., tuple[Tensor, ...]]] = {
     RESHAPE: lambda g, node, x: (g.reshape(x.shape),),
     TRANSPOSE: lambda g, node, x: (g.transpose([*map(node.attrs["axes"].index, range(x.ndim))]),),
     BROADCAST: lambda g, node, x: (g,),

@@ -2,22 +2,28 @@
 
 import functools
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import SupportsIndex, TypeAlias
 
 import numpy as np
 
 from fuseplan import layout as layouts
 from fuseplan import symbolic
-from fuseplan.dtypes import FLOAT64, DType, as_dtype
+from fuseplan.dtypes import FLOAT64, DType, DTypeLike, NumPyArray, as_dtype
 from fuseplan.errors import GraphError, suggest
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Tensor, node_of
+from fuseplan.graph.checks import Integers
 from fuseplan.graph.node import INPUT, SCALAR, Call, Node, Owner
 from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.sources import full
 from fuseplan.graph.sizes import Dim, Size, leaves
 from fuseplan.layout import Order, Shape, Strides
+
+Layout: TypeAlias = str | Sequence[SupportsIndex]  # a name, or the axes from the outermost inward
+_Constants: TypeAlias = dict[str, tuple[NumPyArray, Shape, Strides]]
+_State: TypeAlias = tuple[list[Call], dict[str, object], _Constants]
 
 ROW_MAJOR_NAMES = ("row_major", "contiguous", "ncw", "nchw", "ncdhw")
 CHANNELS_LAST_NAMES = ("channels_last", "nwc", "nhwc", "ndhwc")
@@ -59,17 +65,17 @@ class Graph:
     def __init__(self) -> None:
         self.inputs: dict[str, Port] = {}  # constants too
         self.scalars: dict[str, Tensor] = {}
-        self.constants: dict[str, np.ndarray[Any, Any]] = {}
+        self.constants: dict[str, NumPyArray] = {}
         self.outputs: dict[str, Port] = {}
         self.dims: dict[str, Dim] = {}
         self._owner = Owner(self)
 
-    def __getstate__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> _State:
         """Pickle would follow a long chain of calls by recursion, and lose an array's strides."""
         constants = {name: (x.ravel("K"), x.shape, x.strides) for name, x in self.constants.items()}
         return list(self.call_names()), vars(self) | {"constants": {}}, constants
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
+    def __setstate__(self, state: _State) -> None:
         _, fields, constants = state
         vars(self).update(fields)
         for name, (memory, shape, strides) in constants.items():
@@ -78,11 +84,11 @@ class Graph:
     def input(
         self,
         name: str,
-        shape: Any,
-        dtype: Any = "float32",
+        shape: Integers,
+        dtype: DTypeLike = "float32",
         *,
-        layout: Any = None,
-        strides: Any = None,
+        layout: Layout | None = None,
+        strides: Integers | None = None,
         alignment: int = 16,
     ) -> Tensor:
         """Declare an array that each call passes. Strides count elements; alignment, bytes."""
@@ -98,7 +104,7 @@ class Graph:
         self.inputs[name] = Port(name, tensor, node, strides, aligned, layout)
         return tensor
 
-    def _adopt(self, where: str, shape: Any) -> frozenset[Dim]:
+    def _adopt(self, where: str, shape: Iterable[object]) -> frozenset[Dim]:
         """The Dims of an input's shape, which become the graph's."""
         known, found = dict(self.dims), []
         for size in shape:
@@ -113,7 +119,7 @@ class Graph:
         self.dims = known
         return frozenset(found)
 
-    def scalar(self, name: str, dtype: Any = None) -> Tensor:
+    def scalar(self, name: str, dtype: DTypeLike = None) -> Tensor:
         """Declare a host number that each call passes. Like a Python number, it has no say in
         the width of a result."""
         where = self._claim("scalar", name)
@@ -127,10 +133,10 @@ class Graph:
         self,
         name: str,
         tensor: Tensor,
-        dtype: Any = None,
+        dtype: DTypeLike = None,
         *,
-        layout: Any = None,
-        strides: Any = None,
+        layout: Layout | None = None,
+        strides: Integers | None = None,
         alignment: int = 16,
     ) -> None:
         """Declare a result. By default its layout follows the first input of its rank."""
@@ -159,7 +165,7 @@ class Graph:
         aligned = _alignment(where, alignment, node.dtype)
         self.outputs[name] = Port(name, tensor, node, strides, aligned, layout)
 
-    def hold(self, name: str, values: np.ndarray[Any, Any]) -> None:
+    def hold(self, name: str, values: NumPyArray) -> None:
         """Make an input a constant, with a copy of these values."""
         port = self.inputs[name]
         if port.tensor.varies_with:
@@ -183,7 +189,7 @@ class Graph:
         """The calls that the outputs depend on, in the order they were made, each with the name
         it was given or else its op's: "add", "add_2" and so on."""
         found: set[Call] = set()
-        pending: list[Any] = [port.tensor for port in self.outputs.values()]
+        pending: list[object] = [port.tensor for port in self.outputs.values()]
         while pending:
             for item in leaves(pending.pop()):
                 if isinstance(item, Tensor) and item.call and item.call not in found:
@@ -220,7 +226,7 @@ class Graph:
 
 
 def _memory(
-    where: str, shape: Shape, layout: Any, strides: Any, default: Order | None
+    where: str, shape: Shape, layout: Layout | None, strides: Integers | None, default: Order | None
 ) -> tuple[Strides, Order | None]:
     if strides is None:
         order = _order(where, len(shape), default if layout is None else layout)
@@ -236,8 +242,7 @@ def _memory(
     return given, None
 
 
-def _order(where: str, rank: int, layout: Any) -> Order:
-    """A layout is a name, or the axes from the outermost in memory to the innermost."""
+def _order(where: str, rank: int, layout: Layout | None) -> Order:
     if isinstance(layout, list | tuple):
         order = checks.integers(layout, f"{where}: layout")
         if sorted(order) != list(range(rank)):
@@ -252,7 +257,7 @@ def _order(where: str, rank: int, layout: Any) -> Order:
     raise GraphError(f"{where}: unknown layout {layout!r}. {suggest(word, known)}")
 
 
-def _alignment(where: str, given: Any, dtype: DType) -> int:
+def _alignment(where: str, given: object, dtype: DType) -> int:
     alignment = checks.integer(given, f"{where}: alignment", least=1)
     if alignment & (alignment - 1) or alignment < dtype.size:
         raise GraphError(

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy.typing as npt
 
 from fuseplan.dtypes import FLOAT32, DType
 from fuseplan.errors import GraphError
@@ -17,6 +19,11 @@ from fuseplan.layout import Shape
 MAX_RANK = 16
 MAX_NODES = 100_000
 MAX_ELEMENTS = 2**62
+
+# An argument that is kept as data. Its type follows from the op and the parameter's name.
+Attribute: TypeAlias = Any
+Attrs: TypeAlias = dict[str, Attribute]
+Reference: TypeAlias = Callable[..., npt.ArrayLike]
 
 
 class Kind(Enum):
@@ -41,14 +48,14 @@ class Op:
 
     name: str
     kind: Kind
-    reference: Callable[..., Any] | None = None
+    reference: Reference | None = None
     lower: Callable[..., Any] | None = None
     variant: str = ""
 
     def __post_init__(self) -> None:
         _ops[self.name, self.variant] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _op_named, (self.name, self.variant)  # ops are compared by identity
 
 
@@ -79,13 +86,13 @@ class Call:
     """One call of a public op, as the user wrote it."""
 
     op: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[Attribute, ...]
+    kwargs: Attrs
     name: str | None = None
     serial: int = field(default_factory=lambda: serials.take())
 
     @property
-    def arguments(self) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def arguments(self) -> tuple[tuple[Attribute, ...], tuple[Attribute, ...]]:
         return self.args, tuple(self.kwargs.values())
 
 
@@ -137,7 +144,7 @@ class Node:
         inputs: tuple[Node, ...],
         shape: Shape,
         dtype: DType,
-        attrs: dict[str, Any] | None = None,
+        attrs: Attrs | None = None,
         *,
         weak: bool = False,
         operand_types: tuple[DType, ...] = (),

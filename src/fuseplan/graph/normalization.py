@@ -14,8 +14,7 @@ from fuseplan.graph.sizes import Size
 
 def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
     """One value for each channel of x, ready to broadcast."""
-    shaped: Tensor = parameter.reshape(1, -1, *[1] * (x.ndim - 2))
-    return shaped
+    return parameter.reshape(1, -1, *[1] * (x.ndim - 2))
 
 
 def batch_axes(x: Tensor) -> list[int]:

@@ -1,17 +1,17 @@
 """Runs a graph in plain NumPy: float64, exact integers, and rounding only at casts."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from fuseplan.dtypes import BOOL, DType
+from fuseplan.dtypes import BOOL, DType, NumPyArray
 from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import INDEX, INPUT, NUMBER, SCALAR, Node, ancestors
 from fuseplan.graph.ops.conversion import cast_array
 
 
-def evaluate(graph: Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray[Any, Any]]:
+def evaluate(graph: Graph, values: Mapping[str, npt.ArrayLike]) -> dict[str, NumPyArray]:
     """The outputs, from NumPy arrays and numbers that the caller has checked."""
     results = values_of([output.node for output in graph.outputs.values()], values)
     return {
@@ -20,9 +20,9 @@ def evaluate(graph: Graph, values: Mapping[str, Any]) -> dict[str, np.ndarray[An
     }
 
 
-def values_of(roots: Iterable[Node], values: Mapping[str, Any]) -> dict[Node, Any]:
+def values_of(roots: Iterable[Node], values: Mapping[str, npt.ArrayLike]) -> dict[Node, NumPyArray]:
     """Those of these nodes, and of all that they depend on."""
-    results: dict[Node, Any] = {}
+    results: dict[Node, NumPyArray] = {}
     with np.errstate(all="ignore"):
         for node in ancestors(roots):
             operands = [results[operand] for operand in node.inputs]
@@ -30,13 +30,15 @@ def values_of(roots: Iterable[Node], values: Mapping[str, Any]) -> dict[Node, An
     return results
 
 
-def _compute(node: Node, operands: list[Any], values: Mapping[str, Any]) -> Any:
+def _compute(
+    node: Node, operands: list[NumPyArray], values: Mapping[str, npt.ArrayLike]
+) -> npt.ArrayLike:
     if node.op is INPUT:
         return values[node.attrs["name"]]
     if node.op is SCALAR:
         return cast_array(np.asarray(values[node.attrs["name"]]), node.dtype)
     if node.op is NUMBER:
-        return node.attrs["value"]
+        return np.asarray(node.attrs["value"])
     if node.op is INDEX:
         return np.arange(np.prod(node.shape, dtype=np.int64)).reshape(node.shape)
     for position, dtype in enumerate(node.operand_types):
@@ -48,7 +50,7 @@ def _compute(node: Node, operands: list[Any], values: Mapping[str, Any]) -> Any:
     return node.op.reference(*operands, **node.attrs)
 
 
-def _widen(value: Any, dtype: DType) -> np.ndarray[Any, Any]:
+def _widen(value: npt.ArrayLike, dtype: DType) -> NumPyArray:
     """Floats as float64; integers as int64, after wrapping into their own type."""
     array = np.asarray(value)
     if dtype.is_float:

@@ -2,15 +2,21 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import TypedDict
 
 from fuseplan.errors import BindError, GraphError
 from fuseplan.graph.calls import Tensor, call_again
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import Call
 from fuseplan.graph.sizes import Dim, evaluated
-from fuseplan.layout import Shape
+from fuseplan.layout import Order, Shape, Strides
 from fuseplan.symbolic import Sizes
+
+
+class _Memory(TypedDict):
+    layout: Order | None
+    strides: Strides | None
+    alignment: int
 
 
 def sizes_of(graph: Graph, shapes: Mapping[str, Shape]) -> dict[str, int]:
@@ -75,6 +81,6 @@ def replayed(graph: Graph, new: Graph, sizes: Sizes) -> Callable[[Tensor], Tenso
     return counterpart
 
 
-def _memory(port: Port) -> dict[str, Any]:
+def _memory(port: Port) -> _Memory:
     strides = port.strides if port.layout is None else None
     return {"layout": port.layout, "strides": strides, "alignment": port.alignment}

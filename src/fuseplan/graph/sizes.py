@@ -8,11 +8,16 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, NoReturn, cast
+from typing import TYPE_CHECKING, NoReturn, SupportsIndex, TypeGuard, cast
 
 from fuseplan import symbolic
 from fuseplan.errors import GraphError
+from fuseplan.graph.node import Attribute
+from fuseplan.graph.registry import Registry, Returned
 from fuseplan.symbolic import SymInt
+
+if TYPE_CHECKING:
+    from fuseplan.graph.calls import Tensor
 
 MOST_STEPS = 20
 OPERATORS = {
@@ -24,13 +29,17 @@ OPERATORS = {
 }
 
 
-def _arithmetic(symbol: str, op: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+def is_whole(value: object) -> TypeGuard[SupportsIndex]:
+    return hasattr(value, "__index__")
+
+
+def _arithmetic(symbol: str, op: str) -> tuple[Callable[..., Returned], Callable[..., Returned]]:
     """An operator and its reflection. Whole numbers give a size; all else, a run-time number."""
 
-    def apply(a: Any, b: Any) -> Any:
-        if symbol in OPERATORS and all(hasattr(x, "__index__") for x in (a, b)):
+    def apply(a: object, b: object) -> object:
+        if symbol in OPERATORS and is_whole(a) and is_whole(b):
             return Formula(symbol, a, b)
-        return Size.call_op(op, a, b)
+        return Registry.ops[op].function(a, b)
 
     return apply, lambda a, b: apply(b, a)
 
@@ -40,7 +49,6 @@ class Size:
 
     __slots__ = ("value", "varies_with")
     __array_ufunc__ = None  # NumPy defers to the reflected operators below
-    call_op: ClassVar[Callable[..., Any]]  # `calls` sets this
 
     def __init__(self, value: int, dims: frozenset[Dim] = frozenset()) -> None:
         self.value, self.varies_with = value, dims
@@ -65,13 +73,13 @@ class Size:
     def __repr__(self) -> str:
         return str(self.largest)
 
-    def _varies(self, *args: Any) -> NoReturn:
+    def _varies(self, *args: object) -> NoReturn:
         raise GraphError(
             f"the size {self!r} varies from call to call, so Python cannot order it or make a"
             " float of it. Use + - * // / ** on it, or pass it to an op, as in fp.sqrt(size)."
         )
 
-    def _compare(self, other: object) -> Any:
+    def _compare(self, other: object) -> Returned:
         return NotImplemented if hasattr(other, "node") else self._varies()  # a tensor can
 
     __float__ = _varies
@@ -102,7 +110,7 @@ class Dim(Size):
         self.name = name
         self.varies_with = frozenset({self})
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Dim, (self.name, self.max)
 
     @property
@@ -124,7 +132,7 @@ class Axis(Size):
 
     __slots__ = ("axis", "tensor")
 
-    def __init__(self, tensor: Any, axis: int) -> None:
+    def __init__(self, tensor: Tensor, axis: int) -> None:
         super().__init__(tensor.node.shape[axis], tensor.varies_with)
         self.tensor, self.axis = tensor, axis
 
@@ -132,7 +140,7 @@ class Axis(Size):
 class Formula(Size):
     __slots__ = ("operands", "steps", "symbol")
 
-    def __init__(self, symbol: str, a: Any, b: Any) -> None:
+    def __init__(self, symbol: str, a: SupportsIndex, b: SupportsIndex) -> None:
         sizes = [x for x in (a, b) if isinstance(x, Size)]
         dims = frozenset[Dim]().union(*(size.varies_with for size in sizes))
         super().__init__(calculate(symbol, number_of(a), number_of(b)), dims)
@@ -152,14 +160,14 @@ def calculate(symbol: str, a: int, b: int) -> int:
     return result
 
 
-def number_of(size: Any) -> int:
+def number_of(size: SupportsIndex) -> int:
     """A whole number, which is symbolic if it varies. A TypeError for anything else."""
     if isinstance(size, Size):
         return size.value
     return cast(int, size) if isinstance(size, SymInt) else operator.index(size)
 
 
-def axis_size(tensor: Any, axis: int) -> Any:
+def axis_size(tensor: Tensor, axis: int) -> int | Size:
     """An int if the axis is the same at every size, the Dim that it follows, or else an `Axis`."""
     size = tensor.node.shape[axis]
     if not isinstance(size, SymInt):
@@ -169,7 +177,7 @@ def axis_size(tensor: Any, axis: int) -> Any:
     )
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: object) -> Iterator[object]:
     """The tensors, Dims and plain values that an argument of a call is made of."""
     pending = [value]
     while pending:
@@ -184,10 +192,12 @@ def leaves(value: Any) -> Iterator[Any]:
             yield item.tensor if isinstance(item, Axis) else item
 
 
-def evaluated(value: Any, sizes: Mapping[str, int], counterpart: Callable[[Any], Any]) -> Any:
+def evaluated(
+    value: object, sizes: Mapping[str, int], counterpart: Callable[[Tensor], Tensor]
+) -> Attribute:
     """An argument of a call at these sizes. `counterpart` gives each tensor's at those."""
 
-    def at(item: Any) -> Any:
+    def at(item: Attribute) -> Attribute:
         if isinstance(item, tuple):
             return tuple(map(at, item))
         if isinstance(item, slice):

@@ -1,20 +1,24 @@
 """Reads the values that JSON has no plain form for: infinities, slices and varying sizes."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from fuseplan.errors import GraphError
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Tensor
+from fuseplan.graph.node import Attribute
 from fuseplan.graph.sizes import OPERATORS, Axis, Dim, Formula, Size
 
 MAX_NESTING = 48
 
-Find = Callable[[Any], Tensor]  # the tensor that a name refers to
+# What the stored form is made of. A list that Python code passes may hold other values too, so
+# readers take any object, and check it.
+Json: TypeAlias = "bool | int | float | str | Sequence[Json] | Mapping[str, Json] | None"
+Find = Callable[[object], Tensor]  # the tensor that a name refers to
 
 
-def plain(value: Any, find: Find, depth: int = 0) -> Any:
+def plain(value: object, find: Find, depth: int = 0) -> Attribute:
     if depth > MAX_NESTING:
         raise GraphError(f"its values are nested more than {MAX_NESTING} deep.")
     if isinstance(value, list | tuple):
@@ -42,10 +46,10 @@ def plain(value: Any, find: Find, depth: int = 0) -> Any:
     )
 
 
-def index(value: Any, find: Find) -> Any:
+def index(value: object, find: Find) -> object:
     """A slice's index: integers, null, "..." and "start:stop:step"."""
 
-    def entry(item: Any) -> Any:
+    def entry(item: object) -> object:
         if not isinstance(item, str):
             return item
         bounds = item.replace(" ", "").split(":")
@@ -57,7 +61,7 @@ def index(value: Any, find: Find) -> Any:
     return tuple(map(entry, value)) if isinstance(value, tuple) else entry(value)
 
 
-def sized_tensors(value: Any) -> Iterator[Any]:
+def sized_tensors(value: object) -> Iterator[object]:
     """The names of the tensors whose sizes a value refers to."""
     pending = [(value, 0)]
     while pending:

@@ -2,9 +2,11 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import NamedTuple
 
 from fuseplan.graph import checks
+from fuseplan.graph.checks import Integers
 from fuseplan.graph.node import fail
 from fuseplan.layout import Shape, ceil_div
 from fuseplan.symbolic import maximum, minimum
@@ -43,7 +45,7 @@ class Window(NamedTuple):
         return slice(first, stop), slice(start, start + (stop - first) * self.stride, self.stride)
 
 
-Index = tuple[Any, ...]
+Index = tuple[EllipsisType | int | slice, ...]
 
 
 def each_tap(windows: Sequence[Window]) -> Iterator[tuple[Index, Index, Index]]:
@@ -53,7 +55,7 @@ def each_tap(windows: Sequence[Window]) -> Iterator[tuple[Index, Index, Index]]:
         yield (..., *tap), (..., *(p for p, _ in pairs)), (..., *(e for _, e in pairs))
 
 
-def paddings(padding: Any, count: int) -> list[tuple[int, int]]:
+def paddings(padding: Integers, count: int) -> list[tuple[int, int]]:
     """(before, after) for each axis, from a number or from entries that are numbers or pairs."""
     entries = list(padding) if isinstance(padding, list | tuple) else [padding]
     if len(entries) not in (1, count):
@@ -68,7 +70,12 @@ def paddings(padding: Any, count: int) -> list[tuple[int, int]]:
 
 
 def slide(
-    shape: Shape, taps: Shape, stride: Any, padding: Any, dilation: Any, ceil_mode: bool = False
+    shape: Shape,
+    taps: Shape,
+    stride: Integers,
+    padding: Integers,
+    dilation: Integers,
+    ceil_mode: bool = False,
 ) -> tuple[Window, ...]:
     """The windows over the spatial axes of an (N, C, ...) shape."""
     rank = len(taps)

@@ -3,11 +3,8 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
-import numpy as np
-
-from fuseplan.dtypes import DType
+from fuseplan.dtypes import DType, NumPyArray
 from fuseplan.fusion.fuser import slot_names
 from fuseplan.fusion.problems import KEPT, SCRATCH
 from fuseplan.layout import reach, round_up
@@ -18,6 +15,7 @@ from fuseplan.planning.launches import placed
 from fuseplan.planning.planner import Planner
 from fuseplan.runtime import binder, launchers, native
 from fuseplan.runtime.arrays import adapters
+from fuseplan.runtime.arrays.meta import Array
 from fuseplan.runtime.binaries import binaries
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.steps import Address
@@ -42,7 +40,7 @@ class Bench:
         for slot, name in enumerate(slot_names(graph)):
             if name in graph.scalars:
                 self._slots[slot] = binder.scalar_word(name, graph.scalars[name].dtype, 1)
-        self._arrays: dict[int, Any] = {}
+        self._arrays: dict[int, Array] = {}
         for buffer, dtype in self._task.reads.items():
             count = self._extent(buffer, dtype)[1]
             if is_exact:
@@ -66,7 +64,7 @@ class Bench:
         before = round_up(-low, 64)
         return before, before + high
 
-    def _place(self, buffer: int, dtype: DType, array: Any) -> None:
+    def _place(self, buffer: int, dtype: DType, array: Array) -> None:
         self._arrays[buffer] = array
         before = self._extent(buffer, dtype)[0] * dtype.size
         self._slots[buffer] = adapters.read("a trial's array", array)[0] + before
@@ -99,7 +97,7 @@ class Bench:
         run.__dict__["keeps_alive"] = (owners, dict(self._arrays))
         return run
 
-    def _results(self, choice: Choice) -> list[np.ndarray[Any, Any]]:
+    def _results(self, choice: Choice) -> list[NumPyArray]:
         self._poison()
         run = self.load(choice)
         run()
@@ -113,7 +111,7 @@ class Bench:
         return general_choice(self._planner, self._number)
 
     @functools.cached_property
-    def _expected(self) -> list[np.ndarray[Any, Any]]:
+    def _expected(self) -> list[NumPyArray]:
         return self._results(self._general)
 
     def matches(self, choice: Choice) -> bool:

@@ -68,7 +68,7 @@ class Stored:
     sizes: list[Sizes]
     binaries: dict[str, memoryview]  # by the hash of the source
 
-    def replanned(self, name: Any) -> ShapeBuckets:
+    def replanned(self, name: object) -> ShapeBuckets:
         """The plan for the named device: the stored one, as far as that can run there."""
         if name is None:
             name = "cpu" if self.target.kind == "cpu" else "auto"
@@ -85,7 +85,7 @@ class Stored:
         is_unchanged = all(_hash(source) in self.binaries for source in buckets.sources)
         return buckets if is_unchanged else ShapeBuckets(planner, chosen)
 
-    def own_target(self) -> Any:
+    def own_target(self) -> str | Target:
         """What to plan for, to see the plan as it was built."""
         return self.target.arch if self.target.kind == "cuda" else self.target
 

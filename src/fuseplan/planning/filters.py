@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, SupportsIndex
 
 from fuseplan.engines.contract import NOTES, NUMERIC_NOTES, Engine, engine_names
 from fuseplan.errors import UnsupportedError, suggest
@@ -22,7 +22,7 @@ class Filters:
     heuristic: str = "default"
 
     @staticmethod
-    def parse(keywords: Mapping[str, Any]) -> "Filters":
+    def parse(keywords: Mapping[str, object]) -> "Filters":
         if not keywords:
             return NO_FILTERS
         known = [field.name for field in fields(Filters)]
@@ -78,21 +78,21 @@ def _selects(word: str, name: str) -> bool:
     return name == word or name.startswith((word + ".", word + "_"))
 
 
-def _words(key: str, value: Any) -> tuple[str, ...]:
+def _words(key: str, value: object) -> tuple[str, ...]:
     words = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
     if not all(isinstance(word, str) for word in words):
         raise UnsupportedError(f"{key} takes a list of names, got {value!r}.")
     return tuple(sorted(set(words)))
 
 
-def _notes(key: str, value: Any) -> tuple[str, ...]:
+def _notes(key: str, value: object) -> tuple[str, ...]:
     for word in _words(key, value):
         if word not in NOTES:
             raise UnsupportedError(f"{key}: unknown note {word!r}. {suggest(word, NOTES)}")
     return _words(key, value)
 
 
-def _engines(key: str, value: Any) -> tuple[str, ...]:
+def _engines(key: str, value: object) -> tuple[str, ...]:
     known = engine_names()
     for word in _words(key, value):
         if not any(_selects(word, name) or _selects(name, word) for name in known):
@@ -100,13 +100,13 @@ def _engines(key: str, value: Any) -> tuple[str, ...]:
     return _words(key, value)
 
 
-def _bytes(key: str, value: Any) -> int:
-    if not hasattr(value, "__index__") or operator.index(value) < 0:
+def _bytes(key: str, value: object) -> int:
+    if not isinstance(value, SupportsIndex) or operator.index(value) < 0:
         raise UnsupportedError(f"{key} takes a whole number of bytes, 0 or more; got {value!r}.")
     return operator.index(value)
 
 
-def _heuristic(key: str, value: Any) -> str:
+def _heuristic(key: str, value: object) -> str:
     if value not in HEURISTICS:
         raise UnsupportedError(f"unknown heuristic {value!r}. {suggest(value, HEURISTICS)}")
     return str(value)
@@ -120,6 +120,6 @@ _CHECKS = {
 }
 
 
-def check_build_options(options: Mapping[str, Any]) -> None:
+def check_build_options(options: Mapping[str, object]) -> None:
     """For callers that build later, and should refuse a bad option at once."""
     Filters.parse({key: value for key, value in options.items() if key != "tune"})

@@ -4,7 +4,7 @@ another trial. All times are seconds."""
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, SupportsFloat
 
 import numpy as np
 
@@ -18,7 +18,7 @@ class _Summary:
     trials: int = 10
     warmups: int = 1
     cutoff: float | None = 1.0
-    _summarize: ClassVar[Callable[..., Any]]
+    _summarize: ClassVar[Callable[..., SupportsFloat]]
 
     def __post_init__(self) -> None:
         counts = isinstance(self.trials, int) and isinstance(self.warmups, int)

@@ -2,23 +2,23 @@
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
-from fuseplan.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType
+from fuseplan.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, NumPyArray
 from fuseplan.graph.graph import Graph
 from fuseplan.layout import Shape, Strides
 from fuseplan.runtime import launchers, native
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.host import NUMPY
+from fuseplan.runtime.arrays.meta import Array
 from fuseplan.runtime.binaries import binary
 from fuseplan.runtime.devices import CPU, Device, target_of
 from fuseplan.runtime.steps import Address, Step
-
-Array = np.ndarray[Any, Any]
 
 # The error that a right result may show, relative to its own size plus the typical size.
 TOLERANCES = {FLOAT16: 2.0**-9, BFLOAT16: 2.0**-6, FLOAT32: 2.0**-15, FLOAT64: 2.0**-42}
@@ -28,18 +28,18 @@ RANDOM_PERIOD = 262_139  # a prime, so that repeats line up with no row
 
 
 @functools.cache
-def _noise() -> Array:
+def _noise() -> NumPyArray:
     return np.random.default_rng(0).standard_normal(RANDOM_PERIOD)
 
 
-def random_values(shape: Shape, dtype: DType, seed: int, scale: float = 1.0) -> Array:
+def random_values(shape: Shape, dtype: DType, seed: int, scale: float = 1.0) -> NumPyArray:
     """Normal floats, or small integers. A large array repeats, which makes it quick to fill."""
     noise = np.roll(_noise(), 7919 * seed)[: int(np.prod(shape))] * scale
     values = noise if dtype.is_float else noise > 0 if dtype is BOOL else np.abs(3 * noise)
     return np.resize(values.astype(dtype.numpy), shape)
 
 
-def exact_values(count: int, dtype: DType, seed: int) -> Array:
+def exact_values(count: int, dtype: DType, seed: int) -> NumPyArray:
     """Small multiples of 1/16. Their products add up to the same bits in any order, so right
     kernels agree even where the epilogue rounds, compares or divides."""
     noise = np.roll(_noise(), 7919 * seed)[:count]
@@ -47,13 +47,13 @@ def exact_values(count: int, dtype: DType, seed: int) -> Array:
     return np.resize(values.astype(dtype.numpy), count)
 
 
-def laid_out(values: Any, shape: Shape, strides: Strides, dtype: DType) -> Array:
-    array: Array = NUMPY.empty(shape, strides, dtype, CPU)[0]
+def laid_out(values: npt.ArrayLike, shape: Shape, strides: Strides, dtype: DType) -> NumPyArray:
+    array: NumPyArray = NUMPY.empty(shape, strides, dtype, CPU)[0]
     array[...] = values
     return array
 
 
-def poisoned(shape: Shape, strides: Strides, dtype: DType) -> Array:
+def poisoned(shape: Shape, strides: Strides, dtype: DType) -> NumPyArray:
     return laid_out(np.nan if dtype.is_float else 101, shape, strides, dtype)
 
 
@@ -62,13 +62,13 @@ class Difference(NamedTuple):
     agrees: bool
 
 
-def compare(result: Array, expected: Array, tolerance: float) -> Difference:
+def compare(result: NumPyArray, expected: NumPyArray, tolerance: float) -> Difference:
     """Element by element. NaN and infinity must be in the same places."""
     if not tolerance:
         wrong = result != expected
         gap = np.abs(result[wrong].astype(float) - expected[wrong].astype(float))
         return Difference(float(gap.max(initial=0)), not gap.size)
-    wide: Any = np.float64 if max(result.itemsize, expected.itemsize) > 4 else np.float32
+    wide: npt.DTypeLike = np.float64 if max(result.itemsize, expected.itemsize) > 4 else np.float32
     with np.errstate(all="ignore"):
         got, wanted = result.astype(wide), expected.astype(wide)
         overflowed = np.isinf(got) & (got == expected.astype(result.dtype).astype(wide))
@@ -80,16 +80,16 @@ def compare(result: Array, expected: Array, tolerance: float) -> Difference:
     return Difference(float(gap.max(initial=0)), bool(np.all(gap <= allowed + underflow)))
 
 
-def agree(result: Array, expected: Array, tolerance: float) -> bool:
+def agree(result: NumPyArray, expected: NumPyArray, tolerance: float) -> bool:
     """As `compare`, for two flat arrays of one type whose bits are mostly equal."""
     unsigned = f"u{result.itemsize}"
     differing = np.flatnonzero(result.view(unsigned) != expected.view(unsigned))
     return compare(result[differing], expected[differing], tolerance).agrees
 
 
-def private_arrays(graph: Graph, device: Device) -> dict[str, Any]:
+def private_arrays(graph: Graph, device: Device) -> dict[str, Array]:
     """Something to execute a graph on."""
-    arrays: dict[str, Any] = dict.fromkeys(graph.scalars, 1)
+    arrays: dict[str, Array] = dict.fromkeys(graph.scalars, 1)
     for seed, (name, port) in enumerate((graph.inputs | graph.outputs).items()):
         if name not in graph.constants:
             values = random_values(port.shape, port.dtype, seed)
@@ -97,7 +97,7 @@ def private_arrays(graph: Graph, device: Device) -> dict[str, Any]:
     return on_device(arrays, device)
 
 
-def on_device(values: Mapping[str, Any], device: Device) -> dict[str, Any]:
+def on_device(values: Mapping[str, Array], device: Device) -> dict[str, Array]:
     return {
         k: adapters.from_numpy(v, device) if isinstance(v, np.ndarray) else v
         for k, v in values.items()
@@ -122,7 +122,7 @@ class Stopwatch:
         step = Step("sweep", source, (Address(0),), blocks, 1024)
         self._sweep = launchers.load([step] * SWEEPS, code, device, 1).launch
 
-    def seconds(self, run: Any) -> float:
+    def seconds(self, run: Callable[..., object]) -> float:
         if self._device == CPU:
             self._zeros += 1
             start = time.perf_counter()

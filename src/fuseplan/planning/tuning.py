@@ -6,7 +6,7 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fuseplan import settings
 from fuseplan.engines.contract import Vendor, vendors_for
@@ -28,6 +28,8 @@ MOST_TRIED = 12  # of a group's configs, besides the first of each engine
 MOST_OF_A_VENDOR = {True: 24, False: 3}  # by whether they come compiled
 HOPELESS = 3  # times the best estimate or time
 FAILURES = (DeviceError, MemoryError)  # to compile, allocate or launch
+
+T = TypeVar("T")
 
 
 class Timed(NamedTuple):
@@ -220,7 +222,7 @@ def _compile(wanted: Iterable[tuple[Planner, int, Choice]]) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def _with_progress(items: Sequence[Any], title: str) -> Iterable[Any]:
+def _with_progress(items: Sequence[T], title: str) -> Iterable[T]:
     if not (sys.stderr and sys.stderr.isatty()):
         return items
     from rich.console import Console

@@ -1,11 +1,11 @@
 """A plan as text and as a picture."""
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from xml.etree import ElementTree
 
 from fuseplan.graph.calls import Tensor
-from fuseplan.graph.graph import Graph
+from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import Call
 from fuseplan.graph.sizes import leaves
 from fuseplan.planning.buckets import ShapeBuckets
@@ -127,7 +127,7 @@ class Drawing:
         _add(group, "text", _short(detail), x=middle, y=box.top + 31, fill="#5f6368")
         return box
 
-    def _connect(self, arguments: Any, target: Box) -> None:
+    def _connect(self, arguments: object, target: Box) -> None:
         """Arrows from the boxes of these tensors. One with no box, a mere view, is seen through."""
         pending, seen = [arguments], set()
         while pending:
@@ -157,7 +157,7 @@ def _arrow(source: Box, target: Box) -> str:
     return f"M{x0} {y0} C{x0 + 50} {y0} {x0 + 50} {y1} {x0} {y1} m6 -4 l-6 4 l6 4"
 
 
-def _typed(tensor: Tensor, stored: Any) -> str:
+def _typed(tensor: Tensor, stored: Tensor | Port) -> str:
     return f"{stored.dtype} {'×'.join(getattr(n, 'name', str(n)) for n in tensor.shape)}"
 
 
@@ -165,7 +165,9 @@ def _short(label: str) -> str:
     return label if len(label) <= LONGEST_LABEL else label[: LONGEST_LABEL - 1] + "…"
 
 
-def _add(parent: Any, tag: str, content: str = "", **attributes: Any) -> Any:
+def _add(
+    parent: ElementTree.Element, tag: str, content: str = "", **attributes: object
+) -> ElementTree.Element:
     element = ElementTree.SubElement(parent, tag, {k: str(v) for k, v in attributes.items()})
     element.text = "".join(c if c.isprintable() else "�" for c in content)  # XML bars the others
     return element

@@ -32,7 +32,7 @@ class Expr:
     op: str
     dtype: DType
     args: tuple[Expr, ...] = ()
-    value: Any = None
+    value: Any = None  # a constant's number or a variable's name, as `op` tells
     goal: DType | None = None
 
     __add__, __radd__ = _operator("add"), _reflected("add")

@@ -110,7 +110,7 @@ class _Uncovered(ModuleType):
         if name.startswith("_"):
             raise AttributeError(name)
 
-        def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        def refuse(*args: object, **kwargs: object) -> NoReturn:
             raise cudnnGraphNotSupportedError.about(f"{self.__name__}.{name}")
 
         return refuse

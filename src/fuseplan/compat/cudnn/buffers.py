@@ -4,7 +4,7 @@ import ctypes
 import math
 import sys
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,7 +30,7 @@ class Buffer(NamedTuple):
         return self.meta.high if self.meta else math.inf
 
 
-def read(name: str, given: Any) -> Buffer:
+def read(name: str, given: Array) -> Buffer:
     address, meta = _locate(name, given)
     return Buffer(address, None if meta is BARE else meta)
 
@@ -43,7 +43,7 @@ def each_of(pack: Pack) -> list[Buffer]:
     return [Buffer(address, None if meta is BARE else meta) for address, meta in pack.seen()]
 
 
-def _locate(name: str, given: Any) -> Seen:
+def _locate(name: str, given: Array) -> Seen:
     if isinstance(given, (int, np.integer)):
         return int(given), BARE
     try:
@@ -58,7 +58,7 @@ def _locate(name: str, given: Any) -> Seen:
     return adapters.read(name, given.view(readable))
 
 
-def number(name: str, dtype: DType, given: Any) -> Any:
+def number(name: str, dtype: DType, given: Array) -> float | np.floating:
     """The value of a pass-by-value tensor, whose buffer is read as the declared type."""
     if isinstance(given, (float, np.floating)):
         return given
@@ -67,10 +67,11 @@ def number(name: str, dtype: DType, given: Any) -> Any:
         raise ValueError(f"{name} is pass-by-value, so its buffer must be on the host.")
     if buffer.size < dtype.size or buffer.address < LOWEST_ADDRESS:
         raise ValueError(f"{name} needs a host buffer that holds one {dtype}.")
-    return np.frombuffer(ctypes.string_at(buffer.address, dtype.size), dtype.numpy).item()
+    value: float = np.frombuffer(ctypes.string_at(buffer.address, dtype.size), dtype.numpy).item()
+    return value
 
 
-def workspace_address(given: Any, promised: int, needed: int, device: Device) -> int | None:
+def workspace_address(given: Array, promised: int, needed: int, device: Device) -> int | None:
     """None if the call must find its own, as when it is not the one that was planned."""
     if given is None:
         return None

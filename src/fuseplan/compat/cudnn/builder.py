@@ -3,8 +3,8 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterable
+from typing import NoReturn, SupportsIndex
 
 from fuseplan.compat.cudnn import buffers, contractions, enums
 from fuseplan.compat.cudnn import norms as norms
@@ -13,13 +13,17 @@ from fuseplan.compat.cudnn import resampling as resampling
 from fuseplan.compat.cudnn import views as views
 from fuseplan.compat.cudnn.datatypes import THEIRS, _library_type
 from fuseplan.compat.cudnn.description import Description
+from fuseplan.compat.cudnn.enums import Word
 from fuseplan.compat.cudnn.errors import cudnnGraphNotSupportedError, translated
 from fuseplan.compat.cudnn.keywords import also_named
 from fuseplan.compat.cudnn.operations import DECLARED, Operation
 from fuseplan.compat.cudnn.tensors import Tensor, integers
+from fuseplan.dtypes import DTypeLike
+from fuseplan.graph.node import Attrs
 from fuseplan.layout import dense_strides
 from fuseplan.runtime import devices
 from fuseplan.runtime.arrays import adapters
+from fuseplan.runtime.arrays.meta import Array
 from fuseplan.runtime.devices import CPU, Device
 
 UNCOVERED = {
@@ -37,17 +41,17 @@ class Builder:
     def __init__(self, description: Description) -> None:
         self._description = description
         self._device: Device | None = None  # of the arrays that tensors were made like
-        self._templates: dict[int, tuple[Any, Tensor]] = {}  # arrays given as operands, by id
+        self._templates: dict[int, tuple[Array, Tensor]] = {}  # arrays given as operands, by id
 
     def tensor(
         self,
-        dim: Any,
-        stride: Any = None,
-        data_type: Any = None,
+        dim: Iterable[SupportsIndex],
+        stride: Iterable[SupportsIndex] | None = None,
+        data_type: DTypeLike = None,
         is_virtual: bool = False,
         is_pass_by_value: bool = False,
         ragged_offset: Tensor | None = None,
-        reordering_type: Any = None,
+        reordering_type: Word | None = None,
         name: str = "",
         uid: int | None = -1,
     ) -> Tensor:
@@ -60,7 +64,7 @@ class Builder:
         return found if uid in (None, -1) else found.set_uid(uid)
 
     @also_named(template="input")
-    def tensor_like(self, input: Any, name: str = "", is_virtual: bool = False) -> Tensor:
+    def tensor_like(self, input: Array, name: str = "", is_virtual: bool = False) -> Tensor:
         """Beside a GPU, one element in host memory is pass-by-value."""
         if isinstance(input, Tensor):
             copy = dataclasses.replace(input, name=name, uid_assigned=False, is_virtual=is_virtual)
@@ -78,7 +82,7 @@ class Builder:
         dim, stride = form.shape or [1], form.strides or [1]
         return self.tensor(dim, stride, word, is_virtual, by_value, name=name)
 
-    def tensor_scalar(self, value: float, scalar_type: Any, name: str = "") -> Tensor:
+    def tensor_scalar(self, value: float, scalar_type: Word, name: str = "") -> Tensor:
         """A number that is stored in the graph, and needs no buffer."""
         if not isinstance(value, int | float):
             raise TypeError(f"tensor_scalar takes a number, got {value!r}.")
@@ -90,7 +94,7 @@ class Builder:
         found.scalar_type = enums.checked(scalar_type, enums.scalar_type, "scalar_type")
         return found
 
-    def _operand(self, given: Any, name: str) -> Any:
+    def _operand(self, given: object, name: str) -> object:
         """An array stands for a tensor like it."""
         if isinstance(given, list | tuple):
             return [self._operand(item, f"{name}.{place}") for place, item in enumerate(given)]
@@ -104,7 +108,7 @@ class Builder:
             self._templates[id(given)] = given, self.tensor_like(given, name)
         return self._templates[id(given)][1]
 
-    def _record(self, kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operation:
+    def _record(self, kind: str, args: tuple[object, ...], kwargs: Attrs) -> Operation:
         declared, operations = DECLARED[kind], self._description.operations
         out_dims = _by_place(kwargs.pop("out_dims", None), declared.ports)
         if kind in contractions.CONVOLUTIONS:
@@ -146,7 +150,10 @@ class Builder:
         return json.dumps(self._description.to_json(), indent=1)
 
 
-def _by_place(out_dims: Any, ports: tuple[str, ...]) -> dict[int, Any]:
+def _by_place(
+    out_dims: Iterable[SupportsIndex] | dict[str, Iterable[SupportsIndex]] | None,
+    ports: tuple[str, ...],
+) -> dict[int, Iterable[SupportsIndex]]:
     """The dims of the first result, or a dict of them by the results' names."""
     if not isinstance(out_dims, dict):
         return {} if out_dims is None else {0: out_dims}
@@ -157,8 +164,10 @@ def _by_place(out_dims: Any, ports: tuple[str, ...]) -> dict[int, Any]:
     return {places[port.lower()]: dims for port, dims in out_dims.items()}
 
 
-def _method(kind: str) -> Callable[..., Any]:
-    def method(self: Builder, *args: Any, **kwargs: Any) -> Any:
+def _method(kind: str) -> Callable[..., object]:
+    def method(
+        self: Builder, *args: object, **kwargs: object
+    ) -> Tensor | list[Tensor | None] | None:
         results = self._record(kind, args, kwargs).results
         return results[0] if len(results) == 1 else list(results)
 
@@ -167,7 +176,7 @@ def _method(kind: str) -> Callable[..., Any]:
 
 
 def _refusal(feature: str) -> Callable[..., NoReturn]:
-    def method(*args: Any, **kwargs: Any) -> NoReturn:
+    def method(*args: object, **kwargs: object) -> NoReturn:
         raise cudnnGraphNotSupportedError.about(feature)
 
     return method

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import fuseplan as fp
 from fuseplan.compat.cudnn import enums
-from fuseplan.compat.cudnn.enums import data_type, reduction_mode
+from fuseplan.compat.cudnn.enums import Word, data_type, reduction_mode
 from fuseplan.compat.cudnn.operations import (
     Computed,
     Context,
@@ -19,6 +18,7 @@ from fuseplan.compat.cudnn.operations import (
     row_major,
 )
 from fuseplan.dtypes import BOOL
+from fuseplan.graph.node import Attrs
 from fuseplan.layout import Shape
 
 CROSS_CORRELATION = enums.convolution_mode.CROSS_CORRELATION
@@ -26,11 +26,11 @@ CONVOLUTIONS = ("conv_fprop", "conv_dgrad", "conv_wgrad")
 Sizes = Sequence[int]
 
 
-def _contract(op: Context, function: Callable[..., Any], *operands: Any) -> Any:
+def _contract(op: Context, function: Callable[..., fp.Tensor], *operands: fp.Tensor) -> fp.Tensor:
     """Operands that the compute type holds exactly stay narrow, for the tensor cores."""
     wide = op.compute.compute
 
-    def held(x: Any) -> Any:
+    def held(x: fp.Tensor) -> fp.Tensor:
         is_exact = x.dtype.category == op.compute.category and x.dtype.bits < op.compute.bits
         is_exact |= x.dtype.is_integer and x.dtype.bits == 8
         return x if is_exact or op.compute is BOOL else fp.cast(x, op.compute)
@@ -43,13 +43,13 @@ def matmul(
     op: Context,
     A: Stored,
     B: Stored,
-    compute_data_type: Any = data_type.NOT_SET,
+    compute_data_type: Word = data_type.NOT_SET,
     padding: float = 0.0,
-) -> Any:
+) -> fp.Tensor:
     return _contract(op, fp.matmul, A, B)
 
 
-def with_two_paddings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def with_two_paddings(args: tuple[object, ...], kwargs: Attrs) -> tuple[tuple[object, ...], Attrs]:
     """A convolution's call with one `padding`, as the overload with two."""
     lists = sum(isinstance(arg, list | tuple) for arg in args[2:6])
     if "padding" in kwargs:
@@ -59,7 +59,7 @@ def with_two_paddings(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[An
     return (args[:3] + args[2:] if lists and is_short else args), kwargs
 
 
-def _geometry(op: Context, rank: int) -> dict[str, Any]:
+def _geometry(op: Context, rank: int) -> Attrs:
     given = op.operation.arguments
     enums.checked(given["convolution_mode"], enums.convolution_mode, "convolution_mode")
     for name in ("pre_padding", "post_padding", "stride", "dilation"):
@@ -72,7 +72,7 @@ def _geometry(op: Context, rank: int) -> dict[str, Any]:
     return {"stride": given["stride"], "padding": padding, "dilation": given["dilation"]}
 
 
-def _oriented(op: Context, w: Any) -> Any:
+def _oriented(op: Context, w: fp.Tensor) -> fp.Tensor:
     if op.operation.arguments["convolution_mode"] is CROSS_CORRELATION:
         return w
     return w[(..., *[slice(None, None, -1)] * (w.ndim - 2))]
@@ -91,8 +91,8 @@ def conv_fprop(
     post_padding: Sizes = (),
     stride: Sizes = (),
     dilation: Sizes = (),
-    convolution_mode: Any = CROSS_CORRELATION,
-) -> Any:
+    convolution_mode: Word = CROSS_CORRELATION,
+) -> fp.Tensor:
     geometry = _geometry(op, image.ndim) | {"groups": _groups(image.shape, weight.shape)}
     return _contract(op, functools.partial(fp.conv, **geometry), image, _oriented(op, weight))
 
@@ -112,8 +112,8 @@ def conv_dgrad(
     post_padding: Sizes = (),
     stride: Sizes = (),
     dilation: Sizes = (),
-    convolution_mode: Any = CROSS_CORRELATION,
-) -> Any:
+    convolution_mode: Word = CROSS_CORRELATION,
+) -> fp.Tensor:
     geometry, w = _geometry(op, loss.ndim), _oriented(op, filter)
     if not op.dims():  # the smallest input that gives this loss
         return _contract(op, functools.partial(fp.conv_transpose, **geometry), loss, w)
@@ -135,14 +135,14 @@ def conv_wgrad(
     post_padding: Sizes = (),
     stride: Sizes = (),
     dilation: Sizes = (),
-    convolution_mode: Any = CROSS_CORRELATION,
-) -> Any:
+    convolution_mode: Word = CROSS_CORRELATION,
+) -> fp.Tensor:
     geometry, shape = _geometry(op, image.ndim), op.required_dims()
     geometry |= {"filter_shape": shape, "groups": _groups(image.shape, shape)}
     return _oriented(op, _contract(op, functools.partial(fp.conv_wgrad, **geometry), image, loss))
 
 
-REDUCTIONS: dict[Any, Callable[..., Any]] = {
+REDUCTIONS: dict[Word, Callable[..., fp.Tensor]] = {
     reduction_mode.ADD: fp.sum,
     reduction_mode.MUL: fp.prod,
     reduction_mode.MIN: fp.min,
@@ -155,7 +155,7 @@ REDUCTIONS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def axes_of_ones(dims: Shape, x: Any) -> list[int]:
+def axes_of_ones(dims: Shape, x: fp.Tensor) -> list[int]:
     """Where a result of these dims, lined up from the right, has one element."""
     return [axis for axis, size in enumerate((1,) * (x.ndim - len(dims)) + dims) if size == 1]
 
@@ -171,13 +171,13 @@ def over_the_same_axes(dims: Shape, before: Operation, after: Operation) -> Shap
 
 
 @operation("Y", layout=channels_innermost, resizes={"Y": over_the_same_axes})
-def reduction(op: Context, input: Computed, mode: Any) -> Any:
+def reduction(op: Context, input: Computed, mode: Word) -> fp.Tensor:
     if enums.checked(mode, reduction_mode, "mode") not in REDUCTIONS:
         raise ValueError(f"{op.operation.name}: its mode is not set.")
     return REDUCTIONS[mode](input, axes_of_ones(op.dims() or input.shape, input), True)
 
 
 @operation("_sum_output", "_sq_sum_output", layout=channels_innermost)
-def genstats(op: Context, input: Computed) -> Any:
+def genstats(op: Context, input: Computed) -> tuple[fp.Tensor, fp.Tensor]:
     axes = [axis for axis in range(input.ndim) if axis != 1]
     return input.sum(axes, True), (input * input).sum(axes, True)

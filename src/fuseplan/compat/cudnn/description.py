@@ -6,22 +6,26 @@ import itertools
 import json
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any
+from typing import TypeAlias
 
 from fuseplan.compat.cudnn import enums
+from fuseplan.compat.cudnn.enums import Word
 from fuseplan.compat.cudnn.operations import DECLARED, Operation
 from fuseplan.compat.cudnn.tensors import Tensor
+from fuseplan.graph.node import Attribute
 
 VERSION = 1
 NOT_SET = enums.data_type.NOT_SET
+
+Facts: TypeAlias = dict[str, Attribute]  # the fields of a description, by name
 
 
 @dataclass
 class Description:
     name: str = ""
-    io_data_type: Any = NOT_SET
-    intermediate_data_type: Any = NOT_SET
-    compute_data_type: Any = NOT_SET
+    io_data_type: Word = NOT_SET
+    intermediate_data_type: Word = NOT_SET
+    compute_data_type: Word = NOT_SET
     tensors: list[Tensor] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
 
@@ -46,7 +50,7 @@ class Description:
         if holder and holder.uid == tensor.uid and not holder.uid_assigned:
             self._numbered(holder)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> Facts:
         places = {tensor: place for place, tensor in enumerate(self.tensors)}
         facts = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
         facts["tensors"] = [tensor.facts() for tensor in self.tensors]
@@ -54,7 +58,7 @@ class Description:
         return {"version": VERSION, **_encoded(facts, places)}
 
     @staticmethod
-    def from_json(data: Any) -> "Description":
+    def from_json(data: Facts) -> "Description":
         facts = dict(data)
         if (version := facts.pop("version")) != VERSION:
             raise ValueError(f"it has format version {version}; this release reads {VERSION}")
@@ -70,7 +74,7 @@ class Description:
     def copy(self) -> "Description":
         twins = {x: dataclasses.replace(x, dim=[*x.dim], stride=[*x.stride]) for x in self.tensors}
 
-        def copied(value: Any) -> Any:
+        def copied(value: Attribute) -> Attribute:
             if isinstance(value, dict):
                 return {key: copied(item) for key, item in value.items()}
             if isinstance(value, list):
@@ -93,7 +97,7 @@ class Description:
         return int.from_bytes(hashlib.sha256(json.dumps(data).encode()).digest()[:8])
 
 
-def _encoded(value: Any, places: dict[Tensor, int]) -> Any:
+def _encoded(value: Attribute, places: dict[Tensor, int]) -> Attribute:
     if isinstance(value, dict):
         return {key: _encoded(item, places) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -109,7 +113,7 @@ def _encoded(value: Any, places: dict[Tensor, int]) -> Any:
     return value.item() if hasattr(value, "item") else value  # NumPy's numbers
 
 
-def _decoded(value: Any, tensors: list[Tensor]) -> Any:
+def _decoded(value: Attribute, tensors: list[Tensor]) -> Attribute:
     match value:
         case list():
             return [_decoded(item, tensors) for item in value]

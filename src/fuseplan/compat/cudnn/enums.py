@@ -12,13 +12,13 @@ class Word(enum.Enum):
         return str(self)
 
 
-KINDS: dict[str, Any] = {}
+KINDS: dict[str, type[Word]] = {}
 
 
 def _words(name: str, members: str, start: int = 0) -> Any:
-    """A member named "-" only takes up its number."""
+    """A member named "-" only takes up its number. Type checkers cannot see the members."""
     numbered = [(word, n) for n, word in enumerate(members.split(), start) if word != "-"]
-    KINDS[name] = Word(name, numbered, module=__name__)  # type: ignore[call-arg]
+    KINDS[name] = Word(name, numbered, module=__name__)  # type: ignore[call-arg, assignment]
     return KINDS[name]
 
 
@@ -66,7 +66,7 @@ knob_type = _words(
 )
 
 
-def checked(value: Any, kind: Any, name: str) -> Any:
+def checked(value: object, kind: type[Word], name: str) -> Word:
     if not isinstance(value, kind):
         raise TypeError(f"{name} takes a cudnn.{kind.__name__}, got {value!r}.")
     return value

@@ -2,25 +2,36 @@
 
 import dataclasses
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, SupportsIndex, TypeAlias, TypeVar
 
 from fuseplan.compat.cudnn import enums, handles, plans
 from fuseplan.compat.cudnn.builder import Builder
 from fuseplan.compat.cudnn.datatypes import _library_type
 from fuseplan.compat.cudnn.description import Description
-from fuseplan.compat.cudnn.enums import behavior_note, build_plan_policy, heur_mode, numerical_note
+from fuseplan.compat.cudnn.enums import (
+    Word,
+    behavior_note,
+    build_plan_policy,
+    heur_mode,
+    numerical_note,
+)
 from fuseplan.compat.cudnn.errors import cudnnGraphNotSupportedError, theirs, translated
 from fuseplan.compat.cudnn.keywords import also_named
 from fuseplan.compat.cudnn.lowering import Lowered, Variant
 from fuseplan.compat.cudnn.overrides import Override
 from fuseplan.compat.cudnn.plans import Plan
 from fuseplan.compat.cudnn.tensors import Tensor, integers
+from fuseplan.dtypes import DTypeLike
 from fuseplan.errors import Error
 from fuseplan.runtime import devices
+from fuseplan.runtime.arrays.meta import Array
 from fuseplan.runtime.devices import CPU, Device
 
 T = TypeVar("T")
+VariantPack: TypeAlias = Collection[Array]  # buffers by tensor or uid, or in the order of some uids
+Uids: TypeAlias = Collection[SupportsIndex]
+PerTensor: TypeAlias = Collection[Iterable[SupportsIndex]]  # dims or strides, for each uid
 MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError, ZeroDivisionError)
 
 
@@ -30,9 +41,9 @@ class pygraph(Builder):
     def __init__(
         self,
         name: str = "test_graph",
-        io_data_type: Any = None,
-        intermediate_data_type: Any = None,
-        compute_data_type: Any = None,
+        io_data_type: DTypeLike = None,
+        intermediate_data_type: DTypeLike = None,
+        compute_data_type: DTypeLike = None,
         handle: int | None = None,
         sm_count: int | None = None,
         sm_version: int | None = None,
@@ -40,12 +51,13 @@ class pygraph(Builder):
         device_property: handles.DeviceProperties | None = None,
         is_dynamic_shape_enabled: bool = False,
         is_override_shape_enabled: bool = False,
-        cuda_graph_retention: Any = None,
+        cuda_graph_retention: Word | None = None,
         *,
         is_cuda_graph_replay_expected: bool = False,
     ) -> None:
-        types = map(_library_type, (io_data_type, intermediate_data_type, compute_data_type))
-        super().__init__(Description(name, *types))
+        given = io_data_type, intermediate_data_type, compute_data_type
+        io, intermediate, compute = map(_library_type, given)
+        super().__init__(Description(name, io, intermediate, compute))
         self._handle, self._kernel_cache = handle, kernel_cache
         self._is_dynamic = is_dynamic_shape_enabled or kernel_cache is not None
         self._selection = plans.Selection()
@@ -73,7 +85,7 @@ class pygraph(Builder):
             self._device = self._device or devices.resolve("auto")[1]
         return self._lowered, self._device or CPU
 
-    def create_execution_plans(self, heuristics: Iterable[Any] | None = None) -> None:
+    def create_execution_plans(self, heuristics: Iterable[Word] | None = None) -> None:
         cached = self._kernel_cache.plans.get(str(self.key()), []) if self._kernel_cache else []
         for mode in heuristics or [heur_mode.A]:
             enums.checked(mode, heur_mode, "create_execution_plans")
@@ -87,13 +99,13 @@ class pygraph(Builder):
     def get_knobs_for_engine(self, engine: int) -> list[plans.knob]:
         return plans.knobs_of(_at(plans.by_engine(*self._planning()), engine, "engine"))
 
-    def create_execution_plan(self, engine_id: int, knobs: Mapping[Any, int]) -> None:
+    def create_execution_plan(self, engine_id: int, knobs: Mapping[Word, int]) -> None:
         if others := set(knobs) - {enums.knob_type.KERNEL_CFG}:
             raise RuntimeError(f"engine {engine_id} has only the knob KERNEL_CFG, not {others}.")
         found = _at(plans.by_engine(*self._planning()), engine_id, "engine")
         self.plans.append(_at(found, knobs.get(enums.knob_type.KERNEL_CFG, 0), "KERNEL_CFG"))
 
-    def get_engine_and_knobs_at_index(self, index: int) -> tuple[int, dict[Any, int]]:
+    def get_engine_and_knobs_at_index(self, index: int) -> tuple[int, dict[Word, int]]:
         name = _at(self.plans, index, "plan").name
         for engine, found in enumerate(plans.by_engine(*self._planning())):
             for place in (place for place, plan in enumerate(found) if plan.name == name):
@@ -102,19 +114,19 @@ class pygraph(Builder):
 
     # Filters
 
-    def select_numeric_notes(self, notes: Iterable[Any]) -> "pygraph":
+    def select_numeric_notes(self, notes: Iterable[Word]) -> "pygraph":
         self._selection.required |= _notes(notes, numerical_note)
         return self
 
-    def select_behavior_notes(self, notes: Iterable[Any]) -> "pygraph":
+    def select_behavior_notes(self, notes: Iterable[Word]) -> "pygraph":
         self._selection.required |= _notes(notes, behavior_note)
         return self
 
-    def deselect_numeric_notes(self, notes: Iterable[Any]) -> "pygraph":
+    def deselect_numeric_notes(self, notes: Iterable[Word]) -> "pygraph":
         self._selection.barred |= _notes(notes, numerical_note)
         return self
 
-    def deselect_behavior_notes(self, notes: Iterable[Any]) -> "pygraph":
+    def deselect_behavior_notes(self, notes: Iterable[Word]) -> "pygraph":
         self._selection.barred |= _notes(notes, behavior_note)
         return self
 
@@ -141,7 +153,7 @@ class pygraph(Builder):
             self.create_execution_plans()
         self._allowed(self.plans)
 
-    def build_plans(self, policy: Any = build_plan_policy.HEURISTICS_CHOICE) -> None:
+    def build_plans(self, policy: Word = build_plan_policy.HEURISTICS_CHOICE) -> None:
         self.check_support()
         first, *others = self._allowed(self.plans)
         builds_all = enums.checked(policy, build_plan_policy, "policy") is build_plan_policy.ALL
@@ -163,7 +175,7 @@ class pygraph(Builder):
         if self._kernel_cache:
             self._kernel_cache.note(self.key(), plan.name)
 
-    def build(self, heuristics: Iterable[Any] | None = None) -> None:
+    def build(self, heuristics: Iterable[Word] | None = None) -> None:
         self.build_operation_graph()
         self.create_execution_plans(heuristics)
         self.build_plans()
@@ -176,10 +188,10 @@ class pygraph(Builder):
     def get_plan_name_at_index(self, index: int) -> str:
         return _at(self.plans, index, "plan").name
 
-    def get_behavior_notes(self) -> list[Any]:
+    def get_behavior_notes(self) -> list[Word]:
         return self.get_behavior_notes_for_plan_at_index(self.plans.index(self._built(None)))
 
-    def get_behavior_notes_for_plan_at_index(self, index: int) -> list[Any]:
+    def get_behavior_notes_for_plan_at_index(self, index: int) -> list[Word]:
         return [note for note in behavior_note if note in _at(self.plans, index, "plan").notes]
 
     def get_workspace_size(self, handle: int | None = None, *args: Any, **kwargs: Any) -> int:
@@ -211,8 +223,8 @@ class pygraph(Builder):
     @also_named(tensor_to_device_buffer="tensor_dict")
     def execute(
         self,
-        tensor_dict: Any,
-        workspace: Any = None,
+        tensor_dict: VariantPack,
+        workspace: Array = None,
         handle: int | None = None,
         *args: Any,
         **kwargs: Any,
@@ -225,8 +237,8 @@ class pygraph(Builder):
     @also_named(tensor_to_device_buffer="tensor_dict")
     def execute_plan_at_index(
         self,
-        tensor_dict: Any,
-        workspace: Any = None,
+        tensor_dict: VariantPack,
+        workspace: Array = None,
         index: int = 0,
         handle: int | None = None,
         *args: Any,
@@ -237,13 +249,13 @@ class pygraph(Builder):
     def _run(
         self,
         plan: Plan,
-        pack: Any,
-        workspace: Any,
+        pack: VariantPack,
+        workspace: Array,
         handle: int | None,
-        override_uids: Any = None,
-        override_shapes: Any = None,
-        override_strides: Any = None,
-        tensor_uids: Any = None,
+        override_uids: Uids | None = None,
+        override_shapes: PerTensor | None = None,
+        override_strides: PerTensor | None = None,
+        tensor_uids: Uids | None = None,
     ) -> None:
         """With `tensor_uids`, the pack is a list of their buffers."""
         if tensor_uids is not None:
@@ -257,16 +269,18 @@ class pygraph(Builder):
             raise theirs(error, "execute") from error
 
     def populate_cuda_graph(
-        self, handle: int, variant_pack: Any, workspace: Any, cuda_graph: int
+        self, handle: int, variant_pack: VariantPack, workspace: Array, cuda_graph: int
     ) -> None:
         self._capture(variant_pack, workspace, int(cuda_graph), replaces=False)
 
     def update_cuda_graph(
-        self, handle: int, variant_pack: Any, workspace: Any, cuda_graph: int
+        self, handle: int, variant_pack: VariantPack, workspace: Array, cuda_graph: int
     ) -> None:
         self._capture(variant_pack, workspace, int(cuda_graph), replaces=True)
 
-    def _capture(self, pack: Any, workspace: Any, cuda_graph: int, replaces: bool) -> None:
+    def _capture(
+        self, pack: VariantPack, workspace: Array, cuda_graph: int, replaces: bool
+    ) -> None:
         plan, device = self._built(None), self._planning()[1]
         if device == CPU:
             raise cudnnGraphNotSupportedError("a CUDA graph needs a plan for a GPU. Use execute.")
@@ -328,11 +342,11 @@ def _at(items: list[T], index: int, what: str) -> T:
     return items[index]
 
 
-def _notes(notes: Iterable[Any], kind: Any) -> set[Any]:
+def _notes(notes: Iterable[Word], kind: type[Word]) -> set[Word]:
     return {enums.checked(note, kind, "a filter") for note in notes}
 
 
-def _paired(uids: Any, buffers: Any) -> dict[int, Any]:
+def _paired(uids: Uids, buffers: Collection[Array]) -> dict[SupportsIndex, Array]:
     if not len(set(uids)) == len(uids) == len(buffers):
         raise ValueError(
             f"tensor_uids is {uids}, but needs one for each of {len(buffers)} buffers."
@@ -341,9 +355,11 @@ def _paired(uids: Any, buffers: Any) -> dict[int, Any]:
 
 
 def _overrides(
-    override_uids: Any = None, override_shapes: Any = None, override_strides: Any = None
+    override_uids: Uids | None = None,
+    override_shapes: PerTensor | None = None,
+    override_strides: PerTensor | None = None,
 ) -> tuple[Override, ...]:
-    if override_uids is override_shapes is override_strides is None:
+    if override_uids is None and override_shapes is None and override_strides is None:
         return ()
     lists = [each or () for each in (override_uids, override_shapes, override_strides)]
     if len({len(each) for each in lists}) > 1:

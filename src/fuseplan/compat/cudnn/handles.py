@@ -3,7 +3,6 @@
 import itertools
 import json
 from dataclasses import asdict
-from typing import Any
 
 from fuseplan.compat.cudnn.errors import translated
 from fuseplan.runtime import binder, devices
@@ -29,7 +28,7 @@ def get_stream(handle: int) -> int:
     return _streams[handle]
 
 
-def set_stream(handle: int, stream: Any) -> None:
+def set_stream(handle: int, stream: object) -> None:
     get_stream(handle)
     with translated("set_stream"):
         _streams[handle] = binder.stream_handle(stream or 0)

@@ -2,9 +2,9 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
-F = TypeVar("F", bound=Callable[..., Any])
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def also_named(**aliases: str) -> Callable[[F], F]:
@@ -13,7 +13,7 @@ def also_named(**aliases: str) -> Callable[[F], F]:
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
-        def renamed(*args: Any, **kwargs: Any) -> Any:
+        def renamed(*args: object, **kwargs: object) -> object:
             if names.isdisjoint(kwargs):
                 return function(*args, **kwargs)
             others = {aliases[key]: kwargs.pop(key) for key in names.intersection(kwargs)}

@@ -3,13 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import fuseplan as fp
 from fuseplan.compat.cudnn import views
 from fuseplan.compat.cudnn.datatypes import THEIRS, dtype_of, first_set
 from fuseplan.compat.cudnn.description import NOT_SET, Description
-from fuseplan.compat.cudnn.enums import data_type, tensor_reordering
+from fuseplan.compat.cudnn.enums import Word, data_type, tensor_reordering
 from fuseplan.compat.cudnn.errors import DuplicateUid, cudnnGraphNotSupportedError, translated
 from fuseplan.compat.cudnn.operations import DECLARED, Context, Operation
 from fuseplan.compat.cudnn.overrides import Override, Overrides
@@ -44,7 +44,7 @@ class Lowered:
         self.description = description = declared.copy()
         self.graph = fp.Graph()
         self.tensors: dict[str, Tensor] = {}
-        self._values: dict[Tensor, Any] = {}
+        self._values: dict[Tensor, fp.Tensor] = {}
         self._producers = {y: op for op in description.operations for y in op.results if y}
         self._reshaped: set[int] = set()
 
@@ -68,7 +68,7 @@ class Lowered:
         values = [self._value(tensor) for tensor in operation.operands()]
         compute = self._compute_type(operation, values)
 
-        def operand(tensor: Any, is_computed: bool) -> Any:
+        def operand(tensor: Tensor | list[Tensor] | None, is_computed: bool) -> object:
             if isinstance(tensor, list):
                 return [operand(item, is_computed) for item in tensor]
             converts = is_computed and compute is not BOOL
@@ -84,14 +84,14 @@ class Lowered:
             if tensor:
                 self._define(operation, tensor, value)
 
-    def _compute_type(self, operation: Operation, values: list[Any]) -> DType:
+    def _compute_type(self, operation: Operation, values: list[fp.Tensor]) -> DType:
         widest = data_type.DOUBLE if FLOAT64 in [x.dtype for x in values] else data_type.FLOAT
         given = self.description
         default = given.io_data_type if given.io_data_type in WIDER_THAN_FLOAT else widest
         word = first_set(operation.compute_data_type, given.compute_data_type, default)
         return dtype_of(word, operation.name)
 
-    def _dtype(self, tensor: Tensor, natural: Any = NOT_SET) -> DType:
+    def _dtype(self, tensor: Tensor, natural: Word = NOT_SET) -> DType:
         given = self.description
         default = given.intermediate_data_type if tensor.is_virtual else NOT_SET
         tensor.data_type = first_set(tensor.data_type, default, given.io_data_type, natural)
@@ -114,12 +114,12 @@ class Lowered:
 
     # Inputs
 
-    def _value(self, tensor: Tensor) -> Any:
+    def _value(self, tensor: Tensor) -> fp.Tensor:
         if tensor not in self._values:
             self._values[tensor] = self._input(tensor)
         return self._values[tensor]
 
-    def _input(self, tensor: Tensor) -> Any:
+    def _input(self, tensor: Tensor) -> fp.Tensor:
         shape, strides = tuple(tensor.dim), tuple(tensor.stride)
         dtype = self._dtype(tensor)
         if tensor.is_virtual:
@@ -133,16 +133,19 @@ class Lowered:
                 raise ValueError(f"{tensor.label} is pass-by-value, but has dims {shape}.")
             return fp.full(shape, self.graph.scalar(self._name(tensor), dtype), dtype)
         if tensor.uid not in self._packed:
-            return self._reinterpret(tensor, shape, strides)
+            return self._declare(tensor, shape, strides)
 
         count = _bits(tensor)
         bytes_ = self.graph.input(self._name(tensor), (ceil_div(count, 8), 1), "uint8", alignment=1)
         flags = (bytes_ & _bit_values()) != 0
         return views.from_flat_memory(flags.reshape(-1)[:count], shape, strides)
 
-    def _reinterpret(self, tensor: Tensor, shape: Shape, strides: Strides) -> Any:
+    def _reinterpret(self, tensor: Tensor, shape: Shape, strides: Strides) -> fp.Tensor | None:
         if tensor in self._producers or tensor.is_pass_by_value or tensor.uid in self._packed:
             return None
+        return self._declare(tensor, shape, strides)
+
+    def _declare(self, tensor: Tensor, shape: Shape, strides: Strides) -> fp.Tensor:
         dtype = self._dtype(tensor)
         aligned = self._alignment(tensor, dtype)
         return self.graph.input(
@@ -151,7 +154,7 @@ class Lowered:
 
     # Results
 
-    def _define(self, operation: Operation, tensor: Tensor, value: Any) -> None:
+    def _define(self, operation: Operation, tensor: Tensor, value: fp.Tensor) -> None:
         declared = DECLARED[operation.kind]
         is_index = declared.ports[operation.results.index(tensor)] == "Index"
         if is_index or (declared.is_view and tensor.is_virtual):
@@ -172,7 +175,7 @@ class Lowered:
         if not tensor.is_virtual:
             self._output(tensor, value)
 
-    def _output(self, tensor: Tensor, value: Any) -> None:
+    def _output(self, tensor: Tensor, value: fp.Tensor) -> None:
         name, aligned = self._name(tensor), self._alignment(tensor, value.dtype)
         if tensor.uid not in self._packed:
             return self.graph.output(name, value, strides=tensor.stride, alignment=aligned)
@@ -181,11 +184,11 @@ class Lowered:
         return self.graph.output(name, fp.cast(bytes_, "uint8"), alignment=1)
 
 
-def _cast(value: Any, dtype: DType | None) -> Any:
+def _cast(value: fp.Tensor, dtype: DType | None) -> fp.Tensor:
     return value if dtype in (None, value.dtype) else fp.cast(value, dtype)
 
 
-def _fitted(value: Any, tensor: Tensor, operation: Operation) -> Any:
+def _fitted(value: fp.Tensor, tensor: Tensor, operation: Operation) -> fp.Tensor:
     """The program's dims may add or drop axes of size 1, or broadcast a pointwise result."""
     shape = tuple(tensor.dim)
     if [n for n in shape if n != 1] == [n for n in value.shape if n != 1]:
@@ -203,7 +206,7 @@ def _bits(tensor: Tensor) -> int:
     return math.prod(tensor.dim)
 
 
-def _bit_values() -> Any:
+def _bit_values() -> fp.Tensor:
     return 2 ** fp.arange(8, dtype="int32")
 
 

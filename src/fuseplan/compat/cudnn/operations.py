@@ -3,16 +3,19 @@
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from fuseplan.compat.cudnn.enums import data_type
+import fuseplan as fp
+from fuseplan.compat.cudnn.enums import Word, data_type
 from fuseplan.compat.cudnn.tensors import Tensor
 from fuseplan.dtypes import DType
+from fuseplan.graph.node import Attrs
 from fuseplan.layout import Shape, Strides, channels_last, dense_strides
 
 # A parameter with one of these annotations takes a Tensor, and the function gets our tensor for it.
-Computed: TypeAlias = Any  # converted to the compute type
-Stored: TypeAlias = Any  # in its own type
+Computed: TypeAlias = fp.Tensor  # converted to the compute type
+Stored: TypeAlias = fp.Tensor  # in its own type
+Results: TypeAlias = fp.Tensor | tuple[fp.Tensor, ...]
 
 
 @dataclass(eq=False)
@@ -21,8 +24,8 @@ class Operation:
 
     kind: str
     name: str
-    compute_data_type: Any
-    arguments: dict[str, Any]
+    compute_data_type: Word
+    arguments: Attrs
     results: list[Tensor | None]
 
     def operands(self) -> Iterator[Tensor]:
@@ -37,7 +40,9 @@ class Context:
 
     operation: Operation
     compute: DType
-    reinterpret: Callable[[Tensor, Shape, Strides], Any]  # an input's memory, read anew; or None
+    reinterpret: Callable[
+        [Tensor, Shape, Strides], fp.Tensor | None
+    ]  # an input's memory, read anew
     producers: Mapping[Tensor, Operation]
 
     def dims(self, port: int = 0) -> Shape:
@@ -84,12 +89,12 @@ Resize = Callable[[Shape, Operation, Operation], Shape | None]
 
 @dataclass(frozen=True)
 class Declaration:
-    lower: Callable[..., Any]
+    lower: Callable[..., Results]
     signature: inspect.Signature  # of the method
     operands: dict[str, bool]  # whether each is converted to the compute type
     ports: tuple[str, ...]  # the ends of its results' names
     layout: Layout
-    count: Callable[[dict[str, Any]], int] | None  # of the first results that exist, if not all
+    count: Callable[[Attrs], int] | None  # of the first results that exist, if not all
     is_view: bool
     resizes: Mapping[str, Resize]  # for each port whose dims `lower` reads
 
@@ -101,15 +106,15 @@ _COMMON = {"compute_data_type": data_type.NOT_SET, "name": ""}
 def operation(
     *ports: str,
     layout: Layout = like_an_operand,
-    count: Callable[[dict[str, Any]], int] | None = None,
+    count: Callable[[Attrs], int] | None = None,
     is_view: bool = False,
     resizes: Mapping[str, Resize] | None = None,
     kind: str = "",
-) -> Callable[[Callable[..., Any]], None]:
+) -> Callable[[Callable[..., Results]], None]:
     """The function takes a Context, and then the method's parameters. The method ends with
     compute_data_type and name, unless the function gives them other places."""
 
-    def register(lower: Callable[..., Any]) -> None:
+    def register(lower: Callable[..., Results]) -> None:
         _, *parameters = inspect.signature(lower).parameters.values()
         taken = [parameter.name for parameter in parameters]
         parameters += [

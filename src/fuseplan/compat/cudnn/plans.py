@@ -1,18 +1,18 @@
 """A graph's list of execution plans, which are our candidates."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fuseplan.compat.cudnn import buffers
-from fuseplan.compat.cudnn.enums import behavior_note, heur_mode, knob_type, numerical_note
+from fuseplan.compat.cudnn.enums import Word, behavior_note, heur_mode, knob_type, numerical_note
 from fuseplan.compat.cudnn.lowering import Lowered, Variant
 from fuseplan.compat.cudnn.overrides import Override
 from fuseplan.compat.cudnn.packs import Call, Ports
 from fuseplan.engines.contract import vendors_for
 from fuseplan.planning.candidates import Candidate
-from fuseplan.runtime.arrays.meta import Pack
+from fuseplan.runtime.arrays.meta import Array, Pack
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.executable import Executable
@@ -29,7 +29,7 @@ NOTES = {
 
 
 class knob(NamedTuple):
-    type: Any
+    type: Word
     min_value: int
     max_value: int
     stride: int
@@ -44,8 +44,8 @@ class Plan:
         self.notes.add(numerical_note.STRICT_NAN_PROP)
         self.is_built = False
         self._candidate, self._lowered, self._device = candidate, lowered, device
-        self._ready: LruCache[Any, tuple[Lowered, Executable]] = LruCache(MOST_VARIANTS)
-        self._calls: LruCache[Any, Call] = LruCache(MOST_CALLS)
+        self._ready: LruCache[Hashable, tuple[Lowered, Executable]] = LruCache(MOST_VARIANTS)
+        self._calls: LruCache[Hashable, Call] = LruCache(MOST_CALLS)
         self._ports = Ports(lowered)
 
     @property
@@ -72,7 +72,11 @@ class Plan:
         return lowered, candidate.build()._executable()
 
     def run(
-        self, pack: Any, workspace: Any, stream: int | None, overrides: tuple[Override, ...] = ()
+        self,
+        pack: object,
+        workspace: Array,
+        stream: int | None,
+        overrides: tuple[Override, ...] = (),
     ) -> None:
         arrays, scalars = self._ports.split(pack)
         found = buffers.read_all(arrays, self._ports.labels)
@@ -88,12 +92,12 @@ class Plan:
         return Call(lowered, executable, found, promised)
 
 
-def ranked(lowered: Lowered, device: Device, **filters: Any) -> list[Candidate]:
+def ranked(lowered: Lowered, device: Device, **filters: object) -> list[Candidate]:
     vendors = [vendor.name for vendor in vendors_for(device.kind)]
     return lowered.graph.candidates(str(device), exclude_engines=vendors, **filters)
 
 
-def listed(lowered: Lowered, device: Device, mode: Any, known: Sequence[str]) -> list[Candidate]:
+def listed(lowered: Lowered, device: Device, mode: Word, known: Sequence[str]) -> list[Candidate]:
     """The best few, and one of each kind that a program may select. Those that a kernel cache
     knows come first."""
 
@@ -135,8 +139,8 @@ def knobs_of(plans: Sequence[Plan]) -> list[knob]:
 class Selection:
     """What the program has barred."""
 
-    required: set[Any] = field(default_factory=set)
-    barred: set[Any] = field(default_factory=set)
+    required: set[Word] = field(default_factory=set)
+    barred: set[Word] = field(default_factory=set)
     names: list[str] = field(default_factory=list)
     workspace: float = float("inf")
 

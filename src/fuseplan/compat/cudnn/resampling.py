@@ -5,11 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
 
 import fuseplan as fp
 from fuseplan.compat.cudnn import enums
-from fuseplan.compat.cudnn.operations import Computed, Context, channels_innermost, operation
+from fuseplan.compat.cudnn.enums import Word
+from fuseplan.compat.cudnn.operations import (
+    Computed,
+    Context,
+    Results,
+    channels_innermost,
+    operation,
+)
 from fuseplan.graph.ops.pooling import pad_axis
 from fuseplan.graph.ops.views import along
 
@@ -18,14 +24,16 @@ MODES, PADDINGS = enums.resample_mode, enums.padding_mode
 FINEST_GRID = 64  # samples between two elements
 
 
-def _padded(x: Any, axis: int, before: int, after: int, mode: Any) -> Any:
+def _padded(x: fp.Tensor, axis: int, before: int, after: int, mode: Word) -> fp.Tensor:
     if mode is not PADDINGS.EDGE_VAL_PAD:
         return pad_axis(x, axis, before, after, 0 if mode is PADDINGS.ZERO_PAD else -math.inf)
     first, last = along(x, axis, slice(1)), along(x, axis, slice(-1, None))
     return fp.concatenate([*[first] * before, x, *[last] * after], axis)
 
 
-def _interpolated(x: Any, axis: int, geometry: Sequence[Fraction], mode: Any, padding: Any) -> Any:
+def _interpolated(
+    x: fp.Tensor, axis: int, geometry: Sequence[Fraction], mode: Word, padding: Word
+) -> fp.Tensor:
     """Positions are whole numbers on a finer grid, onto which the elements are repeated."""
     window, stride, before, after = geometry
     count = (x.shape[axis] + before + after - window) // stride + 1
@@ -56,14 +64,14 @@ def _interpolated(x: Any, axis: int, geometry: Sequence[Fraction], mode: Any, pa
 def resample(
     op: Context,
     input: Computed,
-    mode: Any,
+    mode: Word,
     window: Steps,
     stride: Steps,
     pre_padding: Steps,
     post_padding: Steps,
-    padding_mode: Any = None,
+    padding_mode: Word | None = None,
     generate_index: bool = False,
-) -> Any:
+) -> Results:
     lists, where = (window, stride, pre_padding, post_padding), op.operation.name
     if any(len(each) != input.ndim - 2 for each in lists) or min(stride, default=0) <= 0:
         raise ValueError(f"{where}: {lists} need an entry for each spatial axis, and strides > 0.")
@@ -81,11 +89,11 @@ def resample(
     if any(Fraction(number).denominator > 1 for each in lists for number in each):
         raise ValueError(f"{where}: pooling takes whole numbers, got {lists}.")
     taps, steps, before, after = ([int(number) for number in each] for each in lists)
-    widths: Any = list(zip(before, after, strict=True))
+    widths = list(zip(before, after, strict=True))
     if padding is not natural and mode is not MODES.AVGPOOL_EXCLUDE_PADDING:
         for axis, pair in enumerate(widths, 2):
             input = _padded(input, axis, pair[0], pair[1], padding)
-        widths = 0
+        widths = [(0, 0)] * len(widths)
     if mode is MODES.MAXPOOL:
         return fp.max_pool(input, taps, steps, widths, return_indices=True)
     counts = mode is MODES.AVGPOOL_INCLUDE_PADDING

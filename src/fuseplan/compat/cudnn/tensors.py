@@ -1,34 +1,44 @@
 """A tensor's description, which a program may change until the graph is validated."""
 
+import copy
 import json
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import SupportsIndex, TypeVar
 
 from fuseplan.compat.cudnn import enums
 from fuseplan.compat.cudnn.datatypes import _library_type
+from fuseplan.compat.cudnn.enums import Word
 from fuseplan.compat.cudnn.keywords import also_named
 
+T = TypeVar("T")
 
-def integers(values: Iterable[Any]) -> list[int]:
+
+def integers(values: Iterable[SupportsIndex]) -> list[int]:
     return [operator.index(value) for value in values]
 
 
-def _accessors(name: str, convert: Callable[[Any], Any]) -> tuple[Any, Any]:
-    def getter(self: "Tensor") -> Any:
-        value = getattr(self, name)
-        return list(value) if isinstance(value, list) else value
+def _accessors(
+    name: str, convert: Callable[..., T]
+) -> tuple[Callable[["Tensor"], T], Callable[..., "Tensor"]]:
+    def getter(self: "Tensor") -> T:
+        value: T = getattr(self, name)
+        return copy.copy(value) if isinstance(value, list) else value
 
     @also_named(**{name: "value"}, dtype="value")
-    def setter(self: "Tensor", value: Any) -> "Tensor":
+    def setter(self: "Tensor", value: object) -> "Tensor":
         setattr(self, name, convert(value))
         return self
 
     return getter, setter
 
 
-def _reordering(value: Any) -> Any:
+def _itself(tensor: "Tensor | None") -> "Tensor | None":
+    return tensor
+
+
+def _reordering(value: object) -> Word:
     given = value or enums.tensor_reordering.NONE
     return enums.checked(given, enums.tensor_reordering, "reordering_type")
 
@@ -40,17 +50,17 @@ class Tensor:
     name: str = ""
     dim: list[int] = field(default_factory=list)
     stride: list[int] = field(default_factory=list)
-    data_type: Any = enums.data_type.NOT_SET
+    data_type: Word = enums.data_type.NOT_SET
     uid: int = 0
     uid_assigned: bool = False  # by the program
     is_virtual: bool = False
     is_pass_by_value: bool = False
     alignment: int = 16
-    reordering_type: Any = enums.tensor_reordering.NONE
+    reordering_type: Word = enums.tensor_reordering.NONE
     ragged_offset: "Tensor | None" = None
     vector_count: int = 1
     value: float | None = None  # of a scalar that is stored in the graph
-    scalar_type: Any = None
+    scalar_type: Word | None = None
     # Its graph moves an automatic uid aside when a program claims that number.
     on_claim: Callable[["Tensor"], None] | None = None
 
@@ -62,7 +72,7 @@ class Tensor:
     get_is_pass_by_value, set_is_pass_by_value = _accessors("is_pass_by_value", bool)
     get_alignment, set_alignment = _accessors("alignment", operator.index)
     get_reordering_type, set_reordering_type = _accessors("reordering_type", _reordering)
-    get_ragged_offset, set_ragged_offset = _accessors("ragged_offset", lambda tensor: tensor)
+    get_ragged_offset, set_ragged_offset = _accessors("ragged_offset", _itself)
 
     def get_uid(self) -> int:
         return self.uid
@@ -88,7 +98,7 @@ class Tensor:
     def label(self) -> str:
         return f"tensor {self.name!r} (uid {self.uid})"
 
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> dict[str, object]:
         return {name: value for name, value in vars(self).items() if name != "on_claim"}
 
     def __repr__(self) -> str:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
-from typing import Any
 
 import fuseplan as fp
 from fuseplan.compat.cudnn import enums
+from fuseplan.compat.cudnn.enums import Word
 from fuseplan.compat.cudnn.operations import (
     DECLARED,
     Context,
@@ -27,7 +27,7 @@ def _sliced_strides(call: Operation, shape: Shape) -> Strides:
 
 
 @operation("Y", layout=_sliced_strides, is_view=True)
-def _slice(op: Context, input: Stored, slices: Sequence[builtins.slice] = ()) -> Any:
+def _slice(op: Context, input: Stored, slices: Sequence[builtins.slice] = ()) -> fp.Tensor:
     if not all(isinstance(each, builtins.slice) for each in slices):
         raise TypeError(f"{op.operation.name}: it takes one slice for each axis, got {slices}.")
     if any(each.step is not None and each.step < 1 for each in slices):
@@ -40,15 +40,15 @@ def _permuted_strides(call: Operation, shape: Shape) -> Strides:
 
 
 @operation("Y", layout=_permuted_strides, is_view=True)
-def transpose(op: Context, input: Stored, permutation: Sequence[int]) -> Any:
+def transpose(op: Context, input: Stored, permutation: Sequence[int]) -> fp.Tensor:
     return fp.transpose(input, permutation)
 
 
-def flat_in_memory(value: Any, strides: Sequence[int]) -> Any:
+def flat_in_memory(value: fp.Tensor, strides: Sequence[int]) -> fp.Tensor:
     return value.transpose(by_falling_stride(strides)).reshape(-1)
 
 
-def from_flat_memory(value: Any, shape: Shape, strides: Sequence[int]) -> Any:
+def from_flat_memory(value: fp.Tensor, shape: Shape, strides: Sequence[int]) -> fp.Tensor:
     order = by_falling_stride(strides)
     stored = value.reshape([shape[axis] for axis in order])
     return stored.transpose([order.index(axis) for axis in range(len(shape))])
@@ -68,8 +68,8 @@ def _if_only_strides_differ(dims: Shape, before: Operation, after: Operation) ->
 
 @operation("Y", layout=channels_innermost, is_view=True, resizes={"Y": _if_only_strides_differ})
 def reshape(
-    op: Context, input: Stored, name: str = "", reshape_mode: Any = enums.reshape_mode.VIEW_ONLY
-) -> Any:
+    op: Context, input: Stored, name: str = "", reshape_mode: Word = enums.reshape_mode.VIEW_ONLY
+) -> fp.Tensor:
     shape, source = op.required_dims(), op.operation.arguments["input"]
     (result,) = op.operation.results
     if enums.checked(reshape_mode, enums.reshape_mode, "reshape_mode").name == "LOGICAL":
@@ -102,5 +102,5 @@ def concatenate(
     axis: int,
     in_place_index: int | None = None,
     name: str = "",
-) -> Any:
+) -> fp.Tensor:
     return fp.concatenate(inputs, axis)

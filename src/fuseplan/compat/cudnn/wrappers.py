@@ -2,19 +2,23 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeAlias, TypeVar, cast
 
 from fuseplan.compat.cudnn import buffers, handles
 from fuseplan.compat.cudnn.datatypes import OURS
-from fuseplan.compat.cudnn.enums import data_type, heur_mode
+from fuseplan.compat.cudnn.enums import Word, data_type, heur_mode
 from fuseplan.compat.cudnn.errors import translated
 from fuseplan.compat.cudnn.graphs import pygraph
 from fuseplan.compat.cudnn.operations import DECLARED
 from fuseplan.compat.cudnn.tensors import Tensor
-from fuseplan.runtime.arrays.meta import ArrayMeta
+from fuseplan.dtypes import DTypeLike
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta
 
-Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+P = ParamSpec("P")
+T = TypeVar("T")
+Handle: TypeAlias = int | str  # or "auto"
+Key: TypeAlias = Tensor | str | int | Array  # a tensor, its name or uid, or its template
 
 # Graph takes these steps itself.
 PLANNING = (
@@ -32,22 +36,28 @@ PLANNING = (
 def graph(
     handle: int | None,
     name: str = "cudnn_graph",
-    io_data_type: Any = data_type.HALF,
-    intermediate_data_type: Any = data_type.FLOAT,
-    compute_data_type: Any = data_type.FLOAT,
+    io_data_type: DTypeLike = data_type.HALF,
+    intermediate_data_type: DTypeLike = data_type.FLOAT,
+    compute_data_type: DTypeLike = data_type.FLOAT,
     **options: Any,
 ) -> Iterator[tuple[pygraph, list[Tensor]]]:
     types = io_data_type, intermediate_data_type, compute_data_type
     yield pygraph(name, *types, handle, **options), []
 
 
-def jit(heur_modes: Any = heur_mode.A, **options: Any) -> Decorator:
+def jit(
+    heur_modes: Word | Sequence[Word] = heur_mode.A, **options: object
+) -> Callable[
+    [Callable[P, tuple[pygraph, Iterable[Tensor]]]], Callable[P, tuple[pygraph, list[int]]]
+]:
     """The function returns (graph, tensors). Its callers get the built graph and their uids."""
-    modes = list(heur_modes) if isinstance(heur_modes, list | tuple) else [heur_modes]
+    modes = list(heur_modes) if isinstance(heur_modes, Sequence) else [heur_modes]
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(
+        function: Callable[P, tuple[pygraph, Iterable[Tensor]]],
+    ) -> Callable[P, tuple[pygraph, list[int]]]:
         @functools.wraps(function)
-        def built(*args: Any, **kwargs: Any) -> tuple[pygraph, list[int]]:
+        def built(*args: P.args, **kwargs: P.kwargs) -> tuple[pygraph, list[int]]:
             described, tensors = function(*args, **kwargs)
             if not described.get_execution_plan_count():
                 described.build(modes)
@@ -58,14 +68,16 @@ def jit(heur_modes: Any = heur_mode.A, **options: Any) -> Decorator:
     return decorate
 
 
-def graph_cache(key_fn: Callable[..., Any], maxsize: int = 256) -> Decorator:
+def graph_cache(
+    key_fn: Callable[..., Hashable], maxsize: int = 256
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
     """Remembers results by `key_fn` of the arguments. The oldest goes first."""
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        results: dict[Any, Any] = {}
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        results: dict[Hashable, T] = {}
 
         @functools.wraps(function)
-        def remembered(*args: Any, **kwargs: Any) -> Any:
+        def remembered(*args: P.args, **kwargs: P.kwargs) -> T:
             key = key_fn(*args, **kwargs)
             result = results[key] if key in results else function(*args, **kwargs)
             results[key] = result
@@ -84,14 +96,14 @@ class Graph:
     def __init__(
         self,
         *,
-        handle: Any = None,
-        inputs: Sequence[Any] | None = None,
-        outputs: Sequence[Any] | None = None,
-        heuristics: Sequence[Any] | None = None,
+        handle: Handle | None = None,
+        inputs: Sequence[Key] | None = None,
+        outputs: Sequence[Key] | None = None,
+        heuristics: Sequence[Word] | None = None,
         workspace_alloc: bool = True,
         **options: Any,
     ) -> None:
-        self._graph = pygraph(handle=None if handle == "auto" else handle, **options)
+        self._graph = pygraph(handle=None if handle == "auto" else cast(int, handle), **options)
         self._handle, self._heuristics = handle, heuristics or [heur_mode.A, heur_mode.FALLBACK]
         self._allocates, self._given = workspace_alloc, (inputs, outputs)
         self._ports: dict[str, Tensor] = {}  # each operand and result, by its place
@@ -104,7 +116,7 @@ class Graph:
             raise RuntimeError("this Graph is built already. Make a new one.")
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         if kind is not None:
             return
         self._graph.build(self._heuristics)
@@ -126,7 +138,7 @@ class Graph:
     def __repr__(self) -> str:
         return repr(self._graph)
 
-    def _operate(self, kind: str, *args: Any, **kwargs: Any) -> Any:
+    def _operate(self, kind: str, *args: object, **kwargs: object) -> object:
         taken = {each.name for each in self._graph._description.operations}
         if kwargs.get("name") in taken:
             raise ValueError(f"there is an operation named {kwargs['name']!r} already.")
@@ -137,7 +149,7 @@ class Graph:
         self._ports |= {result.name: result for result in operation.results if result}
         return operation.results[0] if len(operation.results) == 1 else list(operation.results)
 
-    def _find(self, key: Any) -> Tensor:
+    def _find(self, key: Key) -> Tensor:
         tensors = self._graph._description.tensors
         if isinstance(key, str):
             found = self._ports.get(key) or next((x for x in tensors if x.name == key), None)
@@ -155,7 +167,7 @@ class Graph:
         uids = {tensor.uid for tensor in self._graph._planning()[0].tensors.values()}
         return [tensor for tensor in self._graph._description.tensors if tensor.uid in uids]
 
-    def set_io_tuples(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def set_io_tuples(self, inputs: Sequence[Key], outputs: Sequence[Key]) -> None:
         """The order of a call's positional arguments, and of its results."""
         if not all(isinstance(each, list | tuple) for each in (inputs, outputs)):
             raise ValueError("inputs and outputs must each be a list or a tuple.")
@@ -166,7 +178,9 @@ class Graph:
             raise ValueError(f"inputs and outputs must also name {missing}.")
         self._inputs, self._outputs = given, made
 
-    def __call__(self, *args: Any, handle: Any = None, workspace: Any = None) -> Any:
+    def __call__(
+        self, *args: Array, handle: Handle | None = None, workspace: Array = None
+    ) -> Array:
         """With arrays, it returns the results. With a dict, it adds those that are missing."""
         if not self._is_built:
             raise RuntimeError("a Graph is built when its with block ends. Call it after that.")
@@ -185,7 +199,9 @@ class Graph:
         results = [made[tensor] for tensor in self._outputs]
         return results[0] if len(results) == 1 else results
 
-    def _run(self, pack: dict[Tensor, Any], handle: Any, workspace: Any) -> dict[Tensor, Any]:
+    def _run(
+        self, pack: dict[Tensor, Array], handle: Handle | None, workspace: Array
+    ) -> dict[Tensor, Array]:
         """Returns the outputs that it had to allocate."""
         handle = handle or self._handle
         if handle is None:
@@ -204,7 +220,7 @@ class Graph:
                 for y in self._needed()
                 if y not in pack
             }
-            stream = 0 if handle == "auto" else handles.get_stream(handle)
+            stream = 0 if handle == "auto" else handles.get_stream(cast(int, handle))
             if handle == "auto" and device.kind == "cuda":
                 stream = meta.framework.current_stream(device)
             if workspace is None and plan.workspace_size:
@@ -215,7 +231,7 @@ class Graph:
         return made
 
 
-def _leading_meta(pack: dict[Tensor, Any]) -> ArrayMeta:
+def _leading_meta(pack: dict[Tensor, Array]) -> ArrayMeta:
     """Results are of its kind, and on its device."""
     metas = (
         buffers.read(x.label, value).meta for x, value in pack.items() if not x.is_pass_by_value

@@ -5,11 +5,11 @@ import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
-from fuseplan.dtypes import BFLOAT16, FLOAT64, DType
+from fuseplan.dtypes import BFLOAT16, FLOAT64, DType, NumPyArray
 from fuseplan.frontends.cli.flags import UsageError
 from fuseplan.frontends.cli.problems import Problem
 from fuseplan.frontends.graph import at_sizes_of
@@ -20,8 +20,6 @@ from fuseplan.planning.trials import laid_out
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.disk import read_whole, write_atomically
-
-Array = np.ndarray[Any, Any]
 
 SAFETENSORS_TYPES = dict(
     zip(["BOOL", "U8", "I8", "I32", "I64", "F16", "BF16", "F32", "F64"], DType, strict=True)
@@ -52,22 +50,22 @@ def is_safetensors(name: str) -> bool:
     return suffix == ".safetensors"
 
 
-def _safetensors() -> Any:
+def _safetensors() -> ModuleType:
     try:
         import safetensors.numpy
     except ImportError:
         raise UsageError(
             "that format needs a library: pip install safetensors. Or use .npz."
         ) from None
-    return safetensors
+    return sys.modules[safetensors.__name__]
 
 
-def read_arrays(name: str) -> dict[str, Array]:
+def read_arrays(name: str) -> dict[str, NumPyArray]:
     data = read_bytes(name)
     return _from_safetensors(name, data) if is_safetensors(name) else _from_npz(name, data)
 
 
-def _from_safetensors(name: str, data: bytes) -> dict[str, Array]:
+def _from_safetensors(name: str, data: bytes) -> dict[str, NumPyArray]:
     try:
         entries = _safetensors().deserialize(data)
     except _safetensors().SafetensorError as error:
@@ -84,7 +82,7 @@ def _from_safetensors(name: str, data: bytes) -> dict[str, Array]:
     return arrays
 
 
-def _from_npz(name: str, data: bytes) -> dict[str, Array]:
+def _from_npz(name: str, data: bytes) -> dict[str, NumPyArray]:
     try:
         with np.load(io.BytesIO(data), allow_pickle=False) as archive:
             arrays = dict(archive)
@@ -102,7 +100,7 @@ def _from_npz(name: str, data: bytes) -> dict[str, Array]:
     return {key: a.view(BFLOAT16.numpy) if a.dtype == "V2" else a for key, a in arrays.items()}
 
 
-def write_arrays(name: str, arrays: Mapping[str, Array]) -> None:
+def write_arrays(name: str, arrays: Mapping[str, NumPyArray]) -> None:
     compact = {key: np.array(array, order="C") for key, array in arrays.items()}
     if is_safetensors(name):
         return write_bytes(name, _safetensors().numpy.save(compact))
@@ -139,13 +137,13 @@ def stored_problem(name: str, graph: Graph, inputs: str | None) -> Problem:
     return problem
 
 
-def _in_declared_type(port: Port, array: Array) -> Array:
+def _in_declared_type(port: Port, array: NumPyArray) -> NumPyArray:
     """NumPy saves float64 unless told otherwise, so that is rounded to a narrower float type."""
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     if array.dtype != np.float64 or port.dtype is FLOAT64 or not port.dtype.is_float:
         return array
     with np.errstate(over="ignore"):
-        converted: Array = np.asarray(cast_array(array, port.dtype)).astype(port.dtype.numpy)
+        converted: NumPyArray = np.asarray(cast_array(array, port.dtype)).astype(port.dtype.numpy)
     if (lost := np.isinf(converted) & np.isfinite(array)).any():
         raise UsageError(
             f"{port.name!r} holds {array[lost][0]}, which the declared {port.dtype} cannot hold."
@@ -155,7 +153,7 @@ def _in_declared_type(port: Port, array: Array) -> Array:
     return converted
 
 
-def _check_shared_elements(port: Port, array: Array) -> None:
+def _check_shared_elements(port: Port, array: NumPyArray) -> None:
     """With a stride of 0, or windows that overlap, several elements are one in memory."""
     if not may_overlap_itself(port.shape, port.strides):
         return

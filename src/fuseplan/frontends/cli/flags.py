@@ -120,7 +120,9 @@ def _names(text: str) -> list[str]:
     return [word.strip() for word in text.split(",")]
 
 
-def _problem(commands: Any, name: str, summary: str, dtype: str = "float16") -> Parser:
+def _problem(
+    commands: "argparse._SubParsersAction[Parser]", name: str, summary: str, dtype: str = "float16"
+) -> Parser:
     parser: Parser = commands.add_parser(name, help=summary, description=summary)
     if name in GRAPHS:
         first = next(iter(GRAPHS[name].values()))
@@ -183,7 +185,7 @@ def _tuning(parser: Parser) -> None:
     parser.flag("tune", action="store_true", help="time the configs, and take the fastest")
 
 
-def _file_commands(commands: Any) -> None:
+def _file_commands(commands: "argparse._SubParsersAction[Parser]") -> None:
     either = "a graph's JSON, or a plan file"
     run = commands.add_parser("run", help="a graph or a plan from a file")
     run.add_argument("file", help=either)

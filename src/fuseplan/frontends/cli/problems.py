@@ -3,18 +3,23 @@
 import math
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
 import fuseplan as fp
+from fuseplan.dtypes import DTypeLike, NumPyArray
 from fuseplan.frontends.cli.flags import UsageError
-from fuseplan.layout import Shape, dense_strides
+from fuseplan.graph.calls import Tensor
+from fuseplan.graph.graph import Graph
+from fuseplan.layout import Shape, Strides, dense_strides
 from fuseplan.planning.trials import laid_out, random_values
+from fuseplan.runtime.arrays.meta import Array
 
 EPSILON = 0.001
 LEAKY_SLOPE = 0.3
-ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+Maker: TypeAlias = Callable[[NumPyArray], NumPyArray]  # of data, from normal noise
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "ConvAddBiasRelu": fp.relu,
     "ConvBiasElu": fp.elu,
     "ConvBiasRelu6": fp.relu6,
@@ -28,12 +33,12 @@ ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
 class Problem:
     """A graph, and how to make data for it. The data is made only if the graph runs."""
 
-    def __init__(self, name: str, graph: Any, operations: int = 0) -> None:
+    def __init__(self, name: str, graph: Graph, operations: int = 0) -> None:
         self.name, self.graph, self.operations = name, graph, operations
-        self.makers: dict[str, Callable[[np.ndarray[Any, Any]], Any]] = {}  # from normal noise
-        self.given: dict[str, Any] = {}
+        self.makers: dict[str, Maker] = {}
+        self.given: dict[str, Array] = {}
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> dict[str, Array]:
         found = {name: self.given.get(name, 1) for name in self.graph.scalars}
         for seed, (name, port) in enumerate(self.graph.inputs.items()):
             if name in self.graph.constants:
@@ -55,21 +60,27 @@ class Drafter:
         self.problem = Problem(f"{name}Graph", fp.Graph())
 
     def input(
-        self, name: str, shape: Shape, maker: Callable[[Any], Any] | None = None, **options: Any
-    ) -> Any:
+        self,
+        name: str,
+        shape: Shape,
+        maker: Maker | None = None,
+        dtype: DTypeLike = None,
+        strides: Strides | None = None,
+    ) -> Tensor:
         if maker:
             self.problem.makers[name] = maker
-        options = {
-            "dtype": self.options.data_type,
-            "layout": None if "strides" in options else self.layout,
-        } | options
-        return self.problem.graph.input(name, shape, **options)
+        dtype, layout = dtype or self.options.data_type, self.layout if strides is None else None
+        return self.problem.graph.input(name, shape, dtype, layout=layout, strides=strides)
 
-    def weights(self, name: str, shape: Shape, terms: int, **options: Any) -> Any:
+    def weights(
+        self, name: str, shape: Shape, terms: int, strides: Strides | None = None
+    ) -> Tensor:
         """Scaled so that a sum of this many products stays near 1."""
-        return self.input(name, shape, lambda noise: noise / math.sqrt(max(terms, 1)), **options)
+        return self.input(
+            name, shape, lambda noise: noise / math.sqrt(max(terms, 1)), strides=strides
+        )
 
-    def bias(self, name: str, y: Any, axis: int, maker: Callable[[Any], Any] | None = None) -> Any:
+    def bias(self, name: str, y: Tensor, axis: int, maker: Maker | None = None) -> Tensor:
         shape = self.options.bias or tuple(n if a == axis else 1 for a, n in enumerate(y.shape))
         pairs = zip(shape[::-1], y.shape[::-1], strict=False)
         if len(shape) > y.ndim or any(size not in (1, full) for size, full in pairs):
@@ -79,7 +90,7 @@ class Drafter:
             )
         return self.input(name, shape, maker)
 
-    def finish(self, name: str, result: Any, *also_accepted: Shape) -> Problem:
+    def finish(self, name: str, result: Tensor, *also_accepted: Shape) -> Problem:
         if self.options.output not in (None, result.shape, *also_accepted):
             raise UsageError(
                 f"-output is {self.options.output}, but the other flags give {result.shape}."
@@ -162,7 +173,7 @@ def pool(options: Namespace) -> Problem:
             "dx", fp.avg_pool_backward(dy, options.input, count_padding=False, **geometry), shape
         )
 
-    def real_indices(_: Any) -> Any:
+    def real_indices(_: NumPyArray) -> NumPyArray:
         return fp.reference(forward, {"x": random_values(x.shape, x.dtype, seed=9)})["indices"]
 
     indices = draft.input("indices", shape, real_indices, dtype="int64")

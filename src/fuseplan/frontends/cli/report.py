@@ -3,11 +3,10 @@
 import math
 import statistics
 import time
-from collections.abc import Mapping
-from typing import Any
+from typing import TypedDict
 
 import fuseplan as fp
-from fuseplan.dtypes import FLOAT16
+from fuseplan.dtypes import FLOAT16, NumPyArray
 from fuseplan.frontends.cli.problems import Problem
 from fuseplan.graph.graph import Port
 from fuseplan.graph.node import ancestors
@@ -18,9 +17,34 @@ from fuseplan.runtime.devices import Device
 TIMING_SECONDS = 0.2
 
 
-def measure(
-    problem: Problem, plan: fp.Plan, device: Device
-) -> tuple[dict[str, Any], dict[str, Any]]:
+class PortFacts(TypedDict):
+    dims: list[int]
+    strides: list[int]
+    dtype: str
+
+
+class Facts(TypedDict):
+    """The report of a run, as its JSON has it."""
+
+    graph_name: str
+    device: str
+    inputs: dict[str, PortFacts]
+    outputs: dict[str, PortFacts]
+    output_dims: list[int]
+    output_strides: list[int]
+    engine: str
+    knobs: list[dict[str, int]]
+    kernels: int
+    steps: int
+    workspace_size: int
+    max_error: float | None
+    verified: bool
+    time_ms: float
+    gflops: float | None
+    gbytes_per_second: float
+
+
+def measure(problem: Problem, plan: fp.Plan, device: Device) -> tuple[Facts, dict[str, NumPyArray]]:
     """The facts to report, and the outputs."""
     graph, inputs = problem.graph, problem.values()
     blank = {
@@ -47,7 +71,7 @@ def measure(
     seconds = max(statistics.median(times), 1e-9)
     ports = [*graph.inputs.values(), *graph.outputs.values()]
     first = next(iter(graph.outputs.values()))
-    facts = {
+    facts: Facts = {
         "graph_name": problem.name,
         "device": str(device),
         "inputs": {name: _described(port) for name, port in graph.inputs.items()},
@@ -79,19 +103,18 @@ def _tolerance(port: Port, plan: fp.Plan) -> float:
     return max(trials.TOLERANCES[dtype] for dtype in types) * roundings
 
 
-def _described(port: Port) -> dict[str, Any]:
+def _described(port: Port) -> PortFacts:
     return {"dims": list(port.shape), "strides": list(port.strides), "dtype": str(port.dtype)}
 
 
-def show(facts: Mapping[str, Any]) -> None:
+def show(facts: Facts) -> None:
     from rich.console import Console
     from rich.table import Table
 
     table = Table("tensor", "dims", "strides", "type", box=None, padding=(0, 2, 0, 0))
     for name, tensor in (facts["inputs"] | facts["outputs"]).items():
-        table.add_row(
-            name, *(",".join(map(str, tensor[key])) for key in ("dims", "strides")), tensor["dtype"]
-        )
+        dims, strides = (",".join(map(str, each)) for each in (tensor["dims"], tensor["strides"]))
+        table.add_row(name, dims, strides, tensor["dtype"])
     knobs = " + ".join(
         " ".join(f"{k}={v}" for k, v in each.items()) for each in facts["knobs"] if each
     )

@@ -1,14 +1,17 @@
 """Our kernels as nodes of PyTorch's autograd."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NoReturn, TypeAlias
 
 import torch
+from torch.autograd.function import FunctionCtx
 
 from fuseplan.runtime.arrays.torch_internals import current_autograd_node, is_zero_tensor
 
+Gradients: TypeAlias = Sequence[torch.Tensor | None]
 
-def in_memory(x: Any) -> Any:
+
+def in_memory(x: torch.Tensor) -> torch.Tensor:
     """Autograd may pass a gradient whose zeros, or whose sign, are only a flag."""
     if is_zero_tensor(x):
         return torch.zeros(x.shape, dtype=x.dtype, device=x.device)
@@ -20,8 +23,11 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def forward(
-        ctx: Any, forward: Callable[[], Sequence[Any]], backward: Callable[..., Any], *inputs: Any
-    ) -> tuple[Any, ...]:
+        ctx: FunctionCtx,
+        forward: Callable[[], Sequence[torch.Tensor]],
+        backward: Callable[..., Gradients],
+        *inputs: torch.Tensor,
+    ) -> tuple[torch.Tensor, ...]:
         results = tuple(forward())
         ctx.backward_function = backward
         ctx.save_for_backward(*inputs)
@@ -30,22 +36,22 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
         return results
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
+    def backward(ctx: FunctionCtx, *seeds: torch.Tensor | None) -> Gradients:
         wanted = ctx.needs_input_grad[2:]
         seeds = tuple(seed if seed is None else in_memory(seed) for seed in seeds)
         found = iter(ctx.backward_function(ctx.saved_tensors, seeds, wanted))
         return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
 
-def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
+def once_differentiable(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
     """A compiled backward graph, whose results raise an error if they are differentiated.
 
     PyTorch sees to that only for saved tensors that require a gradient. As to all others, what
     comes of the results under `create_graph=True` would count as constant.
     """
 
-    def run(*args: Any) -> Any:
-        def finalize(gradients: Sequence[Any], _: Any) -> Any:
+    def run(*args: object) -> Gradients:
+        def finalize(gradients: Gradients, _: object) -> Gradients | None:
             hook.remove()
             if not torch.is_grad_enabled():  # in a hook, that tells of `create_graph`
                 return None
@@ -59,7 +65,7 @@ def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _leaves(node: Any) -> list[Any]:
+def _leaves(node: torch.autograd.graph.Node) -> list[torch.Tensor]:
     """The tensors that a node's gradients may depend on."""
     found, seen = [node], {node, None}
     for each in found:
@@ -71,11 +77,11 @@ def _leaves(node: Any) -> list[Any]:
 
 class _Final(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, gradient: Any, *leaves: Any) -> Any:
+    def forward(ctx: FunctionCtx, gradient: torch.Tensor, *leaves: torch.Tensor) -> torch.Tensor:
         return gradient.detach()
 
     @staticmethod
-    def backward(ctx: Any, *seeds: Any) -> Any:
+    def backward(ctx: FunctionCtx, *seeds: torch.Tensor | None) -> NoReturn:
         raise RuntimeError(
             "torch.compile with aot_autograd does not support double backward. Run the part of the"
             " model whose gradient is differentiated without torch.compile."

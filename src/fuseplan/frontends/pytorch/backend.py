@@ -2,8 +2,7 @@
 
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
@@ -13,7 +12,9 @@ from fuseplan.frontends.pytorch import internals, nodes, upsampling
 from fuseplan.frontends.pytorch.autograd import once_differentiable
 from fuseplan.frontends.pytorch.lowering import aten
 from fuseplan.frontends.pytorch.partition import Partition
+from fuseplan.frontends.pytorch.region import Options
 from fuseplan.planning.filters import check_build_options
+from fuseplan.runtime.arrays.meta import Array
 
 # Ops that PyTorch's own decompositions turn into ones that we have.
 DECOMPOSED = """
@@ -27,10 +28,10 @@ _compiled: deque[tuple[str, Partition]] = deque(maxlen=64)
 
 def backend(
     module: GraphModule,
-    inputs: Sequence[Any],
-    options: Mapping[str, Any] | None = None,
-    mode: Any = None,
-) -> Callable[..., Any]:
+    inputs: Sequence[object],
+    options: Options | None = None,
+    mode: str | None = None,
+) -> Callable[..., Sequence[Array]]:
     """`options` are those of `Graph.build`, and "freeze", which makes weights constants."""
     options = dict(options or {})
     if mode is not None:
@@ -48,13 +49,13 @@ def backend(
         decompositions=internals.get_decompositions(decomposed),
     )
     upsampling.hide(module)
-    compiled: Callable[..., Any] = compiler(module, inputs)
+    compiled: Callable[..., Sequence[Array]] = compiler(module, inputs)
     return compiled
 
 
 def _compile(
-    options: Mapping[str, Any], freeze: bool, role: str, module: GraphModule, inputs: Any
-) -> Any:
+    options: Options, freeze: bool, role: str, module: GraphModule, inputs: Sequence[object]
+) -> object:
     facts = None if role == "backward" else internals.forward_metadata()
     if facts:
         facts.bw_donated_idxs = []  # we overwrite no saved tensor, so retain_graph can stay legal

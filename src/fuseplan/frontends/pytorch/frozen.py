@@ -10,7 +10,7 @@ import gc
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
@@ -19,23 +19,33 @@ from fuseplan.dtypes import NumPyArray
 from fuseplan.frontends.dynamic import DynamicPlan
 from fuseplan.frontends.graph import Graph
 from fuseplan.frontends.pytorch.internals import version_of
+from fuseplan.planning.drafts import Draft
+from fuseplan.planning.plan import Plan
+from fuseplan.runtime.arrays.meta import Array
 from fuseplan.runtime.binder import picker
 from fuseplan.runtime.cache import LruCache
+from fuseplan.runtime.executable import Call
 from fuseplan.runtime.locks import state_lock
 
 MOST_CALLS = 256  # kinds of call that are kept ready
 
+
 _watchers: weakref.WeakSet["Weights"] = weakref.WeakSet()
+
+
+class Planned(NamedTuple):
+    call: Call
+    plan: Plan | Draft
 
 
 class Snapshot:
     """Some weights as they were at one time, with the plans that hold a copy of those."""
 
-    def __init__(self, args: Sequence[Any], weights: Sequence[int], statistics: set[int]) -> None:
+    def __init__(self, args: Sequence[Array], weights: Sequence[int], statistics: set[int]) -> None:
         """`weights` are places among a region's arguments, and `statistics` some of those."""
-        self.calls: LruCache[Hashable, Any] = LruCache(MOST_CALLS)
+        self.calls: LruCache[Hashable, Planned | str] = LruCache(MOST_CALLS)
         self.plans: LruCache[Hashable, DynamicPlan] = LruCache(MOST_CALLS)
-        self.storages: dict[int, weakref.ref[Any]] = {}  # by their ids
+        self.storages: dict[int, weakref.ref[torch.UntypedStorage]] = {}  # by their ids
         watched = [place for place in weights if not args[place].is_inference()]
         witnesses = _witnesses({place: args[place] for place in watched if place in statistics})
         frozen = {place for place in watched if place not in statistics or place in witnesses}
@@ -54,10 +64,10 @@ class Snapshot:
         self._witnesses = [witness for place, witness in witnesses.items() if place in frozen]
         self._stamps = self._read(args)
 
-    def is_current(self, args: Sequence[Any]) -> bool:
+    def is_current(self, args: Sequence[Array]) -> bool:
         return self._read(args) == self._stamps
 
-    def copies(self, args: Sequence[Any]) -> dict[int, NumPyArray]:
+    def copies(self, args: Sequence[Array]) -> dict[int, NumPyArray]:
         """Of the frozen weights, by place. All its plans share them."""
         if self._copies is None:
             graph = Graph()
@@ -66,11 +76,11 @@ class Snapshot:
             self._copies = dict(zip(self._frozen, graph.constants.values(), strict=True))
         return self._copies
 
-    def _read(self, args: Sequence[Any]) -> list[Any]:
+    def _read(self, args: Sequence[Array]) -> list[int | bytes]:
         return [*map(version_of, self._weights(args)), *map(operator.call, self._witnesses)]
 
 
-def _witnesses(statistics: dict[int, Any]) -> dict[int, Callable[[], Any]]:
+def _witnesses(statistics: dict[int, torch.Tensor]) -> dict[int, Callable[[], int | bytes]]:
     """For running statistics, what changes with them. Reading a GPU's would wait for the device."""
     if all(x.is_cpu and x.is_contiguous() for x in statistics.values()):
         read = ctypes.string_at
@@ -80,11 +90,11 @@ def _witnesses(statistics: dict[int, Any]) -> dict[int, Callable[[], Any]]:
     return {at: functools.partial(version_of, n) for at, n in pairs if n is not None}
 
 
-def batch_counters(statistics: Sequence[Any]) -> dict[int, Any]:
+def batch_counters(statistics: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
     """By the id of a buffer, its module's count of training passes. A tensor has no link to its
     module, so only the collector can find that."""
     tables = [each for each in gc.get_referrers(*statistics) if isinstance(each, dict)]
-    found: dict[int, Any] = {}
+    found: dict[int, torch.Tensor] = {}
     for buffers in tables:
         counter = buffers.get("num_batches_tracked")
         if isinstance(counter, torch.Tensor) and not counter.is_inference():
@@ -103,7 +113,7 @@ class Weights:
             with state_lock:
                 _watchers.add(self)
 
-    def snapshot(self, args: Sequence[Any]) -> Snapshot:
+    def snapshot(self, args: Sequence[Array]) -> Snapshot:
         addresses = tuple(map(torch.Tensor.data_ptr, self._pick(args)))
         found = self._snapshots.get(addresses)
         if found is not None and (not addresses or found.is_current(args)):
@@ -128,14 +138,14 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _after_step(optimizer: Any, *_: Any) -> None:
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():  # a compiled step raises the versions
         return
     _forget([parameter for group in optimizer.param_groups for parameter in group["params"]])
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def _forget(parameters: Sequence[Any]) -> None:
+def _forget(parameters: Sequence[torch.Tensor]) -> None:
     with state_lock:
         watchers = list(_watchers)
     if watchers:

@@ -1,8 +1,8 @@
 """Our results may have other strides than PyTorch's. Its nodes must not mind, or must not see."""
 
 from collections.abc import Mapping
-from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -15,7 +15,7 @@ from fuseplan.graph.node import ancestors
 from fuseplan.layout import Order, Shape, Strides, is_dense, memory_order
 
 
-def _traced(example: Any) -> tuple[Shape, Strides]:
+def _traced(example: torch.Tensor) -> tuple[Shape, Strides]:
     return tuple(map(nodes.hint, example.shape)), tuple(map(nodes.hint, example.stride()))
 
 
@@ -36,7 +36,7 @@ def of_outputs(
     return orders
 
 
-def _order_of(example: Any) -> Order:
+def _order_of(example: torch.Tensor) -> Order:
     return memory_order(*_traced(example)) or tuple(range(example.ndim))
 
 
@@ -49,7 +49,7 @@ def as_traced(graph: Graph, value: Node, original: Node) -> Node:
     return value
 
 
-def in_order(x: Any, order: Order) -> Any:
+def in_order(x: torch.Tensor, order: Order) -> torch.Tensor:
     turned = x.permute(order)
     if turned.is_contiguous():
         return x
@@ -71,7 +71,7 @@ def _moves_nothing(node: Node) -> bool:
     That must hold at every size which the guards admit, and not just at the traced one.
     """
 
-    def same(a: Any, b: Any) -> bool:
+    def same(a: int | torch.SymInt, b: int | torch.SymInt) -> bool:
         return bool(statically_known_true(a == b))
 
     before, after = node.args[0].meta["val"], node.meta["val"]

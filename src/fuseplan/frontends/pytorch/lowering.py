@@ -5,8 +5,8 @@ which PyTorch then runs. Results are brought to PyTorch's type and shape afterwa
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ import torch
 import fuseplan as fp
 from fuseplan.dtypes import as_dtype
 from fuseplan.frontends.pytorch.promotion import (
+    Value,
     continuous,
     converted,
     promoted,
@@ -22,55 +23,67 @@ from fuseplan.frontends.pytorch.promotion import (
     type_of,
 )
 from fuseplan.graph import derivatives
+from fuseplan.graph.calls import Tensor
+from fuseplan.graph.checks import Integers
 from fuseplan.graph.derivatives import clip_backward
-from fuseplan.graph.node import fail
+from fuseplan.graph.node import Attribute, fail
 from fuseplan.graph.ops.views import along
 
 aten = torch.ops.aten
-Lowering = Callable[..., Any]
+Lowered: TypeAlias = Value | Sequence[Value | None]
+Lowering = Callable[..., Lowered]
+Lowerings: TypeAlias = dict[Hashable, Lowering]  # by ATen op, with all its overloads
+Sizes: TypeAlias = Sequence[int]
+V = TypeVar("V", Tensor, Value)
 SIXTH = float(np.float32(1 / 6))  # PyTorch's, even for float64
 
 
-def _scaled(x: Any, factor: Any) -> Any:
+def _scaled(x: V, factor: Value) -> V:
     return x if factor == 1 else x * factor
 
 
-def _index(x: Any, axis: int, entry: Any) -> Any:
+def _index(x: Tensor, axis: int, entry: int | slice) -> Tensor:
     return along(x, axis % x.ndim, entry)
 
 
-def _swapped(x: Any, first: int, second: int) -> Any:
+def _swapped(x: Tensor, first: int, second: int) -> Tensor:
     axes = list(range(x.ndim))
     if axes:
         axes[first], axes[second] = axes[second], axes[first]
     return x.transpose(axes)
 
 
-def _squeezed(x: Any, dim: Any = None) -> Any:
+def _squeezed(x: Tensor, dim: int | Sizes | None = None) -> Tensor:
     named = range(x.ndim) if dim is None else [dim] if isinstance(dim, int) else dim
     axes = {axis % max(x.ndim, 1) for axis in named}
     return x.reshape([size for axis, size in enumerate(x.shape) if size != 1 or axis not in axes])
 
 
-def _expanded(x: Any, size: Sequence[int], implicit: bool = False) -> Any:
+def _unsqueezed(x: Tensor, dim: int) -> Tensor:
+    return along(x, dim % (x.ndim + 1), None)
+
+
+def _expanded(x: Tensor, size: Sizes, implicit: bool = False) -> Tensor:
     return fp.broadcast_to(
         x, [x.shape[a - len(size)] if n == -1 else n for a, n in enumerate(size)]
     )
 
 
-def _sliced(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+def _sliced(
+    x: Tensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Tensor:
     return _index(x, dim, slice(start, end if end is None else min(end, x.shape[dim]), step))
 
 
-def _split(x: Any, sizes: Any, dim: int = 0) -> list[Any]:
-    if not isinstance(sizes, list | tuple):
+def _split(x: Tensor, sizes: int | Sizes, dim: int = 0) -> list[Tensor]:
+    if not isinstance(sizes, Sequence):
         sizes = [sizes] * max(1, -(-x.shape[dim] // max(sizes, 1)))
     starts = (sum(sizes[:number]) for number in range(len(sizes)))
     return [_sliced(x, dim, start, start + n) for start, n in zip(starts, sizes, strict=True)]
 
 
 # These cost nothing, so each user repeats them for itself.
-VIEWS: dict[Any, Lowering] = {
+VIEWS: Lowerings = {
     aten.alias: lambda x: x,
     aten.detach: lambda x: x,
     aten.reshape: fp.reshape,
@@ -79,7 +92,7 @@ VIEWS: dict[Any, Lowering] = {
     aten.permute: fp.transpose,
     aten.expand: _expanded,
     aten.squeeze: _squeezed,
-    aten.unsqueeze: lambda x, dim: along(x, dim % (x.ndim + 1), None),
+    aten.unsqueeze: _unsqueezed,
     aten.slice: _sliced,
     aten.select: _index,
     aten.split: _split,
@@ -88,19 +101,19 @@ VIEWS: dict[Any, Lowering] = {
 }
 
 
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "trunc":
         raise fail("there is no division that truncates.")
     if not rounding_mode:
         return fp.divide(*(promoted(a, b) if type_of(a, b).is_float else (a, b)))
     is_number = not getattr(b, "ndim", 0) and type_of(a, b).is_float  # which is not rounded
-    return (
-        rounded(converted(a, type_of(a, b))) // b if is_number else stepped(fp.floor_divide)(a, b)
-    )
+    if is_number:
+        return rounded(converted(a, type_of(a, b))) // b
+    return stepped(fp.floor_divide)(a, b)
 
 
-def _with_alpha(op: Lowering) -> Lowering:
-    def lower(a: Any, b: Any, alpha: Any = 1) -> Any:
+def _with_alpha(op: Callable[..., Tensor]) -> Lowering:
+    def lower(a: Value, b: Value, alpha: Value = 1) -> Tensor:
         dtype = type_of(a, b)
         a, b = promoted(a, b)
         if alpha != 1 and not dtype.is_float:
@@ -110,23 +123,23 @@ def _with_alpha(op: Lowering) -> Lowering:
     return lower
 
 
-def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    return fp.clip(*promoted(x, min, max))
+def _clamp(x: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
+    return continuous(fp.clip)(x, min, max)
 
 
-def _to_copy(x: Any, dtype: Any = None, **placement: Any) -> Any:
+def _to_copy(x: Tensor, dtype: torch.dtype | None = None, **placement: object) -> Tensor:
     if placement.get("pin_memory"):
         raise fail("its result is in pinned memory.")
     return converted(x, as_dtype(dtype or x.dtype, "_to_copy"))
 
 
-def _elu(x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     if (alpha, scale, input_scale) == (1, 1, 1):
         return fp.elu(x)
     return fp.where(x > 0, x, alpha * fp.expm1(x * input_scale)) * scale
 
 
-def _softplus(x: Any, beta: float = 1, threshold: float = 20) -> Any:
+def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     smooth = _scaled(
         fp.softplus(_scaled(x, beta)), 1 / beta if beta else math.copysign(math.inf, beta)
     )
@@ -141,7 +154,7 @@ _CONTINUOUS = "bitwise_and bitwise_or bitwise_xor maximum minimum"
 _STEPPED = "ceil floor fmod logical_and logical_not logical_or logical_xor remainder"
 _COMPARISONS = {"eq": fp.equal, "ne": fp.not_equal, "lt": fp.less, "le": fp.less_equal}
 _COMPARISONS |= {"gt": fp.greater, "ge": fp.greater_equal}
-POINTWISE: dict[Any, Lowering] = {
+POINTWISE: Lowerings = {
     **{getattr(aten, name): getattr(fp, name) for name in _SAME_NAMES.split()},
     **{getattr(aten, name): continuous(getattr(fp, name)) for name in _CONTINUOUS.split()},
     **{getattr(aten, name): stepped(getattr(fp, name)) for name in _STEPPED.split()},
@@ -177,17 +190,26 @@ POINTWISE: dict[Any, Lowering] = {
 }
 
 
-def _per_channel(parameter: Any, x: Any) -> Any:
+def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
     return parameter.reshape(-1, *[1] * (x.ndim - 2))
 
 
-def _addmm(bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: Value = 1, alpha: Value = 1) -> Tensor:
     product = _scaled(a @ b, alpha)
     return product if beta == 0 else product + _scaled(bias, beta)
 
 
-def _convolution(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
-    stride, padding, dilation, transposed, output_padding, groups = geometry
+def _convolution(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
+    transposed: bool,
+    output_padding: Sizes,
+    groups: int,
+) -> Tensor:
     if transposed:
         y = fp.conv_transpose(x, w, stride, padding, dilation, groups, None, output_padding)
     else:
@@ -195,7 +217,9 @@ def _convolution(x: Any, w: Any, bias: Any, *geometry: Any) -> Any:
     return y if bias is None else y + _per_channel(bias, y)
 
 
-def _convolution_backward(dy: Any, x: Any, w: Any, bias_sizes: Any, *rest: Any) -> tuple[Any, ...]:
+def _convolution_backward(
+    dy: Tensor, x: Tensor, w: Tensor, bias_sizes: object, *rest: Attribute
+) -> tuple[Tensor, ...]:
     stride, padding, dilation, transposed, _, groups, _ = rest
     geometry, dbias = (stride, padding, dilation, groups), dy.sum([0, *range(2, dy.ndim)])
     if transposed:
@@ -203,11 +227,11 @@ def _convolution_backward(dy: Any, x: Any, w: Any, bias_sizes: Any, *rest: Any) 
     return fp.conv_dgrad(dy, w, x.shape, *geometry), fp.conv_wgrad(x, dy, w.shape, *geometry), dbias
 
 
-CONVOLUTIONS: dict[Any, Lowering] = {
+CONVOLUTIONS: Lowerings = {
     aten.convolution: _convolution,
     aten.convolution_backward: _convolution_backward,
 }
-MATMULS: dict[Any, Lowering] = {
+MATMULS: Lowerings = {
     aten.mm: fp.matmul,
     aten.bmm: fp.matmul,
     aten.mv: fp.matmul,
@@ -216,8 +240,10 @@ MATMULS: dict[Any, Lowering] = {
 }
 
 
-def _reduction(op: Lowering) -> Lowering:
-    def lower(x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _reduction(op: Callable[..., Tensor]) -> Lowering:
+    def lower(
+        x: Tensor, dim: Sizes | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    ) -> Tensor:
         return op(
             x if dtype is None else converted(x, as_dtype(dtype, "dtype")), dim or None, keepdim
         )
@@ -225,48 +251,58 @@ def _reduction(op: Lowering) -> Lowering:
     return lower
 
 
-def _variance(x: Any, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+def _variance(
+    x: Tensor, dim: Sizes | None = None, correction: float | None = None, keepdim: bool = False
+) -> Tensor:
     return fp.var(x, dim or None, keepdim, ddof=1 if correction is None else correction)
 
 
-def _batched(x: Any, rank: int) -> Any:
+def _batched(x: Tensor, rank: int) -> Tensor:
     if x.ndim != rank + 2:
         raise fail("it takes a batch, as (N, C, ...).")
     return x
 
 
-def _pooling(rank: int) -> dict[Any, Lowering]:
-    def largest(x: Any, window: Any, stride: Any = (), *geometry: Any) -> Any:
-        padding, dilation, ceil_mode = geometry + (0, 1, False)[len(geometry) :]
+def _pooling(rank: int) -> Lowerings:
+    def largest(
+        x: Tensor,
+        window: Sizes,
+        stride: Sizes = (),
+        padding: Integers = 0,
+        dilation: Integers = 1,
+        ceil_mode: bool = False,
+    ) -> Lowered:
         return fp.max_pool(
             _batched(x, rank), window, stride or None, padding, dilation, ceil_mode, True
         )
 
-    def largest_backward(dy: Any, x: Any, window: Any, stride: Any, *rest: Any) -> Any:
+    def largest_backward(
+        dy: Tensor, x: Tensor, window: Sizes, stride: Sizes, *rest: Attribute
+    ) -> Tensor:
         *geometry, indices = rest
         return fp.max_pool_backward(
             _batched(dy, rank), indices, x.shape, window, stride or None, *geometry
         )
 
-    def geometry(window: Any, stride: Any = (), *rest: Any) -> tuple[Any, ...]:
+    def geometry(window: Sizes, stride: Sizes = (), *rest: Attribute) -> tuple[Attribute, ...]:
         if rest[3:] not in ((), (None,)):
             raise fail("it has no divisor_override.")
         return window, stride or None, *rest[:3]
 
-    def adaptive(x: Any, result: Sequence[int]) -> list[int]:
+    def adaptive(x: Tensor, result: Sizes) -> list[int]:
         pairs = list(zip(_batched(x, rank).shape[2:], result, strict=True))
         if any(not count or size % count for size, count in pairs):
             raise fail("its windows are uneven.")
         return [size // count for size, count in pairs]
 
-    def factors(small: Sequence[int], large: Sequence[int], *scales: Any) -> list[int]:
+    def factors(small: Sizes, large: Sizes, *scales: float | None) -> list[int]:
         found = [int(big // size) for size, big in zip(small, large, strict=True)]
         is_whole = [size * n for size, n in zip(small, found, strict=True)] == list(large)
         if not is_whole or any(s not in (None, n) for s, n in zip(scales, found, strict=False)):
             raise fail("it takes whole factors only.")
         return found
 
-    def upsample_backward(dy: Any, large: Any, small: Any, *scales: Any) -> Any:
+    def upsample_backward(dy: Tensor, large: Sizes, small: Sizes, *scales: float | None) -> Tensor:
         window = factors(small[2:], large, *scales)
         return fp.avg_pool(dy, window) * math.prod(window)
 
@@ -289,7 +325,7 @@ def _pooling(rank: int) -> dict[Any, Lowering]:
     return {getattr(aten, name.format(rank)): lower for name, lower in found.items()}
 
 
-def _constant_pad(x: Any, widths: Sequence[int], value: Any = 0) -> Any:
+def _constant_pad(x: Tensor, widths: Sizes, value: Value = 0) -> Tensor:
     pairs = list(zip(widths[::2], widths[1::2], strict=True))[::-1]
     pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs
     for axis, (before, after) in enumerate(pairs):  # a negative width crops
@@ -299,14 +335,14 @@ def _constant_pad(x: Any, widths: Sequence[int], value: Any = 0) -> Any:
     )
 
 
-OTHERS: dict[Any, Lowering] = {
+OTHERS: Lowerings = {
     aten.sum: _reduction(fp.sum),
     aten.mean: _reduction(fp.mean),
     aten.amax: _reduction(fp.max),
     aten.amin: _reduction(fp.min),
     aten.var: _variance,
     aten.cat: lambda tensors, dim=0: fp.concatenate(tensors, dim),
-    aten.stack: lambda xs, dim=0: fp.concatenate([VIEWS[aten.unsqueeze](x, dim) for x in xs], dim),
+    aten.stack: lambda xs, dim=0: fp.concatenate([_unsqueezed(x, dim) for x in xs], dim),
     aten.constant_pad_nd: _constant_pad,
     **_pooling(2),
     **_pooling(3),

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.fx import Node, map_arg
@@ -18,17 +18,21 @@ from fuseplan.frontends.pytorch.lowering import (
     OTHERS,
     POINTWISE,
     VIEWS,
-    Lowering,
+    Lowerings,
 )
 from fuseplan.frontends.pytorch.norms import NORMS
 from fuseplan.frontends.pytorch.promotion import converted
+from fuseplan.graph.calls import Tensor
 from fuseplan.graph.sizes import Size
 from fuseplan.symbolic import SymInt
 
-LOWERINGS: dict[Any, Lowering] = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NORMS | OTHERS
+# What a node is in our terms: a tensor, a size or a list of tensors, as its op has it.
+Translated: TypeAlias = Any
+
+LOWERINGS: Lowerings = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NORMS | OTHERS
 
 
-def op_of(node: Node) -> Any:
+def op_of(node: Node) -> torch.fx.node.Target:
     return getattr(node.target, "overloadpacket", node.target)
 
 
@@ -36,23 +40,23 @@ def is_view(node: Node) -> bool:
     return op_of(node) in VIEWS or (node.target is operator.getitem and is_view(node.args[0]))
 
 
-def examples(node: Node) -> list[Any]:
+def examples(node: Node) -> list[torch.Tensor]:
     """The tensors that a node gave when it was traced. They have no data."""
     value = node.meta.get("val")
     values = value if isinstance(value, list | tuple) else [value]
     return [item for item in values if isinstance(item, torch.Tensor)]
 
 
-def hint(size: Any) -> Any:
+def hint(size: int | torch.SymInt) -> int:
     """A size as it was when traced. Reading it so adds no guard."""
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
-def is_plain(example: Any) -> bool:
+def is_plain(example: torch.Tensor) -> bool:
     """Whether it has strides, and sizes that do not depend on data."""
     if example.layout is not torch.strided or example.is_nested:
         return False
-    return None not in map(hint, (*example.shape, *example.stride()))
+    return all(hint(size) is not None for size in (*example.shape, *example.stride()))
 
 
 def is_static(node: Node) -> bool:
@@ -61,12 +65,12 @@ def is_static(node: Node) -> bool:
     return torch.is_tensor(example) and all(type(size) is int for size in example.shape)
 
 
-def is_filler(example: Any) -> bool:
+def is_filler(example: torch.Tensor) -> bool:
     """Whether it is empty at every size, as the batch statistics of a norm that uses none are."""
     return example.ndim == 1 and bool(statically_known_true(example.shape[0] == 0))
 
 
-def lower(node: Node, find: Callable[[Node], Any]) -> Any:
+def lower(node: Node, find: Callable[[Node], Translated]) -> Translated:
     """A node's results as our tensors, given those of its inputs. A GraphError if it has none."""
     if node.target is operator.getitem:
         return find(node.args[0])[node.args[1]]
@@ -77,19 +81,20 @@ def lower(node: Node, find: Callable[[Node], Any]) -> Any:
         raise fp.GraphError(f"fuseplan has no such form of it: {error}") from error
 
 
-def _lowered(node: Node, find: Callable[[Node], Any]) -> Any:
-    def operand(other: Node) -> Any:
+def _lowered(node: Node, find: Callable[[Node], Translated]) -> Translated:
+    def operand(other: Node) -> Translated:
         value = find(other)  # a size that is computed with must not end up in the binary
         return Size(value) if type(value) in (int, SymInt) and op_of(node) in POINTWISE else value
 
-    results = LOWERINGS[op_of(node)](*map_arg(node.args, operand), **map_arg(node.kwargs, operand))
+    args, kwargs = map_arg(node.args, operand), map_arg(node.kwargs, operand)
+    results: Translated = LOWERINGS[op_of(node)](*args, **kwargs)
     expected = node.meta["val"]
     if not isinstance(expected, list | tuple):
         return _like(results, expected)
     return [_like(result, example) for result, example in zip(results, expected, strict=False)]
 
 
-def _like(result: Any, example: Any) -> Any:
+def _like(result: Tensor | None, example: torch.Tensor | None) -> Tensor | None:
     """PyTorch keeps some results in a narrower type, or flat. One that it leaves empty is None."""
     if example is None or result is None:
         return None
@@ -118,7 +123,7 @@ def objection(node: Node) -> str | None:
         return "a tensor is sparse, or its shape depends on data"
     graph = fp.Graph()
 
-    def stand_in(source: Node) -> Any:
+    def stand_in(source: Node) -> Tensor | int:
         value = source.meta.get("val")
         if isinstance(value, torch.Tensor):
             return graph.input(f"x{len(graph.inputs)}", [*map(hint, value.shape)], value.dtype)

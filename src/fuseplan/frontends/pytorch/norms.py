@@ -1,14 +1,17 @@
 """ATen's softmax and norms, written with our ops. See `lowering`."""
 
 from collections.abc import Sequence
-from typing import Any
+
+import torch
 
 import fuseplan as fp
-from fuseplan.frontends.pytorch.lowering import Lowering, aten
+from fuseplan.frontends.pytorch.lowering import Lowered, Lowerings, aten
 from fuseplan.graph import normalization
+from fuseplan.graph.calls import Tensor
+from fuseplan.graph.node import Attribute
 
 
-def _wide(x: Any) -> Any:
+def _wide(x: Tensor) -> Tensor:
     return x.astype(x.dtype.compute) if x.dtype.is_half else x
 
 
@@ -16,48 +19,67 @@ def _last_axes(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(range(-len(shape), 0))
 
 
-def _layer_norm(x: Any, shape: Sequence[int], scale: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(
+    x: Tensor, shape: Sequence[int], scale: Tensor | None, bias: Tensor | None, eps: float
+) -> Lowered:
     return fp.layer_norm(x, scale, bias, eps, _last_axes(shape), return_stats=True)
 
 
 def _layer_norm_backward(
-    dy: Any, x: Any, shape: Any, mean: Any, rstd: Any, scale: Any, *_: Any
-) -> Any:
+    dy: Tensor,
+    x: Tensor,
+    shape: Sequence[int],
+    mean: Tensor,
+    rstd: Tensor,
+    scale: Tensor | None,
+    *_: object,
+) -> Lowered:
     return fp.layer_norm_backward(dy, x, mean, rstd, scale, _last_axes(shape))
 
 
-def _rms_norm(x: Any, shape: Sequence[int], scale: Any, eps: float | None) -> Any:
+def _rms_norm(x: Tensor, shape: Sequence[int], scale: Tensor | None, eps: float | None) -> Lowered:
     eps = 2.0 ** (-52 if x.dtype.bits == 64 else -23) if eps is None else eps
     return fp.rms_norm(x, scale, None, eps, _last_axes(shape), return_stats=True)
 
 
-def _rms_norm_backward(dy: Any, x: Any, shape: Any, rstd: Any, scale: Any, mask: Any) -> Any:
+def _rms_norm_backward(
+    dy: Tensor, x: Tensor, shape: Sequence[int], rstd: Tensor, scale: Tensor | None, mask: object
+) -> Lowered:
     return fp.rms_norm_backward(dy, x, rstd, scale, _last_axes(shape))[:2]
 
 
-def _group_norm(x: Any, scale: Any, bias: Any, *sizes: Any) -> Any:
+def _group_norm(x: Tensor, scale: Tensor | None, bias: Tensor | None, *sizes: Attribute) -> Lowered:
     *_, groups, eps = sizes
     return fp.group_norm(x, groups, scale, bias, eps, return_stats=True)
 
 
-def _group_norm_backward(dy: Any, x: Any, mean: Any, rstd: Any, scale: Any, *sizes: Any) -> Any:
+def _group_norm_backward(
+    dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, scale: Tensor | None, *sizes: Attribute
+) -> Lowered:
     *_, groups, _mask = sizes
     return fp.group_norm_backward(dy, x, groups, mean, rstd, scale)
 
 
-def _channels(x: Any, *parameters: Any) -> list[Any]:
-    return [p if p is None else normalization.per_channel(_wide(p), x) for p in parameters]
+def _channels(x: Tensor, parameter: Tensor) -> Tensor:
+    return normalization.per_channel(_wide(parameter), x)
 
 
 def _stored_batch_norm(
-    x: Any, scale: Any, bias: Any, mean: Any, var: Any, _: Any, eps: float
-) -> Any:
-    scale, bias, mean, var = _channels(x, scale, bias, mean, var)
+    x: Tensor,
+    scale: Tensor | None,
+    bias: Tensor | None,
+    mean: Tensor,
+    var: Tensor,
+    _: float,
+    eps: float,
+) -> tuple[Tensor, ...]:
+    scale, bias = (p if p is None else _channels(x, p) for p in (scale, bias))
+    mean, var = _channels(x, mean), _channels(x, var)
     y, rstd = normalization.folded_batch_norm(x, mean, var, scale, bias, eps)
     return y, mean, rstd
 
 
-def _batch_norm(x: Any, scale: Any, bias: Any, *rest: Any) -> Any:
+def _batch_norm(x: Tensor, scale: Tensor | None, bias: Tensor | None, *rest: Attribute) -> Lowered:
     """With running statistics, their new values are further results."""
     *running, training, momentum, eps = rest
     if not training:
@@ -70,21 +92,22 @@ def _batch_norm(x: Any, scale: Any, bias: Any, *rest: Any) -> Any:
     return *results, *normalization.running_statistics(x, (mean, var), old, momentum)
 
 
-def _batch_norm_backward(dy: Any, x: Any, scale: Any, *rest: Any) -> Any:
+def _batch_norm_backward(dy: Tensor, x: Tensor, scale: Tensor | None, *rest: Attribute) -> Lowered:
     running_mean, running_var, mean, rstd, training, eps, _ = rest
     if not training:
         return fp.batch_norm_backward(dy, x, running_mean, running_var, scale, eps, training=False)
-    scale, mean, rstd = _channels(x, scale, mean, rstd)
+    scale = scale if scale is None else _channels(x, scale)
+    mean, rstd = _channels(x, mean), _channels(x, rstd)
     dy, normed = _wide(dy), normalization.normalized(x, mean, rstd)
     return normalization.batch_gradients(dy, normed, rstd, scale)
 
 
-def reads_as_statistic(node: Any) -> bool:
+def reads_as_statistic(node: torch.fx.Node) -> bool:
     """Whether a batch norm takes a node of a captured graph as its running mean or variance."""
     return any("batch_norm" in str(user.target) and node in user.args[3:5] for user in node.users)
 
 
-NORMS: dict[Any, Lowering] = {
+NORMS: Lowerings = {
     aten._softmax: lambda x, axis, half_to_float: fp.softmax(
         _wide(x) if half_to_float else x, axis
     ),

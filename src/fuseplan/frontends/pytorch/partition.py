@@ -1,22 +1,20 @@
 """Replaces each longest stretch of a captured graph that we can run by one call of a `Region`."""
 
 import operator
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fuseplan.frontends.pytorch import layouts, nodes
 from fuseplan.frontends.pytorch.lowering import CONVOLUTIONS, MATMULS, aten
-from fuseplan.frontends.pytorch.region import Region
+from fuseplan.frontends.pytorch.region import Options, Precision, Region
 
 
 @dataclass(eq=False)
 class Stretch:
-    device: Any
-    precision: Any = None
+    device: torch.device
+    precision: Precision | None = None
     members: list[Node] = field(default_factory=list)
 
 
@@ -30,7 +28,7 @@ class Partition:
         frozen: set[Node],
         saved: int,
         is_backward: bool,
-        options: Mapping[str, Any],
+        options: Options,
     ) -> None:
         self._frozen, self._options = frozen, options
         self.regions: list[Region] = []
@@ -45,7 +43,8 @@ class Partition:
         self._pinned = {self._root(x) for x in output.args[0][:saved] if isinstance(x, Node)}
         read = {self._root(x) for node in self.left for x in node.all_input_nodes}
         self._pinned |= read
-        self._graph, self._copies = Graph(), {}  # type: ignore[var-annotated]
+        self._graph = Graph()
+        self._copies: dict[Node, Node | None] = {}
         for node in module.graph.find_nodes(op="placeholder"):
             self._copy(node)
         for node in module.graph.find_nodes(op="placeholder"):
@@ -141,7 +140,7 @@ class Partition:
         for place, node in enumerate(outputs):
             self._copies[node] = self._graph.call_function(operator.getitem, (results, place))
 
-    def _empty(self, example: Any) -> Node:
+    def _empty(self, example: torch.Tensor) -> Node:
         placement = {"dtype": example.dtype, "device": example.device}
         return self._graph.call_function(aten.empty.memory_format, ([0],), placement)
 
@@ -155,14 +154,15 @@ class Partition:
         return False
 
 
-def _precision(node: Node) -> Any:
+def _precision(node: Node) -> Precision | None:
     """The TF32 switch that PyTorch would consult for a node."""
     example, op = nodes.examples(node)[0], nodes.op_of(node)
     if example.device.type != "cuda" or example.dtype is not torch.float32:
         return None
-    if op in CONVOLUTIONS:
-        return torch.backends.cudnn.conv
-    return torch.backends.cuda.matmul if op in MATMULS else None
+    switch: Precision = (
+        torch.backends.cudnn.conv if op in CONVOLUTIONS else torch.backends.cuda.matmul
+    )
+    return switch if op in CONVOLUTIONS or op in MATMULS else None
 
 
 def _suits(stretch: Stretch, node: Node) -> bool:

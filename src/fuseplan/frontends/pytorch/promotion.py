@@ -4,24 +4,31 @@ Its integers wrap where our casts saturate. And it rounds each 16-bit value and 
 one, which we hold wider; that shows wherever an op has a step, as a comparison has.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, overload
 
 import numpy as np
 
 import fuseplan as fp
 from fuseplan.dtypes import BOOL, INT64, DType
-from fuseplan.graph.calls import node_of
+from fuseplan.graph.calls import Tensor, node_of
 from fuseplan.graph.node import INPUT, Kind, fail
 from fuseplan.graph.ops.conversion import CAST
 from fuseplan.graph.ops.declare import common_type
 from fuseplan.graph.sizes import Size, number_of
 from fuseplan.symbolic import SymInt
 
+# What a node of a captured graph is in our terms. ATen lets most operands be either.
+Value: TypeAlias = Tensor | Size | float
 
-def rounded(x: Any) -> Any:
+
+@overload
+def rounded(x: Tensor) -> Tensor: ...
+@overload
+def rounded(x: Value) -> Value: ...
+def rounded(x: Value) -> Value:
     """A 16-bit tensor with the values that it would have in memory."""
-    if not isinstance(x, fp.Tensor) or not x.dtype.is_half:
+    if not isinstance(x, Tensor) or not x.dtype.is_half:
         return x
     node = x.node
     while node.op.kind is Kind.VIEW:
@@ -29,9 +36,13 @@ def rounded(x: Any) -> Any:
     return x if node.op in (INPUT, CAST) else fp.cast(x, x.dtype)
 
 
-def converted(x: Any, dtype: DType) -> Any:
+@overload
+def converted(x: Tensor, dtype: DType) -> Tensor: ...
+@overload
+def converted(x: Value, dtype: DType) -> Value: ...
+def converted(x: Value, dtype: DType) -> Value:
     """A tensor or a number in another type."""
-    if not isinstance(x, fp.Tensor):
+    if not isinstance(x, Tensor):
         return _number(x, dtype)
     if x.dtype is dtype:
         return x
@@ -44,7 +55,7 @@ def converted(x: Any, dtype: DType) -> Any:
     return fp.cast(x, dtype)
 
 
-def _wrapped(x: Any, dtype: DType) -> Any:
+def _wrapped(x: Tensor, dtype: DType) -> Tensor:
     low, high = dtype.limits
     return ((x - low) & (high - low)) + low
 
@@ -54,7 +65,7 @@ def _wrapped_number(x: int, dtype: DType) -> int:
     return (x - low) % (high - low + 1) + low
 
 
-def _number(x: Any, dtype: DType) -> Any:
+def _number(x: Size | float, dtype: DType) -> Value:
     if isinstance(x, Size | SymInt):
         return Size(_wrapped_number(number_of(x), dtype)) if dtype.is_integer else fp.cast(x, dtype)
     if dtype.is_half:
@@ -65,32 +76,36 @@ def _number(x: Any, dtype: DType) -> Any:
     return bool(x) if dtype is BOOL else x
 
 
-def type_of(*operands: Any) -> DType:
+def type_of(*operands: Value | None) -> DType:
     return common_type([node_of(x) for x in operands if x is not None])
 
 
-def promoted(*operands: Any) -> list[Any]:
+@overload
+def promoted(*operands: Value) -> Sequence[Value]: ...
+@overload
+def promoted(*operands: Value | None) -> Sequence[Value | None]: ...
+def promoted(*operands: Value | None) -> Sequence[Value | None]:
     """The operands of a continuous op. Floats, and numbers beside floats, stay wide."""
     dtype = type_of(*operands)
 
-    def operand(x: Any) -> Any:
+    def operand(x: Value | None) -> Value | None:
         if x is None or not dtype.is_float:
             return x if x is None else converted(x, dtype)
-        if not isinstance(x, fp.Tensor) or x.dtype.is_float:
+        if not isinstance(x, Tensor) or x.dtype.is_float:
             return x
         return converted(x, dtype if x.ndim else dtype.compute)
 
     return [operand(x) for x in operands]
 
 
-def continuous(op: Callable[..., Any]) -> Callable[..., Any]:
+def continuous(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda *operands: op(*promoted(*operands))
 
 
-def stepped(op: Callable[..., Any]) -> Callable[..., Any]:
+def stepped(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """For an op whose result jumps, so that it must see the very values that PyTorch's would."""
 
-    def lower(*operands: Any) -> Any:
+    def lower(*operands: Value) -> Tensor:
         dtype = type_of(*operands)
         return op(*(rounded(converted(x, dtype)) for x in operands))
 

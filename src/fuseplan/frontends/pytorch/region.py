@@ -6,7 +6,7 @@ A call that it cannot take runs its ATen nodes. A failure of an engine or a comp
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Protocol, TypeAlias
 
 import torch
 from torch.fx import Graph, GraphModule, Node
@@ -18,19 +18,22 @@ from fuseplan.frontends.dynamic import DynamicPlan, Extent, Pattern
 from fuseplan.frontends.graph import share_constant
 from fuseplan.frontends.pytorch import layouts, nodes
 from fuseplan.frontends.pytorch.autograd import in_memory
-from fuseplan.frontends.pytorch.frozen import Snapshot, Weights
+from fuseplan.frontends.pytorch.frozen import Planned, Snapshot, Weights
 from fuseplan.frontends.pytorch.norms import reads_as_statistic
 from fuseplan.frontends.pytorch.symbols import Symbols
 from fuseplan.planning.drafts import Draft
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.meta import PackMeta
+from fuseplan.runtime.arrays.meta import Array, PackMeta
 from fuseplan.runtime.executable import Call
 from fuseplan.symbolic import Sizes
 
+Options: TypeAlias = Mapping[str, Any]  # the keywords of `Graph.build`
 
-class Planned(NamedTuple):
-    call: Call
-    plan: fp.Plan | Draft
+
+class Precision(Protocol):
+    """One of PyTorch's TF32 switches."""
+
+    fp32_precision: str
 
 
 class Region:
@@ -40,8 +43,8 @@ class Region:
         inputs: Sequence[Node],
         outputs: Mapping[Node, bool],  # whether it must have the layout that PyTorch would give it
         frozen: set[Node],
-        precision: Any,  # PyTorch's TF32 switch for its float32 contractions, if it has any
-        options: Mapping[str, Any],
+        precision: Precision | None,  # for its float32 contractions, if it has any
+        options: Options,
     ) -> None:
         self.members, self.__name__ = members, "fuseplan"
         self.latest: fp.Plan | Draft | None = None
@@ -54,7 +57,7 @@ class Region:
         self._unwatched = 0  # weights that could not be frozen
         self._declined, self._reason = 0, ""  # calls, and why the last of them was
 
-    def __call__(self, *args: Any) -> tuple[Any, ...]:
+    def __call__(self, *args: Array) -> tuple[torch.Tensor, ...]:
         try:
             snapshot = self._weights.snapshot(args)
         except RuntimeError as error:
@@ -98,7 +101,7 @@ class Region:
     def _declined_line(self) -> str:
         return f"  PyTorch: {self._ops} (in {self._declined} call(s), at run time: {self._reason})"
 
-    def _decline(self, args: Sequence[Any], why: str) -> tuple[Any, ...]:
+    def _decline(self, args: Sequence[Array], why: str) -> tuple[torch.Tensor, ...]:
         reason = why.partition("\n")[0].partition(". ")[0].rstrip(".")  # no remedy is needed
         is_news = reason != self._reason
         self._declined, self._reason = self._declined + 1, reason
@@ -107,14 +110,14 @@ class Region:
         return tuple(map(in_memory, self._in_aten(*args)))
 
     @functools.cached_property
-    def _in_aten(self) -> Callable[..., Any]:
+    def _in_aten(self) -> Callable[..., Sequence[torch.Tensor]]:
         graph = Graph()
         copies = {node: graph.placeholder(node.name) for node in self._inputs}
         copies = {node: layouts.as_traced(graph, copy, node) for node, copy in copies.items()}
         for node in self.members:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in self._outputs))
-        forward: Callable[..., Any] = GraphModule({}, graph).forward
+        forward: Callable[..., Sequence[torch.Tensor]] = GraphModule({}, graph).forward
         return forward
 
     def _allowed(self) -> tuple[bool, bool]:
@@ -122,7 +125,7 @@ class Region:
         has_tf32 = self._precision is not None and self._precision.fp32_precision == "tf32"
         return has_tf32, not torch.are_deterministic_algorithms_enabled()
 
-    def _filters(self) -> dict[str, Any]:
+    def _filters(self) -> Options:
         given = self._options.get("allow") or ()
         notes = {given} if isinstance(given, str) else set(given)
         has_tf32, may_vary = self._allowed()
@@ -131,7 +134,7 @@ class Region:
         filters = {name: value for name, value in self._options.items() if name != "tune"}
         return filters | {"allow": sorted(notes)}
 
-    def _plan(self, args: Sequence[Any], snapshot: Snapshot, metas: PackMeta) -> Planned | str:
+    def _plan(self, args: Sequence[Array], snapshot: Snapshot, metas: PackMeta) -> Planned | str:
         """Or why no call with such arguments can have one."""
         sizes: dict[str, int] = {}
         inputs: dict[int, Pattern | Extent] = {}
@@ -168,7 +171,7 @@ class Region:
         self, inputs: Mapping[int, Pattern | Extent], weights: Mapping[int, NumPyArray], dims: Sizes
     ) -> fp.Graph:
         graph, sizes = fp.Graph(), self._symbols.with_derived(dims)
-        values: dict[Node, Any] = {}
+        values: dict[Node, nodes.Translated] = {}
         for place, node in enumerate(self._inputs):
             if place in weights:
                 values[node] = share_constant(graph, node.name, weights[place])

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.fx import Node
@@ -10,6 +10,9 @@ from torch.fx import Node
 from fuseplan.frontends.dynamic import Extent, Pattern, pattern_of
 from fuseplan.runtime.arrays.meta import ArrayMeta
 from fuseplan.symbolic import Sizes
+
+if TYPE_CHECKING:
+    import sympy
 
 
 class Symbols:
@@ -56,7 +59,7 @@ def _name(size: object) -> str | None:
     return str(size) if is_symbolic else None
 
 
-def _is_polynomial(expression: Any) -> bool:
+def _is_polynomial(expression: "sympy.Expr") -> bool:
     if expression.is_Pow:
         return bool(expression.base.is_Symbol and expression.exp.is_Integer and expression.exp > 0)
     if expression.is_Add or expression.is_Mul:
@@ -64,7 +67,7 @@ def _is_polynomial(expression: Any) -> bool:
     return bool(expression.is_Symbol or expression.is_Integer)
 
 
-def _value(expression: Any, dims: Sizes) -> int:
+def _value(expression: "sympy.Expr", dims: Sizes) -> int:
     if not expression.args:
         return dims[str(expression)] if expression.is_Symbol else int(expression)
     operands = [_value(each, dims) for each in expression.args]

@@ -4,14 +4,15 @@ Left alone, PyTorch spells it out with index tensors, which is slow whoever runs
 through the capture as an op of ours, and is ATen's own again afterwards.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
+from torch.autograd.function import FunctionCtx
 from torch.fx import GraphModule
 
 from fuseplan.frontends.pytorch.internals import is_functionalized, suggest_memory_format
+from fuseplan.graph.node import Attribute
 
 NAMES = {  # of ATen's ops, by the mode and the input's rank
     **{("nearest", rank + 2): f"upsample_nearest{rank}d" for rank in (1, 2, 3)},
@@ -24,8 +25,13 @@ NAMES = {  # of ATen's ops, by the mode and the input's rank
 
 
 def _aten_call(
-    x: Any, name: str, shape: Any, output_size: Any, align_corners: Any, scales: Any
-) -> tuple[Any, tuple[Any, ...]]:
+    x: torch.Tensor,
+    name: str,
+    shape: Sequence[int],
+    output_size: Sequence[int],
+    align_corners: bool,
+    scales: Sequence[float],
+) -> tuple[Callable[..., torch.Tensor], tuple[object, ...]]:
     sizes = (output_size, shape) if name.endswith("backward") else (output_size,)
     corners = () if "nearest" in name else (align_corners,)
     return getattr(torch.ops.aten, name).default, (x, *sizes, *corners, *scales)
@@ -45,17 +51,17 @@ def _upsample(
     return op(*args)
 
 
-def _example(x: Any, name: str, shape: Any, *_: Any) -> Any:
+def _example(x: torch.Tensor, name: str, shape: Sequence[int], *_: object) -> torch.Tensor:
     layout = suggest_memory_format(x)
     return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=layout)
 
 
-def _save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+def _save(ctx: FunctionCtx, inputs: Sequence[Attribute], output: torch.Tensor) -> None:
     x, name, _, *geometry = inputs
     ctx.arguments = f"{name}_backward", x.shape, *geometry
 
 
-def _backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
+def _backward(ctx: FunctionCtx, dy: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
     return _upsample(dy, *ctx.arguments), None, None, None, None, None
 
 
@@ -64,14 +70,14 @@ _upsample.register_autograd(_backward, setup_context=_save)
 
 
 def _interpolate(
-    input: Any,
-    size: Any = None,
-    scale_factor: Any = None,
+    input: torch.Tensor,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> Any:
+) -> torch.Tensor:
     rest = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
     name = NAMES.get((mode, input.ndim))
     # Only PyTorch's decomposition of the smooth modes has a deterministic gradient.
@@ -80,13 +86,17 @@ def _interpolate(
         return F.interpolate(input, *rest)
 
     example = F.interpolate(input.detach(), *rest)  # for its shape and type; nothing reads it
-    scales = () if scale_factor is None or recompute_scale_factor else scale_factor
-    scales = scales if isinstance(scales, list | tuple) else [scales] * (input.ndim - 2)
+    given = () if scale_factor is None or recompute_scale_factor else scale_factor
+    scales = given if isinstance(given, Sequence) else [given] * (input.ndim - 2)
     x, shape = input.to(example.dtype), example.shape
     return _upsample(x, name, shape, shape[2:], bool(align_corners), [*map(float, scales)])
 
 
-def _bilinear(input: Any, size: Any = None, scale_factor: Any = None) -> Any:
+def _bilinear(
+    input: torch.Tensor,
+    size: int | Sequence[int] | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+) -> torch.Tensor:
     return _interpolate(input, size, scale_factor, "bilinear", align_corners=True)
 
 

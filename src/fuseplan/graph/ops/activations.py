@@ -1,9 +1,10 @@
 """Activations and their derivatives. Every backward op takes dy and the forward input x."""
 
 import math
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
 from fuseplan.dtypes import FLOAT32
 from fuseplan.graph.ops.declare import numeric, pointwise
@@ -30,6 +31,8 @@ __all__ = [
     "tanh",
     "tanh_backward",
 ]
+
+Floats: TypeAlias = npt.NDArray[np.float64]
 
 # The tanh form of GELU is x * sigmoid(x * (LINEAR + CUBIC * x^2)).
 LINEAR = 2 * math.sqrt(2 / math.pi)
@@ -87,7 +90,7 @@ def elu_backward(dy: Expr, x: Expr) -> Expr:
     return where(x > 0, dy, dy * functions.exp(x))
 
 
-def _sigmoid(x: Any) -> Any:
+def _sigmoid(x: Floats) -> Floats:
     small = np.exp(-np.abs(x))
     return np.where(x < 0, small, 1) / (1 + small)
 
@@ -145,14 +148,14 @@ def softplus_backward(dy: Expr, x: Expr) -> Expr:
     return dy * functions.sigmoid(x)
 
 
-def _gate(x: Any, approximate: str) -> Any:
+def _gate(x: Floats, approximate: str) -> Floats:
     """The factor of x in GELU."""
     if approximate == "tanh":
         return _sigmoid(x * (LINEAR + CUBIC * x * x))
     return np.vectorize(math.erfc, otypes=[float])(-x / math.sqrt(2)) / 2
 
 
-def _gelu_slope(x: Any, approximate: str) -> Any:
+def _gelu_slope(x: Floats, approximate: str) -> Floats:
     x = np.clip(x, -GELU_LIMIT, GELU_LIMIT)
     gate = _gate(x, approximate)
     if approximate == "tanh":

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+from fuseplan.dtypes import NumPyArray
 from fuseplan.graph.calls import Operand, public
 from fuseplan.graph.ops.declare import (
     bitwise,
@@ -119,7 +118,7 @@ def fmod(a: Expr, b: Expr) -> Expr:
     return functions.truncated_remainder(a, b)
 
 
-def _power(a: Any, b: Any) -> Any:
+def _power(a: NumPyArray, b: NumPyArray) -> NumPyArray:
     if a.dtype.kind == "f":
         return np.power(a, b)
     return np.where(b < 0, np.where(np.abs(a) == 1, a ** (b & 1), 0), a ** np.maximum(b, 0))
@@ -148,7 +147,7 @@ _at_most = variant("at_most", "minimum", same)
 
 
 @public()
-def clip(x: Operand, min: Operand = None, max: Operand = None) -> Any:
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Operand:
     """x limited to [min, max]; None leaves that side open."""
     x = x if min is None else _at_least(x, min)
     return x if max is None else _at_most(x, max)

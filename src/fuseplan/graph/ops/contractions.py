@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from fuseplan.dtypes import BOOL, FLOAT64, INT32, DType, promote
+from fuseplan.dtypes import BOOL, FLOAT64, INT32, DType, DTypeLike, NumPyArray, promote
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Operand, Tensor, node_of, public
-from fuseplan.graph.node import Kind, Node, Op, fail
+from fuseplan.graph.checks import Integers
+from fuseplan.graph.node import Attrs, Kind, Node, Op, fail
 from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.views import reshape
 from fuseplan.graph.windows import Window, each_tap, paddings, slide, spatial_rank
@@ -21,12 +21,14 @@ __all__ = ["conv", "conv_dgrad", "conv_transpose", "conv_wgrad", "matmul"]
 MAX_PHASES = 2**16  # a data gradient takes a launch for each phase of its strides
 
 
-def _grouped(x: Any, axis: int, groups: int) -> Any:
+def _grouped(x: NumPyArray, axis: int, groups: int) -> NumPyArray:
     """Split an axis into (group, member)."""
     return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
 
 
-def _conv(x: Any, w: Any, windows: tuple[Window, ...], groups: int, shape: Shape) -> Any:
+def _conv(
+    x: NumPyArray, w: NumPyArray, windows: tuple[Window, ...], groups: int, shape: Shape
+) -> NumPyArray:
     y = np.zeros(shape, x.dtype)
     x, w, total = _grouped(x, 1, groups), _grouped(w, 0, groups), _grouped(y, 1, groups)
     for tap, positions, elements in each_tap(windows):
@@ -34,7 +36,9 @@ def _conv(x: Any, w: Any, windows: tuple[Window, ...], groups: int, shape: Shape
     return y
 
 
-def _dgrad(dy: Any, w: Any, windows: tuple[Window, ...], groups: int, shape: Shape) -> Any:
+def _dgrad(
+    dy: NumPyArray, w: NumPyArray, windows: tuple[Window, ...], groups: int, shape: Shape
+) -> NumPyArray:
     dx = np.zeros(shape, dy.dtype)
     dy, w, total = _grouped(dy, 1, groups), _grouped(w, 0, groups), _grouped(dx, 1, groups)
     for tap, positions, elements in each_tap(windows):
@@ -42,7 +46,9 @@ def _dgrad(dy: Any, w: Any, windows: tuple[Window, ...], groups: int, shape: Sha
     return dx
 
 
-def _wgrad(x: Any, dy: Any, windows: tuple[Window, ...], groups: int, shape: Shape) -> Any:
+def _wgrad(
+    x: NumPyArray, dy: NumPyArray, windows: tuple[Window, ...], groups: int, shape: Shape
+) -> NumPyArray:
     dw = np.zeros(shape, x.dtype)
     x, dy, total = _grouped(x, 1, groups), _grouped(dy, 1, groups), _grouped(dw, 0, groups)
     space = "pqr"[: len(windows)]
@@ -58,7 +64,7 @@ DGRAD = Op("conv_dgrad", Kind.CONTRACTION, _dgrad)
 WGRAD = Op("conv_wgrad", Kind.CONTRACTION, _wgrad)
 
 
-def contract(op: Op, a: Node, b: Node, shape: Shape, dtype: Any, attrs: dict[str, Any]) -> Tensor:
+def contract(op: Op, a: Node, b: Node, shape: Shape, dtype: DTypeLike, attrs: Attrs) -> Tensor:
     """Bring both operands to one type, contract them, and give the result the type asked for."""
     phases = math.prod(min(w.stride, w.size) for w in attrs["windows"]) if op is DGRAD else 1
     if phases > MAX_PHASES:
@@ -79,7 +85,7 @@ def contract(op: Op, a: Node, b: Node, shape: Shape, dtype: Any, attrs: dict[str
 
 
 @public()
-def matmul(a: Operand, b: Operand, dtype: Any = None) -> Any:
+def matmul(a: Operand, b: Operand, dtype: DTypeLike = None) -> Tensor:
     """The matrix product, as in NumPy: leading axes broadcast, and a vector is a row or column."""
     left, right = node_of(a), node_of(b)
     shapes = f"a is {left.shape} and b is {right.shape}"
@@ -102,8 +108,8 @@ def matmul(a: Operand, b: Operand, dtype: Any = None) -> Any:
 
 
 def _geometry(
-    x: Shape, w: Shape, stride: Any, padding: Any, dilation: Any, groups: Any
-) -> tuple[dict[str, Any], Shape]:
+    x: Shape, w: Shape, stride: Integers, padding: Integers, dilation: Integers, groups: int
+) -> tuple[Attrs, Shape]:
     """The attributes of a convolution of these shapes, and the shape of its result."""
     shapes = f"the input is {x} and the filter is {w}"
     spatial_rank(x)
@@ -135,12 +141,12 @@ def _check_gradient(dy: Node, expected: Shape, x: Shape, w: Shape) -> None:
 def conv(
     x: Operand,
     w: Operand,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Integers = 1,
+    padding: Integers = 0,
+    dilation: Integers = 1,
     groups: int = 1,
-    dtype: Any = None,
-) -> Any:
+    dtype: DTypeLike = None,
+) -> Tensor:
     """Cross-correlation of x (N, C, ...) with w (K, C / groups, ...), over 1 to 3 axes."""
     x, w = node_of(x), node_of(w)
     attrs, shape = _geometry(x.shape, w.shape, stride, padding, dilation, groups)
@@ -151,13 +157,13 @@ def conv(
 def conv_dgrad(
     dy: Operand,
     w: Operand,
-    input_shape: Any,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    input_shape: Integers,
+    stride: Integers = 1,
+    padding: Integers = 0,
+    dilation: Integers = 1,
     groups: int = 1,
-    dtype: Any = None,
-) -> Any:
+    dtype: DTypeLike = None,
+) -> Tensor:
     """The gradient of conv with respect to its input."""
     dy, w, shape = node_of(dy), node_of(w), checks.shape(input_shape, "input_shape")
     attrs, result = _geometry(shape, w.shape, stride, padding, dilation, groups)
@@ -169,13 +175,13 @@ def conv_dgrad(
 def conv_wgrad(
     x: Operand,
     dy: Operand,
-    filter_shape: Any,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    filter_shape: Integers,
+    stride: Integers = 1,
+    padding: Integers = 0,
+    dilation: Integers = 1,
     groups: int = 1,
-    dtype: Any = None,
-) -> Any:
+    dtype: DTypeLike = None,
+) -> Tensor:
     """The gradient of conv with respect to its filter."""
     x, dy, shape = node_of(x), node_of(dy), checks.shape(filter_shape, "filter_shape")
     attrs, result = _geometry(x.shape, shape, stride, padding, dilation, groups)
@@ -187,13 +193,13 @@ def conv_wgrad(
 def conv_transpose(
     x: Operand,
     w: Operand,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Integers = 1,
+    padding: Integers = 0,
+    dilation: Integers = 1,
     groups: int = 1,
-    dtype: Any = None,
-    output_padding: Any = 0,
-) -> Any:
+    dtype: DTypeLike = None,
+    output_padding: Integers = 0,
+) -> Tensor:
     """Transposed convolution of x (N, C, ...) with w (C, K / groups, ...), as in PyTorch."""
     x, w = node_of(x), node_of(w)
     rank = spatial_rank(x.shape)

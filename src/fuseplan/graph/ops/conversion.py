@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from fuseplan.dtypes import BFLOAT16, BOOL, DType
+from fuseplan.dtypes import BFLOAT16, BOOL, DType, DTypeLike, NumPyArray
 from fuseplan.graph import checks, precision
 from fuseplan.graph.calls import Operand, Tensor, node_of, public
 from fuseplan.graph.node import Node
@@ -17,7 +15,7 @@ from fuseplan.scalar.expr import Expr
 __all__ = ["cast"]
 
 
-def cast_array(x: Any, dtype: DType) -> Any:
+def cast_array(x: NumPyArray, dtype: DType) -> NumPyArray:
     """The reference's cast. Floats come back as float64, and integers as int64."""
     if dtype is BOOL:
         return x != 0
@@ -49,7 +47,7 @@ RETYPE = declare(_retype, lambda x, dtype: x.astype(np.float64))
 
 
 @public()
-def cast(x: Operand, dtype: Any) -> Node:
+def cast(x: Operand, dtype: DTypeLike) -> Node:
     """To a float type, round to nearest even. To an integer type, truncate and saturate."""
     dtype = checks.dtype(dtype)
     node = precision.as_operand(node_of(x), dtype)

@@ -3,12 +3,12 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from fuseplan.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, promote
 from fuseplan.graph import checks, precision
 from fuseplan.graph.calls import Tensor, node_of, public
-from fuseplan.graph.node import NUMBER, Kind, Node, Op, fail
+from fuseplan.graph.node import NUMBER, Attrs, Kind, Node, Op, Reference, fail
+from fuseplan.graph.registry import Returned
 from fuseplan.scalar.expr import Expr
 
 # From the operands: the types that they are converted to, and the type of the result.
@@ -76,7 +76,7 @@ def selection(nodes: Sequence[Node]) -> tuple[tuple[DType, ...], DType]:
     return (BOOL, dtype, dtype), dtype
 
 
-def declare(formula: Callable[..., Expr], reference: Callable[..., Any]) -> Op:
+def declare(formula: Callable[..., Expr], reference: Reference) -> Op:
     name = formula.__name__.strip("_")
     POINTWISE_OPS[name] = Op(name, Kind.POINTWISE, reference, formula)
     return POINTWISE_OPS[name]
@@ -89,8 +89,8 @@ def variant(name: str, of: str, rule: Rule) -> Callable[..., Tensor]:
 
 
 def pointwise(
-    reference: Callable[..., Any], rule: Rule = floating, **choices: tuple[str, ...]
-) -> Callable[[Callable[..., Expr]], Callable[..., Any]]:
+    reference: Reference, rule: Rule = floating, **choices: tuple[str, ...]
+) -> Callable[[Callable[..., Expr]], Callable[..., Returned]]:
     """Declare a public op by its scalar formula and its NumPy reference.
 
     The formula's parameters are the op's. Those named in `choices` are attributes that take
@@ -98,11 +98,11 @@ def pointwise(
     promote by `rule`.
     """
 
-    def register(formula: Callable[..., Expr]) -> Callable[..., Any]:
+    def register(formula: Callable[..., Expr]) -> Callable[..., Returned]:
         op = declare(formula, reference)
         signature = inspect.signature(formula)
 
-        def function(*args: Any, **kwargs: Any) -> Node:
+        def function(*args: object, **kwargs: object) -> Node:
             if kwargs or len(args) != len(signature.parameters) - len(choices):
                 bound = signature.bind(*args, **kwargs)
                 bound.apply_defaults()
@@ -129,7 +129,7 @@ def _chosen(key: str, word: object, choices: dict[str, tuple[str, ...]]) -> obje
     return word
 
 
-def apply(op: Op, rule: Rule, operands: Sequence[Any], attrs: dict[str, Any]) -> Node:
+def apply(op: Op, rule: Rule, operands: Sequence[object], attrs: Attrs) -> Node:
     nodes = tuple(map(node_of, operands))
     shape = checks.broadcast([node.shape for node in nodes])
     types, dtype = rule(nodes)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TypeAlias
 
 from fuseplan.dtypes import DType
 from fuseplan.graph import checks, normalization
 from fuseplan.graph.calls import Operand, Tensor, public, tensor_of
+from fuseplan.graph.checks import Integers
 from fuseplan.graph.node import fail
 from fuseplan.graph.normalization import affine, input_gradient, normalized
 from fuseplan.graph.ops import reductions
@@ -29,8 +30,11 @@ __all__ = [
     "softmax_backward",
 ]
 
+Results: TypeAlias = Tensor | tuple[Tensor, ...]  # y, with its statistics if those are asked for
+Gradients: TypeAlias = tuple[Tensor, Tensor, Tensor]
 
-def _mean(x: Tensor, axes: Axes) -> Any:
+
+def _mean(x: Tensor, axes: Axes) -> Tensor:
     return reductions.mean(x, axes, keepdims=True)
 
 
@@ -38,7 +42,7 @@ def _others(axes: Axes, x: Tensor) -> Axes:
     return tuple(axis for axis in range(x.ndim) if axis not in axes)
 
 
-def _along(value: Operand, name: str, x: Tensor, axes: Axes) -> Any:
+def _along(value: Operand, name: str, x: Tensor, axes: Axes) -> Tensor:
     """A parameter or statistic that varies along these axes of x, ready to broadcast."""
     tensor = retype(value, x.dtype)
     sizes = tuple(x.shape[axis] for axis in axes)
@@ -52,26 +56,28 @@ def _along(value: Operand, name: str, x: Tensor, axes: Axes) -> Any:
     return tensor
 
 
-def _optional(value: Operand, name: str, x: Tensor, axes: Axes) -> Tensor | None:
+def _optional(value: Operand | None, name: str, x: Tensor, axes: Axes) -> Tensor | None:
     return None if value is None else _along(value, name, x, axes)
 
 
-def _scaled(y: Tensor, scale: Operand, axes: Axes) -> Tensor:
+def _scaled(y: Tensor, scale: Operand | None, axes: Axes) -> Tensor:
     return affine(y, _optional(scale, "scale", y, axes))
 
 
-def _affine(y: Tensor, scale: Operand, bias: Operand, axes: Axes, dtype: DType) -> Tensor:
+def _affine(
+    y: Tensor, scale: Operand | None, bias: Operand | None, axes: Axes, dtype: DType
+) -> Tensor:
     y = _scaled(y, scale, axes)
     return retype(affine(y, None, _optional(bias, "bias", y, axes)), dtype)
 
 
-def _moments(x: Tensor, axes: Axes) -> tuple[Any, Any]:
+def _moments(x: Tensor, axes: Axes) -> tuple[Tensor, Tensor]:
     mean = _mean(x, axes)
     deviation = x - mean
     return mean, _mean(deviation * deviation, axes)
 
 
-def _results(return_stats: Any, y: Tensor, *statistics: Tensor) -> Any:
+def _results(return_stats: object, y: Tensor, *statistics: Tensor) -> Results:
     return (y, *statistics) if checks.flag(return_stats, "return_stats") else y
 
 
@@ -85,8 +91,8 @@ def _gradient(dy: Operand, x: Operand, name: str = "x") -> tuple[Tensor, Tensor,
 
 
 def _parameter_gradients(
-    dy: Tensor, normed: Tensor, scale: Operand, axes: Axes, dtype: DType
-) -> tuple[Any, Any]:
+    dy: Tensor, normed: Tensor, scale: Operand | None, axes: Axes, dtype: DType
+) -> tuple[Tensor, Tensor]:
     """dscale and dbias, in the shape and type of the scale."""
     shape: Shape = tuple(dy.shape[axis] for axis in axes)
     summed = _others(axes, dy)
@@ -100,7 +106,7 @@ def _parameter_gradients(
 
 
 @public()
-def softmax(x: Operand, axis: Any = -1) -> Any:
+def softmax(x: Operand, axis: Integers | None = -1) -> Tensor:
     """exp(x) over its sum along an axis."""
     x, dtype = widened(tensor_of(x))
     axes = checks.axes(axis, x.shape)
@@ -112,7 +118,7 @@ def softmax(x: Operand, axis: Any = -1) -> Any:
 
 
 @public()
-def softmax_backward(dy: Operand, y: Operand, axis: Any = -1) -> Any:
+def softmax_backward(dy: Operand, y: Operand, axis: Integers | None = -1) -> Tensor:
     """The gradient of softmax, from its result y."""
     dy, y, dtype = _gradient(dy, y, "y")
     return retype(y * (dy - reductions.sum(dy * y, axis, keepdims=True)), dtype)
@@ -121,12 +127,12 @@ def softmax_backward(dy: Operand, y: Operand, axis: Any = -1) -> Any:
 @public("y", "mean", "rstd")
 def layer_norm(
     x: Operand,
-    scale: Operand = None,
-    bias: Operand = None,
+    scale: Operand | None = None,
+    bias: Operand | None = None,
     eps: Operand = 1e-5,
-    axis: Any = -1,
+    axis: Integers | None = -1,
     return_stats: bool = False,
-) -> Any:
+) -> Results:
     """(x - mean) * rstd * scale + bias along the axes. The statistics keep the rank of x."""
     x, dtype = widened(tensor_of(x))
     axes = checks.axes(axis, x.shape)
@@ -139,8 +145,13 @@ def layer_norm(
 
 @public("dx", "dscale", "dbias")
 def layer_norm_backward(
-    dy: Operand, x: Operand, mean: Operand, rstd: Operand, scale: Operand = None, axis: Any = -1
-) -> Any:
+    dy: Operand,
+    x: Operand,
+    mean: Operand,
+    rstd: Operand,
+    scale: Operand | None = None,
+    axis: Integers | None = -1,
+) -> Gradients:
     """The gradients of layer_norm, from the statistics that it returned."""
     dy, x, dtype = _gradient(dy, x)
     axes = checks.axes(axis, x.shape)
@@ -153,12 +164,12 @@ def layer_norm_backward(
 @public("y", "rstd")
 def rms_norm(
     x: Operand,
-    scale: Operand = None,
-    bias: Operand = None,
+    scale: Operand | None = None,
+    bias: Operand | None = None,
     eps: Operand = 1e-5,
-    axis: Any = -1,
+    axis: Integers | None = -1,
     return_stats: bool = False,
-) -> Any:
+) -> Results:
     """x * rstd * scale + bias, where rstd is 1 / sqrt(mean(x^2) + eps) along the axes."""
     x, dtype = widened(tensor_of(x))
     axes = checks.axes(axis, x.shape)
@@ -168,8 +179,8 @@ def rms_norm(
 
 @public("dx", "dscale", "dbias")
 def rms_norm_backward(
-    dy: Operand, x: Operand, rstd: Operand, scale: Operand = None, axis: Any = -1
-) -> Any:
+    dy: Operand, x: Operand, rstd: Operand, scale: Operand | None = None, axis: Integers | None = -1
+) -> Gradients:
     """The gradients of rms_norm, from the statistic that it returned."""
     dy, x, dtype = _gradient(dy, x)
     axes = checks.axes(axis, x.shape)
@@ -184,7 +195,7 @@ def _check_channels(x: Tensor) -> None:
         raise fail(f"x is {x.shape}, but must be (N, C, ...).")
 
 
-def _in_groups(x: Tensor, groups: Any) -> tuple[Any, Axes]:
+def _in_groups(x: Tensor, groups: object) -> tuple[Tensor, Axes]:
     """x as (N, groups, C / groups, ...), and the axes of one group."""
     _check_channels(x)
     groups = checks.integer(groups, "groups", least=1)
@@ -198,11 +209,11 @@ def _in_groups(x: Tensor, groups: Any) -> tuple[Any, Axes]:
 def group_norm(
     x: Operand,
     groups: int,
-    scale: Operand = None,
-    bias: Operand = None,
+    scale: Operand | None = None,
+    bias: Operand | None = None,
     eps: Operand = 1e-5,
     return_stats: bool = False,
-) -> Any:
+) -> Results:
     """Normalize each group of channels of each sample. The statistics are (N, groups)."""
     x, dtype = widened(tensor_of(x))
     grouped, axes = _in_groups(x, groups)
@@ -214,8 +225,8 @@ def group_norm(
 
 @public("dx", "dscale", "dbias")
 def group_norm_backward(
-    dy: Operand, x: Operand, groups: int, mean: Operand, rstd: Operand, scale: Operand = None
-) -> Any:
+    dy: Operand, x: Operand, groups: int, mean: Operand, rstd: Operand, scale: Operand | None = None
+) -> Gradients:
     """The gradients of group_norm, from the statistics that it returned."""
     dy, x, dtype = _gradient(dy, x)
     grouped, axes = _in_groups(x, groups)
@@ -231,19 +242,19 @@ def group_norm_backward(
 @public("y", "mean", "var")
 def batch_norm(
     x: Operand,
-    mean: Operand = None,
-    var: Operand = None,
-    scale: Operand = None,
-    bias: Operand = None,
+    mean: Operand | None = None,
+    var: Operand | None = None,
+    scale: Operand | None = None,
+    bias: Operand | None = None,
     eps: Operand = 1e-5,
     return_stats: bool = False,
-) -> Any:
+) -> Results:
     """Normalize each channel, by the batch's own mean and biased variance if none are given."""
     x, dtype = widened(tensor_of(x))
     _check_channels(x)
     if (mean is None) != (var is None):
         raise fail("give both mean and var, or neither to use the batch's own statistics.")
-    if mean is None:
+    if mean is None or var is None:
         mean, var = _moments(x, _others((1,), x))
     else:
         mean, var = _along(mean, "mean", x, (1,)), _along(var, "var", x, (1,))
@@ -260,10 +271,10 @@ def batch_norm_backward(
     x: Operand,
     mean: Operand,
     var: Operand,
-    scale: Operand = None,
+    scale: Operand | None = None,
     eps: Operand = 1e-5,
     training: bool = True,
-) -> Any:
+) -> Gradients:
     """The gradients of batch_norm. training=False treats the statistics as constants."""
     dy, x, dtype = _gradient(dy, x)
     _check_channels(x)

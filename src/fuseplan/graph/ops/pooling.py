@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from fuseplan.dtypes import BOOL, INT32, INT64
+from fuseplan.dtypes import BOOL, INT32, INT64, NumPyArray
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Operand, Tensor, public, tensor_of
+from fuseplan.graph.checks import Integers
 from fuseplan.graph.node import Kind, Node, Op, fail
 from fuseplan.graph.ops.arithmetic import maximum, minimum, where
 from fuseplan.graph.ops.conversion import cast, retype
@@ -27,7 +27,9 @@ __all__ = ["avg_pool", "avg_pool_backward", "max_pool", "max_pool_backward", "pa
 Windows = tuple[Window, ...]  # one for each of the trailing axes
 
 
-def _window_reduce(x: Any, position: Any = None, *, combiner: str, windows: Windows) -> Any:
+def _window_reduce(
+    x: NumPyArray, position: NumPyArray | None = None, *, combiner: str, windows: Windows
+) -> NumPyArray:
     shape = x.shape[: -len(windows)] + tuple(window.count for window in windows)
     lowest = -math.inf if x.dtype.kind == "f" else INT64.limits[0]
     y = np.full(shape, 0 if combiner == "sum" else lowest, x.dtype)
@@ -42,11 +44,17 @@ def _window_reduce(x: Any, position: Any = None, *, combiner: str, windows: Wind
 
 
 def _window_transpose(
-    dy: Any, indices: Any = None, position: Any = None, *, windows: Windows
-) -> Any:
+    dy: NumPyArray,
+    indices: NumPyArray | None = None,
+    position: NumPyArray | None = None,
+    *,
+    windows: Windows,
+) -> NumPyArray:
     dx = np.zeros(dy.shape[: -len(windows)] + tuple(window.size for window in windows), dy.dtype)
     for _, here, elements in each_tap(windows):
-        is_mine = True if indices is None else indices[here] == position[elements]
+        is_mine = (
+            True if indices is None or position is None else indices[here] == position[elements]
+        )
         dx[elements] += np.where(is_mine, dy[here], 0)
     return dx
 
@@ -70,7 +78,12 @@ def spread(windows: Windows, shape: Shape, *operands: Tensor) -> Tensor:
 
 
 def _windows(
-    shape: Shape, window: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any
+    shape: Shape,
+    window: Integers,
+    stride: Integers | None,
+    padding: Integers,
+    dilation: Integers,
+    ceil_mode: object,
 ) -> Windows:
     taps = checks.per_axis(window, spatial_rank(shape), "window", least=1)
     stride = taps if stride is None else stride
@@ -97,7 +110,7 @@ def _check_gradient(name: str, given: Shape, shape: Shape, windows: Windows) -> 
         )
 
 
-def _plane_positions(shape: Shape) -> Any:
+def _plane_positions(shape: Shape) -> Tensor:
     return broadcast_to(positions(shape[2:]), shape)
 
 
@@ -113,13 +126,13 @@ def _largest(windows: Windows, x: Tensor) -> Tensor:
 @public("y", "indices")
 def max_pool(
     x: Operand,
-    window: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    window: Integers,
+    stride: Integers | None = None,
+    padding: Integers = 0,
+    dilation: Integers = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """The greatest element of each window. Indices are flat within the input plane."""
     x = tensor_of(x)
     windows = _windows(x.shape, window, stride, padding, dilation, ceil_mode)
@@ -134,13 +147,13 @@ def max_pool(
 def max_pool_backward(
     dy: Operand,
     indices: Operand,
-    input_shape: Any,
-    window: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
+    input_shape: Integers,
+    window: Integers,
+    stride: Integers | None = None,
+    padding: Integers = 0,
+    dilation: Integers = 1,
     ceil_mode: bool = False,
-) -> Any:
+) -> Tensor:
     """The gradient of max_pool: each dy goes to the element that its index names."""
     dy, indices, shape = tensor_of(dy), tensor_of(indices), checks.shape(input_shape, "input_shape")
     windows = _windows(shape, window, stride, padding, dilation, ceil_mode)
@@ -152,10 +165,12 @@ def max_pool_backward(
     return retype(spread(windows, shape, dy, cast(indices, INT64), _plane_positions(shape)), dtype)
 
 
-def _divide(x: Tensor, windows: Windows, padding: Any, count_padding: Any, rough: bool) -> Any:
+def _divide(
+    x: Tensor, windows: Windows, padding: Integers, count_padding: object, rough: bool
+) -> Tensor:
     """x over the number of elements in each position's window."""
     padded = checks.flag(count_padding, "count_padding")
-    count: Any = 1
+    count: Tensor | Size | int = 1
     for axis, (before, after) in enumerate(paddings(padding, len(windows))):
         w = windows[axis]
         # Overhang beyond the declared padding never counts.
@@ -173,12 +188,12 @@ def _divide(x: Tensor, windows: Windows, padding: Any, count_padding: Any, rough
 @public()
 def avg_pool(
     x: Operand,
-    window: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    window: Integers,
+    stride: Integers | None = None,
+    padding: Integers = 0,
     ceil_mode: bool = False,
     count_padding: bool = True,
-) -> Any:
+) -> Tensor:
     """The average of each window. count_padding=False leaves padding out of the divisor."""
     x, dtype = widened(tensor_of(x))
     windows = _windows(x.shape, window, stride, padding, 1, ceil_mode)
@@ -189,13 +204,13 @@ def avg_pool(
 @public()
 def avg_pool_backward(
     dy: Operand,
-    input_shape: Any,
-    window: Any,
-    stride: Any = None,
-    padding: Any = 0,
+    input_shape: Integers,
+    window: Integers,
+    stride: Integers | None = None,
+    padding: Integers = 0,
     ceil_mode: bool = False,
     count_padding: bool = True,
-) -> Any:
+) -> Tensor:
     """The gradient of avg_pool."""
     dy, dtype = widened(tensor_of(dy))
     shape = checks.shape(input_shape, "input_shape")
@@ -206,10 +221,10 @@ def avg_pool_backward(
 
 
 @public()
-def pad(x: Operand, pad_width: Any, value: Operand = 0) -> Any:
+def pad(x: Operand, pad_width: Integers, value: Operand = 0) -> Tensor:
     """x with a border of `value`. As in NumPy: a width, a (before, after) pair, or one an axis."""
     x = tensor_of(x)
-    widths: Sequence[Any] = pad_width if isinstance(pad_width, list | tuple) else [pad_width]
+    widths: Sequence[object] = pad_width if isinstance(pad_width, list | tuple) else [pad_width]
     if not any(isinstance(width, list | tuple) for width in widths):
         widths = [widths]
     pairs = [checks.integers(width, "pad_width", least=0) for width in widths]
@@ -225,7 +240,7 @@ def pad(x: Operand, pad_width: Any, value: Operand = 0) -> Any:
     padded = [not are_identical(pair, [0] * len(pair)) for pair in pairs]
     if not any(padded):
         return x
-    inside: Any = True
+    inside: Tensor | bool = True
     for axis, window in enumerate(windows):
         if padded[axis]:
             source = _coordinate(window.count, axis, x.ndim) - Size(window.before)
@@ -234,5 +249,5 @@ def pad(x: Operand, pad_width: Any, value: Operand = 0) -> Any:
     return where(inside, _largest(windows, x), border)
 
 
-def pad_axis(x: Any, axis: int, before: int, after: int, value: Any = 0) -> Any:
+def pad_axis(x: Tensor, axis: int, before: int, after: int, value: Operand = 0) -> Tensor:
     return pad(x, [(before, after) if a == axis else (0, 0) for a in range(x.ndim)], value)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from fuseplan.dtypes import BOOL, FLOAT32, INT32, INT64, DType
+from fuseplan.dtypes import BOOL, FLOAT32, INT32, INT64, DType, DTypeLike, NumPyArray
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Operand, Tensor, public, tensor_of
+from fuseplan.graph.checks import Integers
 from fuseplan.graph.node import Kind, Node, Op, fail
 from fuseplan.graph.ops.arithmetic import maximum, pow
 from fuseplan.graph.ops.conversion import cast, retype
@@ -37,7 +37,9 @@ __all__ = [
 Axes = tuple[int, ...]
 
 
-def _fold(x: Any, position: Any = None, *, combiner: str, axes: Axes) -> Any:
+def _fold(
+    x: NumPyArray, position: NumPyArray | None = None, *, combiner: str, axes: Axes
+) -> NumPyArray:
     if position is None:
         return getattr(np, combiner)(x, axes, keepdims=True)
     best = getattr(np, combiner.removeprefix("arg"))(x, axes, keepdims=True)
@@ -67,19 +69,19 @@ def _reduce(combiner: str, x: Tensor, axes: Axes) -> Tensor:
     return retype(node, dtype)
 
 
-def _finish(result: Tensor, axes: Axes, keepdims: Any, dtype: DType | None = None) -> Any:
+def _finish(result: Tensor, axes: Axes, keepdims: object, dtype: DType | None = None) -> Tensor:
     result = retype(result, dtype or result.dtype)
     if checks.flag(keepdims, "keepdims"):
         return result
     return reshape(result, [size for axis, size in enumerate(result.shape) if axis not in axes])
 
 
-def _operand(x: Operand, axis: Any) -> tuple[Tensor, Axes]:
+def _operand(x: Operand, axis: Integers | None) -> tuple[Tensor, Axes]:
     tensor = tensor_of(x)
     return tensor, checks.axes(axis, tensor.shape)
 
 
-def widened(x: Tensor, dtype: Any = None) -> tuple[Tensor, DType]:
+def widened(x: Tensor, dtype: DTypeLike = None) -> tuple[Tensor, DType]:
     """x in the float type that statistics are computed in, and the type of their result."""
     wanted = (x.dtype if x.dtype.is_float else FLOAT32) if dtype is None else checks.dtype(dtype)
     if not wanted.is_float:
@@ -87,14 +89,16 @@ def widened(x: Tensor, dtype: Any = None) -> tuple[Tensor, DType]:
     return retype(x, wanted.compute), wanted
 
 
-def _accumulate(combiner: str, x: Operand, axis: Any, keepdims: Any, dtype: Any) -> Any:
+def _accumulate(
+    combiner: str, x: Operand, axis: Integers | None, keepdims: object, dtype: DTypeLike
+) -> Tensor:
     x, axes = _operand(x, axis)
     wanted = (x.dtype if x.dtype.is_float else INT64) if dtype is None else checks.dtype(dtype)
     x = retype(x, wanted.compute if wanted.is_float else wanted)
     return _finish(_reduce(combiner, x, axes), axes, keepdims, wanted)
 
 
-def _pick(combiner: str, x: Operand, axis: Any, keepdims: Any) -> Any:
+def _pick(combiner: str, x: Operand, axis: Integers | None, keepdims: object) -> Tensor:
     x, axes = _operand(x, axis)
     return _finish(_reduce(combiner, x, axes), axes, keepdims)
 
@@ -105,26 +109,32 @@ def _average(x: Tensor, axes: Axes, ddof: float = 0) -> Tensor:
 
 
 @public()
-def sum(x: Operand, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Any:
+def sum(
+    x: Operand, axis: Integers | None = None, keepdims: bool = False, dtype: DTypeLike = None
+) -> Tensor:
     """The sum. Integers and bool give int64."""
     return _accumulate("sum", x, axis, keepdims, dtype)
 
 
 @public()
-def prod(x: Operand, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Any:
+def prod(
+    x: Operand, axis: Integers | None = None, keepdims: bool = False, dtype: DTypeLike = None
+) -> Tensor:
     """The product. Integers and bool give int64."""
     return _accumulate("prod", x, axis, keepdims, dtype)
 
 
 @public()
-def mean(x: Operand, axis: Any = None, keepdims: bool = False, dtype: Any = None) -> Any:
+def mean(
+    x: Operand, axis: Integers | None = None, keepdims: bool = False, dtype: DTypeLike = None
+) -> Tensor:
     """The average. Integers and bool give float32."""
     x, axes = _operand(x, axis)
     x, wanted = widened(x, dtype)
     return _finish(_average(x, axes), axes, keepdims, wanted)
 
 
-def _variance(x: Tensor, axes: Axes, ddof: Any) -> Tensor:
+def _variance(x: Tensor, axes: Axes, ddof: object) -> Tensor:
     if not isinstance(ddof, int | float | np.number):
         raise fail(f"ddof must be a number, got {ddof!r}.")
     # Two passes: the mean of squares less the squared mean would cancel.
@@ -134,8 +144,12 @@ def _variance(x: Tensor, axes: Axes, ddof: Any) -> Tensor:
 
 @public()
 def var(
-    x: Operand, axis: Any = None, keepdims: bool = False, dtype: Any = None, ddof: float = 0
-) -> Any:
+    x: Operand,
+    axis: Integers | None = None,
+    keepdims: bool = False,
+    dtype: DTypeLike = None,
+    ddof: float = 0,
+) -> Tensor:
     """The variance: the sum of squared deviations over (count - ddof)."""
     x, axes = _operand(x, axis)
     x, wanted = widened(x, dtype)
@@ -144,8 +158,12 @@ def var(
 
 @public()
 def std(
-    x: Operand, axis: Any = None, keepdims: bool = False, dtype: Any = None, ddof: float = 0
-) -> Any:
+    x: Operand,
+    axis: Integers | None = None,
+    keepdims: bool = False,
+    dtype: DTypeLike = None,
+    ddof: float = 0,
+) -> Tensor:
     """The square root of the variance."""
     x, axes = _operand(x, axis)
     x, wanted = widened(x, dtype)
@@ -153,7 +171,9 @@ def std(
 
 
 @public()
-def norm(x: Operand, ord: float = 2, axis: Any = None, keepdims: bool = False) -> Any:
+def norm(
+    x: Operand, ord: float = 2, axis: Integers | None = None, keepdims: bool = False
+) -> Tensor:
     """The vector norm of any order: 0 counts the nonzero elements, inf takes the largest."""
     if not isinstance(ord, int | float | np.number) or math.isnan(ord):
         raise fail(f"ord must be a number, got {ord!r}. Matrix norms are not offered.")
@@ -169,43 +189,43 @@ def norm(x: Operand, ord: float = 2, axis: Any = None, keepdims: bool = False) -
 
 
 @public()
-def max(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
+def max(x: Operand, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
     """The greatest element, or NaN if there is one."""
     return _pick("max", x, axis, keepdims)
 
 
 @public()
-def min(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
+def min(x: Operand, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
     """The least element, or NaN if there is one."""
     return _pick("min", x, axis, keepdims)
 
 
 @public()
-def argmax(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
+def argmax(x: Operand, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first greatest element or NaN, flat within the reduced axes."""
     return _pick("argmax", x, axis, keepdims)
 
 
 @public()
-def argmin(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
+def argmin(x: Operand, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
     """The position of the first least element or NaN, flat within the reduced axes."""
     return _pick("argmin", x, axis, keepdims)
 
 
-def _none(x: Tensor, axes: Axes) -> Any:
+def _none(x: Tensor, axes: Axes) -> Tensor:
     """Whether no element is true. A product, since it has a value for empty axes too."""
     return _reduce("prod", cast(~x, INT32), axes) != 0
 
 
 @public()
-def any(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
+def any(x: Operand, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
     """Whether any element is nonzero."""
     x, axes = _operand(x, axis)
     return _finish(~_none(cast(x, BOOL), axes), axes, keepdims)
 
 
 @public()
-def all(x: Operand, axis: Any = None, keepdims: bool = False) -> Any:
+def all(x: Operand, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
     """Whether every element is nonzero."""
     x, axes = _operand(x, axis)
     return _finish(_none(~cast(x, BOOL), axes), axes, keepdims)

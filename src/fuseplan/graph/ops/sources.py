@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
-from fuseplan.dtypes import FLOAT32, INT64
+from fuseplan.dtypes import FLOAT32, INT64, DTypeLike
 from fuseplan.graph import checks, precision
-from fuseplan.graph.calls import Operand, Tensor, node_of, public
-from fuseplan.graph.node import INDEX, Node, fail
+from fuseplan.graph.calls import Number, Operand, Tensor, node_of, public
+from fuseplan.graph.checks import Integers
+from fuseplan.graph.node import INDEX, Attribute, Node, fail
 from fuseplan.graph.ops.conversion import cast, retype
 from fuseplan.graph.ops.views import broadcast_to
 from fuseplan.graph.sizes import Size
@@ -26,7 +26,7 @@ def positions(shape: Shape) -> Tensor:
 
 
 @public()
-def full(shape: Any, value: Operand, dtype: Any = None) -> Any:
+def full(shape: Integers, value: Operand, dtype: DTypeLike = None) -> Tensor:
     """A tensor filled with a number or a run-time scalar."""
     node = node_of(value)
     if dtype is None and node.weak:
@@ -34,13 +34,13 @@ def full(shape: Any, value: Operand, dtype: Any = None) -> Any:
     return broadcast_to(cast(node, node.dtype if dtype is None else dtype), shape)
 
 
-def _plain(number: Any) -> Any:
+def _plain(number: Attribute) -> Attribute:
     if isinstance(number, Size):
         return number.value
     return number.item() if isinstance(number, np.generic) else number
 
 
-def _length(start: Any, stop: Any, step: Any) -> int:
+def _length(start: Attribute, stop: Attribute, step: Attribute) -> int:
     if not any(isinstance(x, float) for x in (start, stop, step)):
         return maximum(-((start - stop) // step), 0)
     # No expression rounds as floats do, so the length holds for these very sizes alone. While a
@@ -52,7 +52,9 @@ def _length(start: Any, stop: Any, step: Any) -> int:
 
 
 @public()
-def arange(start: float, stop: float | None = None, step: float = 1, dtype: Any = None) -> Any:
+def arange(
+    start: Number, stop: Number | None = None, step: Number = 1, dtype: DTypeLike = None
+) -> Tensor:
     """start, start + step, ... up to but without stop. arange(n) counts from 0."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
     start, stop, step = map(_plain, bounds)

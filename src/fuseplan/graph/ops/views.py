@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from fuseplan.dtypes import NumPyArray
 from fuseplan.graph import checks
-from fuseplan.graph.calls import Operand, node_of, public
+from fuseplan.graph.calls import Operand, Tensor, node_of, public
+from fuseplan.graph.checks import Integers
 from fuseplan.graph.node import Kind, Node, Op, fail
 from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.declare import common_type
@@ -53,11 +55,11 @@ def _slice_strides(source: Shape, strides: Strides, spans: tuple[Span, ...]) -> 
     return offset, tuple(span.step * stride if span.length > 1 else 0 for span, stride in pairs)
 
 
-def _take(x: Any, spans: tuple[Span, ...]) -> Any:
+def _take(x: NumPyArray, spans: tuple[Span, ...]) -> NumPyArray:
     return x[np.ix_(*(span.range() for span in spans))] if spans else x
 
 
-def _repeat(x: Any, scale: tuple[int, ...]) -> Any:
+def _repeat(x: NumPyArray, scale: tuple[int, ...]) -> NumPyArray:
     for axis, times in enumerate(scale):
         x = np.repeat(x, times, axis)
     return x
@@ -78,7 +80,7 @@ def _array(x: Operand) -> Node:
 
 
 @public()
-def reshape(x: Operand, shape: Any) -> Node:
+def reshape(x: Operand, shape: Integers) -> Node:
     """The same elements in row-major order, in another shape. One size may be -1."""
     node = _array(x)
     sizes = checks.integers(shape, "shape", least=-1)
@@ -93,7 +95,7 @@ def reshape(x: Operand, shape: Any) -> Node:
 
 
 @public()
-def transpose(x: Operand, axes: Any = None) -> Node:
+def transpose(x: Operand, axes: Integers | None = None) -> Node:
     """Axis i of the result is axis axes[i] of x. By default the axes are reversed."""
     node = _array(x)
     rank = len(node.shape)
@@ -106,7 +108,7 @@ def transpose(x: Operand, axes: Any = None) -> Node:
 
 
 @public()
-def broadcast_to(x: Operand, shape: Any) -> Node:
+def broadcast_to(x: Operand, shape: Integers) -> Node:
     """x repeated along new leading axes and along its axes of size 1."""
     node, sizes = _array(x), checks.shape(shape)
     if checks.broadcast([node.shape, sizes]) != sizes:
@@ -117,7 +119,7 @@ def broadcast_to(x: Operand, shape: Any) -> Node:
 
 
 @public()
-def _slice(x: Operand, index: Any) -> Any:
+def _slice(x: Operand, index: object) -> Tensor:
     """x[index], for integers, slices, None and an ellipsis."""
     node = _array(x)
     spans: list[Span] = []
@@ -168,12 +170,12 @@ def _span(size: int, start: int | None, stop: int | None, step: int | None) -> S
     return Span(begin, maximum(-((begin - end) // step), 0), step)
 
 
-def along(x: Any, axis: int, entry: Any) -> Any:
+def along(x: Tensor, axis: int, entry: object) -> Tensor:
     """x indexed on one axis. With None, the new axis gets that number."""
     return x[(*[slice(None)] * axis, entry)]
 
 
-def _one_entry_an_axis(index: Any, shape: Shape) -> list[Any]:
+def _one_entry_an_axis(index: object, shape: Shape) -> list[object]:
     entries = list(index) if isinstance(index, tuple) else [index]
     gaps = [position for position, entry in enumerate(entries) if entry is ...]
     missing = len(shape) - sum(entry is not None and entry is not ... for entry in entries)
@@ -202,7 +204,7 @@ def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Node:
 
 
 @public()
-def upsample(x: Operand, scale: Any) -> Node:
+def upsample(x: Operand, scale: float | Integers) -> Node:
     """Nearest-neighbour upsampling of the spatial axes of (N, C, ...), by whole factors."""
     node = node_of(x)
     given = scale if isinstance(scale, list | tuple) else [scale]
