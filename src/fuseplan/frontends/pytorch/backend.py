@@ -2,22 +2,19 @@
 
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
-from torch._decomp import get_decompositions
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._guards import TracingContext
+from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from fuseplan import settings
-from fuseplan.frontends.pytorch import nodes, upsampling
+from fuseplan.frontends.pytorch import internals, nodes, upsampling
 from fuseplan.frontends.pytorch.autograd import once_differentiable
 from fuseplan.frontends.pytorch.lowering import aten
 from fuseplan.frontends.pytorch.partition import Partition
+from fuseplan.frontends.pytorch.region import Options
 from fuseplan.planning.filters import check_build_options
+from fuseplan.runtime.arrays.meta import Array
 
 # Ops that PyTorch's own decompositions turn into ones that we have.
 DECOMPOSED = """
@@ -31,33 +28,35 @@ _compiled: deque[tuple[str, Partition]] = deque(maxlen=64)
 
 def backend(
     module: GraphModule,
-    inputs: Sequence[Any],
-    options: Mapping[str, Any] | None = None,
-    mode: Any = None,
-) -> Callable[..., Any]:
+    inputs: Sequence[object],
+    options: Options | None = None,
+    mode: str | None = None,
+) -> Callable[..., Sequence[Array]]:
     """`options` are those of `Graph.build`, and "freeze", which makes weights constants."""
     options = dict(options or {})
     if mode is not None:
         options.setdefault("tune", mode.startswith("max-autotune"))
     # A write to a subclass, such as a DTensor, leaves no trace on the tensors inside it.
-    freeze = options.pop("freeze", False) and not any(map(is_traceable_wrapper_subclass, inputs))
+    has_subclass = any(map(internals.is_traceable_wrapper_subclass, inputs))
+    freeze = options.pop("freeze", False) and not has_subclass
     check_build_options(options)
     compile_as = functools.partial(_compile, options, freeze)
-    compiler = aot_autograd(
+    decomposed = [getattr(aten, name) for name in DECOMPOSED.split()]
+    compiler = internals.aot_autograd(
         inference_compiler=functools.partial(compile_as, "inference"),
         fw_compiler=functools.partial(compile_as, "forward"),
         bw_compiler=functools.partial(compile_as, "backward"),
-        decompositions=get_decompositions([getattr(aten, name) for name in DECOMPOSED.split()]),
+        decompositions=internals.get_decompositions(decomposed),
     )
     upsampling.hide(module)
-    compiled: Callable[..., Any] = compiler(module, inputs)
+    compiled: Callable[..., Sequence[Array]] = compiler(module, inputs)
     return compiled
 
 
 def _compile(
-    options: Mapping[str, Any], freeze: bool, role: str, module: GraphModule, inputs: Any
-) -> Any:
-    facts = None if role == "backward" else TracingContext.get().fw_metadata
+    options: Options, freeze: bool, role: str, module: GraphModule, inputs: Sequence[object]
+) -> object:
+    facts = None if role == "backward" else internals.forward_metadata()
     if facts:
         facts.bw_donated_idxs = []  # we overwrite no saved tensor, so retain_graph can stay legal
     placeholders, frozen = module.graph.find_nodes(op="placeholder"), set()
