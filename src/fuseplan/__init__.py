@@ -5,6 +5,7 @@ from fuseplan.errors import BindError as BindError
 from fuseplan.errors import DeviceError as DeviceError
 from fuseplan.errors import Error as Error
 from fuseplan.errors import GraphError as GraphError
+from fuseplan.errors import IndexRangeError as IndexRangeError
 from fuseplan.errors import PlanFileError as PlanFileError
 from fuseplan.errors import UnsupportedError as UnsupportedError
 from fuseplan.frontends import ops as _ops
@@ -18,6 +19,7 @@ from fuseplan.graph.ops.arithmetic import *
 from fuseplan.graph.ops.contractions import *
 from fuseplan.graph.ops.conversion import *
 from fuseplan.graph.ops.elementary import *
+from fuseplan.graph.ops.indexing import *
 from fuseplan.graph.ops.norms import *
 from fuseplan.graph.ops.pooling import *
 from fuseplan.graph.ops.reductions import *
@@ -29,6 +31,7 @@ from fuseplan.planning.plan import load as load
 from fuseplan.planning.samplers import AverageSampler as AverageSampler
 from fuseplan.planning.samplers import MedianSampler as MedianSampler
 from fuseplan.planning.tuning import find_top as find_top
+from fuseplan.runtime.faults import check_indices as check_indices
 from fuseplan.runtime.stats import stats as stats
 from fuseplan.version import VERSION as _VERSION
 

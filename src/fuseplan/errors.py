@@ -20,6 +20,10 @@ class BindError(Error):
     """The arrays do not fit the plan. Nothing was written."""
 
 
+class IndexRangeError(Error, IndexError):
+    """An index that came with a call is out of range. No memory outside its array was touched."""
+
+
 class PlanFileError(Error):
     """A stored plan cannot be read."""
 

@@ -68,6 +68,23 @@ def test_a_first_layer_compiles_with_planar_results(arch):
     assert "TRANSPOSED, 0b" in graph.build(arch, engines=["cuda.stem"]).kernels[0].source
 
 
+def indexing(x, w):
+    """A gather in each family, and each kind of scatter."""
+    i = fp.argmax(w[:24, :, 0, 0], 1)
+    y = fp.conv(x, w, padding=1) + x[:, :1, i[:17]]
+    return y, fp.max_pool(x[:, i], 3, 2), fp.softmax(w[i], 1), w.at[i].set(w[16:])
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
+def test_index_terms_compile(arch):
+    pytest.importorskip("cuda.bindings")
+    found = first_of_each_engine(trace(indexing, *operands("float16"))[0].candidates(arch))
+    kernels = [kernel for candidate in found for kernel in candidate.build().kernels]
+    engines = {kernel.engine for kernel in kernels if "read_one(reinterpret_cast" in kernel.source}
+    assert engines >= {"cuda.simt", "cuda.map", "cuda.reduce", "cuda.window"}
+    assert arch == "sm_75" or engines >= {"cuda.mma", "cuda.wgmma"}
+
+
 def every_function(x):
     """Those that a processor may have no instruction for."""
     rounded = fp.floor(x) + fp.ceil(x) + fp.round(x) + fp.cast(x, "int64") // 3
@@ -82,7 +99,12 @@ def test_cpu_kernels_compile_with_no_unresolved_symbol(arch, dtype):
     target = Target("cpu", arch, 2, triple=f"{family}-unknown-linux-gnu", features=features)
     x, w = operands(dtype)
     planar = trace(everything, np.ascontiguousarray(x), np.ascontiguousarray(w))
-    for graph, _ in (trace(everything, x, w), planar, trace(every_function, x)):
+    for graph, _ in (
+        trace(everything, x, w),
+        planar,
+        trace(every_function, x),
+        trace(indexing, x, w),
+    ):
         planner = graph._planner(target, {})
         for source in planner.draft(planner.best()).sources:
             code = elffile.ELFFile(io.BytesIO(binary(source, target)))

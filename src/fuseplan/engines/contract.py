@@ -53,9 +53,8 @@ class Engine(ABC):
     device: str  # "cpu" or "cuda"
     general = False  # takes every problem of its kind, with a config that needs no workspace
     notes: frozenset[str] = frozenset()  # true of all its configs
-    features: frozenset[str] = (
-        frozenset()
-    )  # it is offered only problems whose features are among these
+    # It is offered only problems whose features are among these.
+    features: frozenset[str] = frozenset()
     # Whether it takes sizes that are `SymInt`s. Else it plans anew for each size of a Dim. A float
     # that is made of a size may then decide an estimate, but nothing else.
     is_symbolic = False

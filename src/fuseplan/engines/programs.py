@@ -23,6 +23,8 @@ from fuseplan.scalar import casts
 from fuseplan.scalar.combiners import COMBINERS, State
 from fuseplan.scalar.expr import Expr, constant, convert
 
+FEATURES = frozenset({"gather"})  # of every engine whose program is generated from these
+
 
 class Mode(StrEnum):
     """How an operand moves along the axis that a kernel vectorizes."""
@@ -50,7 +52,9 @@ def address_of(access: Access) -> Argument:
     return Address(access.buffer, access.offset * access.dtype.size)
 
 
-def scalar_argument(source: int | Given) -> Argument:
+def scalar_argument(source: int | Given | Access) -> Argument:
+    if isinstance(source, Access):
+        return address_of(source)
     return source.value if isinstance(source, Given) else Scalar(source)
 
 

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 
+from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.fusion import rewrite
 from fuseplan.fusion.problems import Contraction, Problem, Reduction, Windowed
@@ -44,7 +45,7 @@ def leaps(problem: Windowed) -> list[int]:
 
 class WindowEngine(Engine):
     general = True
-    is_symbolic = True
+    features, is_symbolic = programs.FEATURES, True
 
     @abstractmethod
     def seconds(self, problem: Windowed, target: Target) -> float: ...

@@ -25,7 +25,15 @@ class WindowAnchor:
     transposed: bool
 
 
-Anchor = ContractionAnchor | ReductionAnchor | WindowAnchor | None
+@dataclass(frozen=True, eq=False)
+class UpdateAnchor:
+    """Stores that must follow the earlier ones to their buffer, so nothing joins them."""
+
+    # It only copies an input to the output that is updated, and is skipped if those are one array.
+    is_copy: bool = False
+
+
+Anchor = ContractionAnchor | ReductionAnchor | WindowAnchor | UpdateAnchor | None
 
 
 def can_share(first: Anchor, second: Anchor) -> bool:

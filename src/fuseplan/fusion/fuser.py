@@ -7,19 +7,20 @@ by its strides alone, never by its name.
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fuseplan.dtypes import BOOL
 from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor, WindowAnchor
-from fuseplan.fusion.groups import Group, Provenance, Value, row_major
+from fuseplan.fusion.groups import Group, Value, made_by, row_major
+from fuseplan.fusion.indexer import Indexer
 from fuseplan.fusion.layouts import Layouts, natural_order
 from fuseplan.fusion.overlaps import extra_reads
 from fuseplan.fusion.problems import Access, Given
 from fuseplan.fusion.schedule import Schedule
 from fuseplan.fusion.terms import Term, tidy, walk
 from fuseplan.graph.graph import Graph, Port
-from fuseplan.graph.node import INDEX, INPUT, SCALAR, Kind, Node, Op, ancestors
+from fuseplan.graph.node import EMPTY, INDEX, INPUT, LITERAL, SCALAR, Kind, Node, Op, ancestors
 from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
 from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE
@@ -64,6 +65,7 @@ class Fuser:
             Kind.CONTRACTION: self._contraction,
             Kind.REDUCTION: self._reduction,
             Kind.WINDOW: self._window,
+            Kind.INDEXING: Indexer(self).lower,
         }
         rereads = extra_reads(self.nodes)
         for node in self.nodes:
@@ -80,9 +82,9 @@ class Fuser:
         return Access(self.slots[port.name], port.dtype, 0, port.symbolic_strides, port.alignment)
 
     def _filled(self, node: Node, number: int) -> Value:
-        return _made_by(node, Value(self.terms.number(number, node.dtype), node.shape))
+        return made_by(node, Value(self.terms.number(number, node.dtype), node.shape))
 
-    def _free(self, node: Node) -> Value:
+    def free(self, node: Node) -> Value:
         return self._freed(self.values[node], node)
 
     def _freed(self, value: Value, node: Node) -> Value:
@@ -104,7 +106,11 @@ class Fuser:
             access = self._access(self.graph.inputs[node.attrs["name"]])
             return self.schedule.load(access, node.shape)
         if node.op is INDEX:
-            return _made_by(node, self.schedule.load(row_major(node.shape), node.shape))
+            return made_by(node, self.schedule.load(row_major(node.shape), node.shape))
+        if node.op is LITERAL:
+            return self.schedule.literal(node.attrs["values"])
+        if node.op is EMPTY:
+            return self._filled(node, 0)
         if node.op is SCALAR:
             slot = self.slots[node.attrs["name"]]
             return Value(self.terms.make("scalar", node.dtype, value=slot), ())
@@ -121,12 +127,12 @@ class Fuser:
         value = self.values[source]
         moved = self._seen_through(value, node.op, node.shape, node.attrs)
         if moved is not None:
-            return _made_by(node, moved)
+            return made_by(node, moved)
         if node.op is RESHAPE:
             return self._copy_reshaped(node, value)
-        moved = self._seen_through(self._free(source), node.op, node.shape, node.attrs)
+        moved = self._seen_through(self.free(source), node.op, node.shape, node.attrs)
         assert moved is not None
-        return _made_by(node, moved)
+        return made_by(node, moved)
 
     def _seen_through(
         self, value: Value, view: Op, shape: Shape, attrs: dict[str, Any]
@@ -154,38 +160,39 @@ class Fuser:
             return value
         return self._seen_through(value, BROADCAST, shape, {"shape": shape})
 
-    def _free_broadcast(self, value: Value, operand: Node, shape: Shape) -> Value:
+    def free_broadcast(self, value: Value, operand: Node, shape: Shape) -> Value:
         found = self._broadcast(self._freed(value, operand), shape)
         assert found is not None
         return found
 
     # Buffers that are written in parts, or through another shape
 
-    def _destination(self, node: Node, fits: Callable[[Access], bool] = lambda _: True) -> Access:
-        """Where to build a node: in its output array, or else in a new buffer."""
+    def destination(
+        self, node: Node, parts: Sequence[Value], fits: Callable[[Access], bool] = lambda _: True
+    ) -> Access:
+        """Where to build a node from these: in its output array, or else in a new buffer."""
         targets = self.unwritten.get(node)
         if targets and fits(targets[-1]):
             return targets.pop()
         wanted = row_major(node.shape).moved(dense_strides(node.shape, self.orders[node]))
         order = self.orders[node] if fits(wanted) else None
-        parts = [self.values[x] for x in node.inputs]
         return self.schedule.allocate(node.shape, node.dtype, order, *parts)
 
     def _copy_reshaped(self, node: Node, value: Value) -> Value:
         back = _mover(RESHAPE, node.shape, value.shape, {"shape": value.shape})
-        target = self._destination(node, lambda access: back(access) is not None)
+        target = self.destination(node, [value], lambda access: back(access) is not None)
         through = back(target)
         assert through is not None
-        self.schedule.write(_made_by(node, value), through)
+        self.schedule.write(made_by(node, value), through)
         return self.schedule.load(target, node.shape)
 
     def _assembly(self, node: Node) -> Value:
-        target = self._destination(node)
+        target = self.destination(node, [self.values[x] for x in node.inputs])
         if node.op is CONCATENATE:
             axis, start = node.attrs["axis"], 0
             for part in node.inputs:
                 window = target.moved(target.strides, by=start * target.strides[axis])
-                self.schedule.write(_made_by(node, self.values[part]), window)
+                self.schedule.write(made_by(node, self.values[part]), window)
                 start += part.shape[axis]
         else:
             self._repeat(node, target)
@@ -193,7 +200,7 @@ class Fuser:
 
     def _repeat(self, node: Node, target: Access) -> None:
         """Split each axis into (element, copy), and write the source with no step over copies."""
-        value = self._free(node.inputs[0])
+        value = self.free(node.inputs[0])
         split = tuple(
             n for pair in zip(value.shape, node.attrs["scale"], strict=True) for n in pair
         )
@@ -203,14 +210,14 @@ class Fuser:
         strides = restride(node.shape, target.strides, split)
         assert term is not None and strides is not None
         self.schedule.write(
-            _made_by(node, value._replace(term=term, shape=split)), target.moved(strides)
+            made_by(node, value._replace(term=term, shape=split)), target.moved(strides)
         )
 
     # Pointwise ops
 
     def _folded(self, node: Node) -> Value:
         if node not in self.folded:
-            folded = self.schedule.fold(self._free(node), self.orders[node])
+            folded = self.schedule.fold(self.free(node), self.orders[node])
             self.folded[node] = folded._replace(after=-1)
         return self.folded[node]
 
@@ -232,11 +239,11 @@ class Fuser:
             if joined := self._join(node, operands, values, host):
                 return joined
         free = [
-            value if value and not value.group else self._free_broadcast(given, x, node.shape)
+            value if value and not value.group else self.free_broadcast(given, x, node.shape)
             for x, given, value in zip(node.inputs, operands, values, strict=True)
         ]
         term = self._apply(node, [value.term for value in free])
-        return _made_by(node, Value(term, node.shape), *free)
+        return made_by(node, Value(term, node.shape), *free)
 
     def _join(
         self, node: Node, operands: list[Value], values: list[Value | None], host: Value
@@ -251,7 +258,7 @@ class Fuser:
                 term = value.term
             else:
                 if not value or value.group:
-                    value = self._free_broadcast(given, operand, node.shape)
+                    value = self.free_broadcast(given, operand, node.shape)
                 is_ready = value.after < host.group.index
                 term = self.terms.move(value.term, host.to_group) if is_ready else None
             if term is None:
@@ -261,7 +268,7 @@ class Fuser:
         result = self._apply(node, terms)
         if not host.group.admit(result):
             return None
-        return _made_by(node, host._replace(term=result), *used)
+        return made_by(node, host._replace(term=result), *used)
 
     def _apply(self, node: Node, args: list[Term]) -> Term:
         attrs = tuple(node.attrs.items())
@@ -291,7 +298,7 @@ class Fuser:
         group = self.schedule.begin(node.shape, anchor, after, is_constant)
         term = self.terms.make("accumulator", node.dtype)
         value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
-        return _made_by(node, value, a, b)
+        return made_by(node, value, a, b)
 
     def _reduction(self, node: Node) -> Value:
         shape, combiner = node.inputs[0].shape, node.attrs["combiner"]
@@ -299,7 +306,7 @@ class Fuser:
         if 0 in shape:
             return self._filled(node, int(combiner == "prod"))
         if not axes:
-            return _made_by(node, self.values[node.inputs[-1]])
+            return made_by(node, self.values[node.inputs[-1]])
 
         def fold(values: list[Value]) -> Term:
             return self.terms.make("reduce", node.dtype, tuple(v.term for v in values), combiner)
@@ -313,11 +320,11 @@ class Fuser:
             and group.admit(fold(values))
         )
         if not stays:
-            values = [self._free(operand) for operand in node.inputs]
+            values = [self.free(operand) for operand in node.inputs]
             group = self._place(fold(values), values, shape, ReductionAnchor(axes))
         place = row_major(node.shape)
         value = Value(fold(values), node.shape, group=group, place=place, space=node.shape)
-        return _made_by(node, value, *values)
+        return made_by(node, value, *values)
 
     def _window(self, node: Node) -> Value:
         if 0 in node.inputs[0].shape:
@@ -332,7 +339,7 @@ class Fuser:
             staying = [0 if axis in sliding else step for axis, step in enumerate(access.strides)]
             return access.moved(staying + [access.strides[axis] for axis in sliding])
 
-        values = [self._free(operand) for operand in node.inputs]
+        values = [self.free(operand) for operand in node.inputs]
         moved = [self.terms.move(value.term, to_source) for value in values[:2]]
         args = [term for term in moved if term is not None]
         if transposed and len(values) == 3:  # dy counts only where its index names this element
@@ -340,7 +347,7 @@ class Fuser:
         term = self.terms.make("reduce", node.dtype, tuple(args), node.attrs.get("combiner", "sum"))
         group = self._place(term, values, node.shape, WindowAnchor(sliding, transposed))
         value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
-        return _made_by(node, value, *values)
+        return made_by(node, value, *values)
 
     def _if_equal(self, a: Term, b: Term, then: Term) -> Term:
         matches = self.terms.make("equal", BOOL, (a, b), (), (a.dtype, b.dtype))
@@ -363,10 +370,3 @@ def _mover(
         return None if moved is None else tidy(access.moved(moved[1], by=moved[0]), shape)
 
     return move
-
-
-def _made_by(node: Node, value: Value, *operands: Value) -> Value:
-    """The value, credited with the node's call and with all that its operands depend on."""
-    sources = (value, *operands)
-    provenance = Provenance(node.call, tuple([each.provenance for each in sources]), value.term)
-    return value._replace(provenance=provenance, after=max(each.after for each in sources))

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from fuseplan.dtypes import INT64
 from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor
 from fuseplan.fusion.problems import POSITION, Access
-from fuseplan.fusion.terms import Term, tidy, walk
-from fuseplan.graph.node import Call
+from fuseplan.fusion.terms import Term, tables, tidy, walk
+from fuseplan.graph.node import Call, Node
 from fuseplan.layout import Order, Shape, dense_strides, restride
 
 MAX_TERMS = 192  # with its stores; it bounds a kernel's compile time and its arguments
@@ -75,15 +75,16 @@ class Group:
         return tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
 
     @property
-    def operands(self) -> tuple[Access, ...]:
-        """Those of a contraction."""
+    def unswept(self) -> list[Access]:
+        """What it reads otherwise than point by point: a contraction's operands, and tables."""
         anchor = self.anchor
-        return (anchor.a, anchor.b) if isinstance(anchor, ContractionAnchor) else ()
+        operands = (anchor.a, anchor.b) if isinstance(anchor, ContractionAnchor) else ()
+        return [*operands, *tables(walk(term for term, _ in self.stores))]
 
     def reads(self) -> list[Access]:
         terms = walk(term for term, _ in self.stores)
         loads = [term.value for term in terms if term.op == "load"]
-        return [*self.operands, *(load for load in loads if load.buffer != POSITION)]
+        return [*self.unswept, *(load for load in loads if load.buffer != POSITION)]
 
     def admit(self, *roots: Term) -> bool:
         """Take on these terms, if there is room."""
@@ -156,3 +157,10 @@ class Value(NamedTuple):
         if strides is None:
             return None
         return tidy(access.moved([strides[order.index(a)] for a in range(len(order))]), self.shape)
+
+
+def made_by(node: Node, value: Value, *operands: Value) -> Value:
+    """The value, credited with the node's call and with all that its operands depend on."""
+    sources = (value, *operands)
+    provenance = Provenance(node.call, tuple([each.provenance for each in sources]), value.term)
+    return value._replace(provenance=provenance, after=max(each.after for each in sources))

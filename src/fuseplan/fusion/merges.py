@@ -24,6 +24,7 @@ class Pending(NamedTuple):
     alternatives: list[Alternative]  # if merged: the groups apart, and then as one problem
     reads: dict[int, list[Access]]
     writes: dict[int, DType]
+    is_copy: bool = False  # see `UpdateAnchor`
     internal: tuple[int, ...] = ()  # buffers that exist only while its groups run apart
 
     @property
@@ -80,7 +81,9 @@ def _joined(first: Pending, then: Pending, alternatives: list[Alternative]) -> P
             reads.setdefault(buffer, []).extend(loads)
     nodes = tuple(dict.fromkeys(first.nodes + then.nodes))
     internal = first.internal + then.internal
-    return Pending(nodes, first.reason, alternatives, reads, first.writes | then.writes, internal)
+    return Pending(
+        nodes, first.reason, alternatives, reads, first.writes | then.writes, internal=internal
+    )
 
 
 def _with_statistics(first: Pending, then: Pending) -> Pending | None:
@@ -149,10 +152,8 @@ def _with_accumulators(
     pairs = first.pairs + then.pairs
     if (first.shape, first.k) != (then.shape, then.k) or len(pairs) > MOST_ACCUMULATORS:
         return None
-    elsewhere = (x for pair in then.pairs for x in pair), *(p.inputs for p in then.prologues)
-    if any(access.buffer in passed for accesses in elsewhere for access in accesses):
-        return None
-    if any(x.buffer in passed and x not in first.body.outputs for x in then.body.inputs):
+    elementwise = [x for x in then.body.inputs if x in first.body.outputs]
+    if len(elementwise) < sum(map(len, passed.values())):
         return None
 
     terms = Terms()

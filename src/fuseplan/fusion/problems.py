@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from fuseplan.dtypes import DType
 from fuseplan.graph.windows import Window
@@ -18,6 +18,7 @@ COPIES = {"a": -3, "b": -4}  # likewise, its layout copies
 PACKED = -5  # see Config.packed
 SUMMARIES = -6  # see Statistics
 SUMS = -7  # what a library hands to our kernel
+FAULT = -8  # where an index out of range is reported; see runtime/faults.py
 KEPT = 1 << 32  # and those after it: the packed constants of a choice
 
 
@@ -25,6 +26,8 @@ def temporary(number: int) -> int:
     """Stands in for a buffer that passes between the problems of one alternative."""
     return -16 - number
 
+
+INDEXING = frozenset({"gather", "scatter"})
 
 Numbering = Callable[[int], int]  # gives a buffer another number
 
@@ -60,6 +63,10 @@ class Instruction(NamedTuple):
     `op` names a pointwise op, whose operands are converted to `operand_types`, or is one of:
     "load" or "scalar" (`value` numbers it), "number" (`value` is its repr), "accumulator" (a
     contraction's sum; `value` numbers any but the first) and "reduce" (`value` names the combiner).
+
+    Two take an index term, which counts elements. "gather" loads from a scalar address, at an
+    index. "scatter" is a result: a value, an index that moves its store, and whether to store.
+    Its `value` is None, or "max" to keep the larger.
     """
 
     op: str
@@ -94,11 +101,18 @@ class Body(NamedTuple):
     program: Program
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
-    scalars: tuple[int | Given, ...] = ()  # slots are numbered along with the buffers
+    # Slots are numbered along with the buffers. An access gives its address, for a gather.
+    scalars: tuple[int | Given | Access, ...] = ()
 
     @property
     def accesses(self) -> tuple[Access, ...]:
         return self.inputs + self.outputs
+
+    @property
+    def features(self) -> frozenset[str]:
+        """See `Engine.features`."""
+        steps = self.program.instructions
+        return INDEXING.intersection([step.op for step in steps])
 
     def with_accesses(self, accesses: Sequence[Access]) -> Body:
         count = len(self.inputs)
@@ -108,7 +122,12 @@ class Body(NamedTuple):
         return self.with_accesses([move(access) for access in self.accesses])
 
     def renumbered(self, number: Numbering) -> Body:
-        scalars = tuple(each if isinstance(each, Given) else number(each) for each in self.scalars)
+        def scalar(source: int | Given | Access) -> int | Given | Access:
+            if isinstance(source, Access):
+                return source.renumbered(number)
+            return source if isinstance(source, Given) else number(source)
+
+        scalars = tuple(map(scalar, self.scalars))
         return self.remap(lambda access: access.renumbered(number))._replace(scalars=scalars)
 
     def traffic(self, shape: Shape) -> int:
@@ -141,7 +160,10 @@ class _OneBody:
     """What the problems without a contraction share."""
 
     body: Body
-    features: ClassVar[frozenset[str]] = frozenset()  # see `Engine.features`
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.body.features
 
     @property
     def accesses(self) -> tuple[Access, ...]:
@@ -288,7 +310,8 @@ class Contraction(NamedTuple):
             "accumulators": bool(self.further),
             "prologues": bool(self.prologues),
         }
-        return frozenset(name for name, is_wanted in wanted.items() if is_wanted)
+        own = [name for name, is_wanted in wanted.items() if is_wanted]
+        return self.body.features.union(own, *(each.features for each in self.prologues))
 
     @property
     def accesses(self) -> tuple[Access, ...]:

@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 
-from fuseplan.dtypes import DType
-from fuseplan.fusion.anchors import Anchor, can_share
+from fuseplan.dtypes import INT64, DType, NumPyArray
+from fuseplan.fusion.anchors import Anchor, UpdateAnchor, can_share
 from fuseplan.fusion.groups import MAX_TERMS, Group, Value
 from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
 from fuseplan.fusion.terms import Term, Terms, narrowest_cut, sources, tidy, walk
@@ -23,6 +23,9 @@ class Schedule:
         self.first_temporary = first_temporary
         self.temporaries: dict[int, int] = {}  # bytes, by buffer
         self.constants = set(constants)  # and the temporaries that are made from those alone
+        self.literals: dict[int, NumPyArray] = {}  # those of the constants that ops have listed
+        self.labels: dict[int, str] = {}  # of the checks of indices, by the number that they report
+        self.updated: set[int] = set()  # buffers whose first contents do not last
         self._last_writer: dict[int, int] = defaultdict(lambda: -1)
         self._readers: dict[int, list[Group]] = defaultdict(list)
         self._last_scalar: list[Group] = []
@@ -34,6 +37,12 @@ class Schedule:
             self.constants.add(buffer)
         self.temporaries[buffer] = math.prod(shape) * dtype.size
         return tidy(Access(buffer, dtype, 0, dense_strides(shape, order)), shape)
+
+    def literal(self, values: NumPyArray) -> Value:
+        access = self.allocate(values.shape, INT64, None)
+        self.constants.add(access.buffer)
+        self.literals[access.buffer] = values
+        return self.load(access, values.shape)
 
     def load(self, access: Access, shape: Shape) -> Value:
         term = self.terms.load(tidy(access, shape))
@@ -92,6 +101,18 @@ class Schedule:
             group, access = value.group, moved
         else:
             return self.write(self.free(value, None), target)
+        self._add_store(group, value, access)
+
+    def overwrite(self, anchor: UpdateAnchor, *stores: tuple[Value, Access]) -> None:
+        """Store free values of one shape, in a group of their own that follows all others."""
+        first, target = stores[0]
+        if 0 not in first.shape:
+            after = max(first.after, self._last_writer[target.buffer])
+            group = self.begin(first.shape, anchor, after, target.buffer in self.constants)
+            for value, access in stores:
+                self._add_store(group, value, tidy(access, value.shape))
+
+    def _add_store(self, group: Group, value: Value, access: Access) -> None:
         group.stores.append((value.term, access))
         group.take_provenance(value)
         self._last_writer[access.buffer] = max(self._last_writer[access.buffer], group.index)
@@ -112,7 +133,8 @@ class Schedule:
 
     def _stored_already(self, value: Value) -> Value | None:
         for term, access in value.group.stores if value.group else ():
-            if term is value.term and (moved := value.from_group(access)):
+            is_lasting = access.buffer not in self.updated
+            if term is value.term and is_lasting and (moved := value.from_group(access)):
                 return self.load(moved, value.shape)
         return None
 

@@ -11,7 +11,7 @@ from fuseplan.layout import Shape
 
 @dataclass(eq=False, slots=True)
 class Term:
-    """As `Instruction`, but `value` is a load's `Access`, or a scalar's slot or `Given`."""
+    """As `Instruction`, but `value` is a load's `Access`, or one of `Body.scalars`."""
 
     op: str
     dtype: DType
@@ -35,9 +35,14 @@ def walk(roots: Iterable[Term]) -> list[Term]:
 
 def sources(roots: Iterable[Term]) -> set[int]:
     """The buffers and run-time scalars that these terms read."""
-    terms = walk(roots)
-    scalars = {t.value for t in terms if t.op == "scalar" and not isinstance(t.value, Given)}
-    return scalars | {term.value.buffer for term in terms if term.op == "load"} - {POSITION}
+    found = (term.value for term in walk(roots) if term.op in ("load", "scalar"))
+    given = (each for each in found if not isinstance(each, Given))
+    return {each.buffer if isinstance(each, Access) else each for each in given} - {POSITION}
+
+
+def tables(terms: Iterable[Term]) -> list[Access]:
+    """The starts of the buffers that these terms gather from."""
+    return [term.args[0].value for term in terms if term.op == "gather"]
 
 
 def narrowest_cut(root: Term) -> Term:

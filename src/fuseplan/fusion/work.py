@@ -5,10 +5,10 @@ from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from fuseplan.dtypes import DType
+from fuseplan.dtypes import DType, NumPyArray
 from fuseplan.fusion import describe, origins
 from fuseplan.fusion.alternatives import Alternative, Alternatives
-from fuseplan.fusion.anchors import ContractionAnchor, ReductionAnchor, WindowAnchor
+from fuseplan.fusion.anchors import ContractionAnchor, ReductionAnchor, UpdateAnchor, WindowAnchor
 from fuseplan.fusion.contractions import contractions
 from fuseplan.fusion.fuser import Fuser
 from fuseplan.fusion.groups import Group
@@ -28,6 +28,7 @@ class Task(NamedTuple):
     buffers: tuple[int, ...]  # the graph's number for each of theirs
     reads: dict[int, DType]  # by the graph's numbers
     writes: dict[int, DType]
+    is_skipped_in_place: bool = False  # it only copies its input to its output
 
 
 class Work(NamedTuple):
@@ -36,6 +37,8 @@ class Work(NamedTuple):
     temporaries: dict[int, int]  # bytes, by buffer
     kept: dict[int, int]  # the same, for what `setup` writes
     in_place: frozenset[tuple[int, int]]  # the (input, output) slots that may be one array
+    literals: dict[int, NumPyArray]  # constants that ops have listed, by buffer
+    labels: dict[int, str]  # of the checks of indices
 
 
 def split(graph: Graph) -> Work:
@@ -44,7 +47,9 @@ def split(graph: Graph) -> Work:
     groups = [group for group in live if not group.is_constant]
     # Counters go first, so that none stands between a contraction and its statistics.
     inputs = len(graph.inputs)
-    groups.sort(key=lambda g: bool(g.shape) or any(x.buffer >= inputs for x in g.reads()))
+    groups.sort(
+        key=lambda g: bool(g.shape or g.anchor) or any(x.buffer >= inputs for x in g.reads())
+    )
     names = graph.call_names()
 
     def pending(group: Group) -> Pending:
@@ -54,7 +59,8 @@ def split(graph: Graph) -> Work:
         writes = {access.buffer: access.dtype for _, access in group.stores}
         nodes = tuple(names[call] for call in sorted(group.calls, key=lambda call: call.serial))
         alternatives = _alternatives(group, schedule.constants)
-        return Pending(nodes or ("copy",), "", alternatives, dict(reads), writes)
+        is_copy = isinstance(group.anchor, UpdateAnchor) and group.anchor.is_copy
+        return Pending(nodes or ("copy",), "", alternatives, dict(reads), writes, is_copy)
 
     known: dict[Alternatives, Alternatives] = {}
 
@@ -62,7 +68,8 @@ def split(graph: Graph) -> Work:
         alternatives, buffers = _renumbered(task, sizes)
         shared = known.setdefault(alternatives, alternatives)
         reads = {buffer: loads[0].dtype for buffer, loads in task.reads.items()}
-        return Task(task.nodes, task.reason, shared, buffers, reads, task.writes)
+        is_skipped = task.is_copy and (*reads, *task.writes) in in_place
+        return Task(task.nodes, task.reason, shared, buffers, reads, task.writes, is_skipped)
 
     plain = [pending(group) for group in groups]
     in_place = _in_place(graph, groups, plain)
@@ -70,7 +77,15 @@ def split(graph: Graph) -> Work:
     setup = [finished(pending(group)) for group in live if group.is_constant]
     kept = {buffer: sizes[buffer] for each in setup for buffer in each.writes}
     temporaries = {buffer: size for buffer, size in sizes.items() if buffer not in kept}
-    return Work(tasks, specialized(setup), temporaries, specialized(kept), in_place)
+    return Work(
+        tasks,
+        specialized(setup),
+        temporaries,
+        specialized(kept),
+        in_place,
+        schedule.literals,
+        schedule.labels,
+    )
 
 
 def _merged(
@@ -107,6 +122,8 @@ def _renumbered(task: Pending, sizes: Mapping[int, int]) -> tuple[Alternatives, 
 def _reason(group: Group, after: int | None) -> str:
     if isinstance(group.anchor, ContractionAnchor):
         return "a contraction begins a kernel, and reads both operands from memory"
+    if isinstance(group.anchor, UpdateAnchor):
+        return "an update, or a check of indices, is a kernel of its own"
     if after is not None:
         return f"it reads a result of kernel {after} in an order which that kernel cannot feed"
     if group.anchor is None:
@@ -162,10 +179,16 @@ def _in_place(
     inputs, outputs = len(graph.inputs), len(graph.inputs) + len(graph.outputs)
     pairs: set[tuple[int, int]] = set()
     for group, task in zip(groups, tasks, strict=True):
-        targets = [to for _, to in group.stores if to.buffer < outputs and writers[to.buffer] == 1]
+        is_update = isinstance(group.anchor, UpdateAnchor)
+        whole = (
+            to
+            for _, to in group.stores
+            if task.is_copy or (writers[to.buffer] == 1 and not is_update)
+        )
+        targets = [to for to in whole if to.buffer < outputs]
         for buffer, (load, *others) in task.reads.items():
             is_last_use = buffer < inputs and last_reader[buffer] is task
-            if is_last_use and not others and load not in group.operands:
+            if is_last_use and not others and load not in group.unswept:
                 place = (load.offset, load.strides)
                 pairs.update(
                     (buffer, to.buffer) for to in targets if (to.offset, to.strides) == place

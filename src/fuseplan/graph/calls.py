@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import (
     NoReturn,
     ParamSpec,
@@ -39,6 +39,8 @@ class HasCudaArrayInterface(Protocol):
 
 P = ParamSpec("P")
 
+PICK = "*"  # in a recorded index, the place of a tensor or a list of indices
+
 
 def public(*ports: str) -> Callable[[Callable[P, object]], Callable[P, Returned]]:
     """Register an op. It returns a node or tensor, or a tuple of them named by `ports`."""
@@ -50,16 +52,28 @@ def public(*ports: str) -> Callable[[Callable[P, object]], Callable[P, Returned]
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor | tuple[Tensor, ...]:
             if current_call.get() is not None:
                 return _as_tensors(function(*args, **kwargs), None)
+            if takes_indices:
+                given = signature.bind(*args, **kwargs)
+                given.arguments["indices"] = _listed(given.arguments["indices"])
+                return recorded(op, given.args, given.kwargs)
             return recorded(op, args, kwargs)
 
         signature = inspect.signature(function)
         parameters = signature.parameters.values()
         operands = frozenset(p.name for p in parameters if "Operand" in str(p.annotation))
+        takes_indices = any("IndexOperand" in str(p.annotation) for p in parameters)
         op = PublicOp(name, wrapper, function, signature, operands, ports or ("y",))
         Registry.ops[name] = op
         return wrapper
 
     return register
+
+
+def _listed(indices: object) -> object:
+    """NumPy arrays of indices are recorded as lists, which keep any shape but an empty one."""
+    if isinstance(indices, np.ndarray) and (indices.size or indices.ndim == 1):
+        return indices.tolist()
+    return [*map(_listed, indices)] if isinstance(indices, list | tuple) else indices
 
 
 def recorded(
@@ -225,12 +239,20 @@ class Tensor:
         self._has_no_value()
 
     def __getitem__(self, index: object) -> Tensor:
-        if isinstance(index, list):  # the record would take it for a tuple
-            raise GraphError(
-                f"slice: the index {index!r:.60} is a list, which picks several elements of one"
-                " axis. Concatenate slices for that, or write a tuple to index several axes."
-            )
-        return _applied("slice", self, index)
+        indices, pattern = _parted(index)
+        return (
+            _applied("gather", self, indices, pattern)
+            if indices
+            else _applied("slice", self, index)
+        )
+
+    def __setitem__(self, index: object, values: object) -> NoReturn:
+        raise GraphError("a tensor cannot be assigned to. Write x = x.at[index].set(values).")
+
+    @property
+    def at(self) -> At:
+        """`x.at[index].set(values)` is x with those elements replaced."""
+        return At(self)
 
     def __pos__(self) -> Tensor:
         return self
@@ -256,7 +278,29 @@ class Tensor:
     sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
 
 
+class At:
+    def __init__(self, x: Tensor, index: object = ()) -> None:
+        self._x, self._index = x, index
+
+    def __getitem__(self, index: object) -> At:
+        return At(self._x, index)
+
+    def set(self, values: Operand) -> Tensor:
+        return _applied("update", self._x, values, *_parted(self._index))
+
+
+def _parted(index: object) -> tuple[list[object], tuple[object, ...]]:
+    """The tensors, arrays and lists in an index, and the index with PICK in their places."""
+
+    def picks(entry: object) -> bool:
+        return isinstance(entry, Tensor | list | tuple) or bool(getattr(entry, "shape", None))
+
+    entries = index if isinstance(index, tuple) else (index,)
+    return [*filter(picks, entries)], tuple(PICK if picks(entry) else entry for entry in entries)
+
+
 Number: TypeAlias = float | np.generic | Size
 # Parameters that carry this annotation are an op's operands, and all others are its attributes.
 # Only the ops that the package exports take arrays.
 Operand: TypeAlias = Tensor | Node | Number | HasDLPack | HasCudaArrayInterface
+IndexOperand: TypeAlias = Operand | Sequence[object]  # or a list of integers, or of such lists

@@ -62,6 +62,8 @@ def _propagate(
                 g = retype(g, node.inputs[0].dtype)
             if node.op.kind is Kind.POINTWISE:
                 found = derivatives.rule_of(node.op)(g, Tensor(node), *operands, **node.attrs)
+            elif node.op not in RULES:
+                raise fail(f"{node.op.name} has no gradient. Detach what is indexed or updated.")
             else:
                 found = RULES[node.op](g, node, *operands)
             for operand, gradient in zip(node.inputs, found, strict=False):

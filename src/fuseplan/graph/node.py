@@ -36,6 +36,7 @@ class Kind(Enum):
     CONTRACTION = auto()
     REDUCTION = auto()
     WINDOW = auto()
+    INDEXING = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -196,3 +197,5 @@ INPUT = Op("input", Kind.SOURCE)
 SCALAR = Op("scalar", Kind.SOURCE)
 NUMBER = Op("number", Kind.SOURCE)
 INDEX = Op("index", Kind.SOURCE)  # each element's position in row-major order
+LITERAL = Op("literal", Kind.SOURCE, lambda values: values)  # a list of indices
+EMPTY = Op("empty", Kind.SOURCE)  # memory that is only read where an update has written it

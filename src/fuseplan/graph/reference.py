@@ -7,7 +7,7 @@ import numpy.typing as npt
 
 from fuseplan.dtypes import BOOL, DType, NumPyArray
 from fuseplan.graph.graph import Graph
-from fuseplan.graph.node import INDEX, INPUT, NUMBER, SCALAR, Node, ancestors
+from fuseplan.graph.node import EMPTY, INDEX, INPUT, NUMBER, SCALAR, Node, ancestors
 from fuseplan.graph.ops.conversion import cast_array
 
 
@@ -39,6 +39,8 @@ def _compute(
         return cast_array(np.asarray(values[node.attrs["name"]]), node.dtype)
     if node.op is NUMBER:
         return np.asarray(node.attrs["value"])
+    if node.op is EMPTY:
+        return np.zeros(node.shape)
     if node.op is INDEX:
         return np.arange(np.prod(node.shape, dtype=np.int64)).reshape(node.shape)
     for position, dtype in enumerate(node.operand_types):

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from fuseplan.dtypes import DType, NumPyArray
 from fuseplan.fusion.fuser import slot_names
-from fuseplan.fusion.problems import KEPT, SCRATCH
+from fuseplan.fusion.problems import FAULT, KEPT, SCRATCH
 from fuseplan.layout import reach, round_up
 from fuseplan.planning import trials
 from fuseplan.planning.choices import Choice
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.launches import placed
 from fuseplan.planning.planner import Planner
-from fuseplan.runtime import binder, launchers, native
+from fuseplan.runtime import binder, faults, launchers, native
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.meta import Array
 from fuseplan.runtime.binaries import binaries
@@ -34,6 +34,7 @@ class Bench:
         """Exact values make results comparable, and others make the GPU draw its usual power."""
         self._planner, self._number, self._device = planner, task, device
         self._task = planner.work.tasks[task]
+        self._writes = {to: dtype for to, dtype in self._task.writes.items() if to != FAULT}
         graph = planner.graph
         self._ports = [*graph.inputs.values(), *graph.outputs.values()]
         self._slots: dict[int, int] = defaultdict(int)
@@ -70,7 +71,7 @@ class Bench:
         self._slots[buffer] = adapters.read("a trial's array", array)[0] + before
 
     def _poison(self) -> None:
-        for buffer, dtype in self._task.writes.items():
+        for buffer, dtype in self._writes.items():
             size = self._extent(buffer, dtype)[1] * dtype.size
             self._place(buffer, dtype, adapters.filled(size, POISON, self._device))
 
@@ -78,9 +79,9 @@ class Bench:
         """A function that runs the choice, with its constants packed."""
         target, device = self._planner.target, self._device
         launches = self._planner.launches(self._number, choice)
-        owners = [adapters.filled(launches.scratch, POISON, device)]
+        owners = [adapters.filled(n, POISON, device) for n in (launches.scratch, faults.BYTES)]
         owners += [adapters.filled(size, 0, device) for size in launches.kept]
-        own = [SCRATCH, *range(KEPT, KEPT + len(launches.kept))]
+        own = [SCRATCH, FAULT, *range(KEPT, KEPT + len(launches.kept))]
         slots = [self._slots[buffer] for buffer in self._task.buffers]
         places = {buffer: Address(slot) for slot, buffer in enumerate(own, len(slots))}
         words = native.pack(slots + [adapters.read("a trial's array", x)[0] for x in owners])
@@ -103,7 +104,7 @@ class Bench:
         run()
         return [
             adapters.to_numpy("a trial's result", self._arrays[buffer]).view(dtype.numpy)
-            for buffer, dtype in self._task.writes.items()
+            for buffer, dtype in self._writes.items()
         ]
 
     @functools.cached_property
@@ -118,9 +119,7 @@ class Bench:
         """Whether it writes what a general engine does, and nothing else, over poison."""
         if choice.name == self._general.name:
             return True
-        triples = zip(
-            self._results(choice), self._expected, self._task.writes.values(), strict=True
-        )
+        triples = zip(self._results(choice), self._expected, self._writes.values(), strict=True)
         return all(
             trials.agree(result, expected, SLACK * trials.TOLERANCES.get(dtype, 0))
             for result, expected, dtype in triples

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fuseplan.dtypes import NumPyArray
 from fuseplan.errors import GraphError
 from fuseplan.fusion.fuser import slot_names
-from fuseplan.fusion.problems import KEPT, SCRATCH
+from fuseplan.fusion.problems import FAULT, KEPT, SCRATCH
 from fuseplan.fusion.work import Task, Work, split
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import MAX_NODES, ancestors
@@ -17,7 +17,7 @@ from fuseplan.planning import ranking, workspace
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.launches import Launches, concrete_launches, placed, slots_of
 from fuseplan.planning.workspace import Layout
-from fuseplan.runtime import constants, launchers
+from fuseplan.runtime import constants, faults, launchers
 from fuseplan.runtime.binder import Parameter, Signature
 from fuseplan.runtime.constants import Setup
 from fuseplan.runtime.devices import Device
@@ -75,7 +75,7 @@ def fused(graph: Graph) -> Fusion:
         tuple((name, tensor.dtype) for name, tensor in graph.scalars.items()),
         frozenset((slots[read], slots[to]) for read, to in work.in_place if read in slots),
     )
-    values = {buffers[name]: array for name, array in graph.constants.items()}
+    values = {buffers[name]: array for name, array in graph.constants.items()} | work.literals
     return Fusion(work, workspace.lay_out(work), signature, slots, values)
 
 
@@ -96,6 +96,9 @@ class Draft:
         self.fusion, self.signature = fusion, fusion.signature
         self.setups: list[Setup] = []
         self._held: dict[int, int] = {}  # the slot of each constant buffer that a call reads
+        # The slots after the workspace's: the fault's, if indices are checked, and the constants'.
+        self._fault_slot = self.signature.workspace_slot + 1
+        self._first_held = self._fault_slot + bool(fusion.work.labels)
         self._packed = itertools.count(KEPT)
         for task in fusion.work.setup:
             found = setup_launches(task, target)
@@ -124,8 +127,10 @@ class Draft:
         return frozenset().union(*(kernel.notes for kernel in self.kernels))
 
     def load(self, binaries: Mapping[str, bytes], device: Device) -> Program:
-        slot_count = self.signature.workspace_slot + 1 + len(self._held)
-        launcher = launchers.load(self.steps, binaries, device, slot_count)
+        launcher = launchers.load(self.steps, binaries, device, self._first_held + len(self._held))
+        if labels := self.fusion.work.labels:
+            launch = faults.watching(launcher.launch, device, self._fault_slot, labels)
+            launcher = launcher._replace(launch=launch)
         held = constants.prepare(
             [*self._held], self.fusion.constants, self.setups, binaries, device
         )
@@ -152,14 +157,22 @@ class Draft:
 
     def _kernel(self, number: int, task: Task, found: Launches) -> Kernel:
         fusion, slot = self.fusion, self.signature.workspace_slot
-        places = {SCRATCH: Address(slot, fusion.layout.scratch_start(number))}
+        scratch = Address(slot, fusion.layout.scratch_start(number))
+        places = {SCRATCH: scratch, FAULT: Address(self._fault_slot)}
         for own, buffer in self._buffers(task, found).items():
             if buffer in fusion.slots:
                 places[own] = Address(fusion.slots[buffer])
             elif buffer in fusion.layout.offsets:
                 places[own] = Address(slot, fusion.layout.offsets[buffer])
             elif own in found.slots:
-                places[own] = Address(self._held.setdefault(buffer, slot + 1 + len(self._held)))
+                places[own] = Address(
+                    self._held.setdefault(buffer, self._first_held + len(self._held))
+                )
         part, steps = found.choice.parts[0], tuple(placed(found.steps, places))
+        if task.is_skipped_in_place:
+            steps = tuple(step._replace(skipped_if_same=(places[0], places[1])) for step in steps)
+        if FAULT in task.writes:
+            label = Address(self._fault_slot, 8 * faults.LABEL)
+            steps = (*steps[:-1], steps[-1]._replace(fault=label))
         knobs = dict(part.config.knobs)
         return Kernel(part.engine_name, knobs, task.nodes, found.choice.notes, steps, task.reason)

@@ -79,6 +79,8 @@ class Step(NamedTuple):
     threads: int = 1
     shared_memory: int = 0
     library: Callable[[str, Any], Routine] | None = None
+    skipped_if_same: tuple[Address, Address] | None = None
+    fault: Address | None = None  # a word that it may set; a CPU then runs no further step
 
     def __repr__(self) -> str:
         geometry = "" if self.library else f", blocks={self.blocks}, threads={self.threads}"

@@ -67,7 +67,21 @@ define internal i32 @call(ptr %call_at) nounwind {
   ret i32 %status
 }
 
-; Gives 0; or the first status that is not, with its record's number in the upper half.
+define i32 @skip_if_same(i64 %a, i64 %b) nounwind {
+  %is_same = icmp eq i64 %a, %b
+  %status = sext i1 %is_same to i32
+  ret i32 %status
+}
+
+define i32 @stop_if_set(ptr %word_at) nounwind {
+  %word = load i64, ptr %word_at
+  %is_set = icmp ne i64 %word, 0
+  %status = zext i1 %is_set to i32
+  ret i32 %status
+}
+
+; A status of -1 skips the rest of its record.
+; Gives 0; or the first other status, with its record's number in the upper half.
 define internal i64 @run_table(ptr %table, ptr %slots, i64 %stream) nounwind {
 entry:
   %records = load i64, ptr %table
@@ -77,8 +91,8 @@ entry:
   %words = alloca i64, i64 %most, align 128   ; each caller's own, so that threads can share a table
   br label %record
 record:
-  %number = phi i64 [ 0, %entry ], [ %next_number, %calling ]
-  %header_at = phi ptr [ %first, %entry ], [ %end, %calling ]
+  %number = phi i64 [ 0, %entry ], [ %next_number, %calling ], [ %next_number, %invoke ]
+  %header_at = phi ptr [ %first, %entry ], [ %end, %calling ], [ %end, %invoke ]
   %finished = icmp eq i64 %number, %records
   br i1 %finished, label %done, label %copy
 copy:
@@ -111,8 +125,8 @@ invoke:
   %next_word = add i64 %word, 16
   %call_at = getelementptr i64, ptr %words, i64 %word
   %status = call i32 @call(ptr %call_at)
-  %is_fine = icmp eq i32 %status, 0
-  br i1 %is_fine, label %calling, label %failed
+  switch i32 %status, label %failed [ i32 0, label %calling
+                                      i32 -1, label %record ]
 failed:
   %low = zext i32 %status to i64
   %high = shl i64 %number, 32

@@ -82,6 +82,11 @@ class Record:
         """The function gives 0 if all is well."""
         self._calls.append((function, *arguments, *[0] * (CALL_WORDS - 1 - len(arguments))))
 
+    def skip_if_same(self, addresses: tuple[Address, Address] | None) -> None:
+        """The later calls are not made if these are equal."""
+        if addresses:
+            self.call(native.library()["skip_if_same"], *addresses)
+
     def encoded(self) -> bytes:
         for call in self._calls:
             self.add(call)

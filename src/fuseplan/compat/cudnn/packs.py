@@ -35,7 +35,7 @@ class Ports:
         self.labels = [tensor.label for tensor in self.arrays.values()]
         self._pickers: LruCache[tuple[object, ...], tuple[Picker, dict[int, object]]] = LruCache(8)
 
-    def split(self, pack: Mapping[object, Array]) -> tuple[tuple[Array, ...], dict[int, Array]]:
+    def split(self, pack: object) -> tuple[tuple[Array, ...], dict[int, Array]]:
         """Its arrays, in the order of `arrays`; and by uid, what it passes by value."""
         if not isinstance(pack, (dict, Mapping)):
             raise TypeError(f"the variant pack must be a dict, got {type(pack).__name__}.")

@@ -9,6 +9,7 @@ This file chooses the sizes; gemm_kernel.py writes the code.
 import math
 from typing import NamedTuple
 
+from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import gemm_kernel, machine
 from fuseplan.engines.cpu.gemm_kernel import Feed, Knobs
@@ -34,7 +35,7 @@ class KBlock(NamedTuple):
 
 class Gemm(Engine):
     name, device, general, notes = "cpu.gemm", "cpu", True, machine.NOTES
-    is_symbolic = True
+    features, is_symbolic = programs.FEATURES, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):

@@ -7,6 +7,7 @@ own accumulator, so lanes are exchanged only once, when those are turned into pl
 
 import functools
 
+from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import gemm, gemm_kernel, machine
 from fuseplan.engines.cpu.expressions import stored_type
@@ -19,7 +20,7 @@ from fuseplan.runtime.steps import Step, Target
 
 class Grouped(Engine):
     name, device, notes = "cpu.grouped", "cpu", machine.NOTES
-    is_symbolic = True
+    features, is_symbolic = programs.FEATURES, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction) or not problem.windows or len(problem.batch) != 1:

@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from fuseplan.dtypes import DType
 from fuseplan.engines import programs
+from fuseplan.engines.cpu import indexed
 from fuseplan.engines.cpu.expressions import TYPES, Vectors, as_expr, stored_type
 from fuseplan.engines.cpu.ir import Function, Integer, Value, Variable, vector
 from fuseplan.engines.cpu.machine import Machine, machine_of
@@ -260,7 +261,10 @@ class Kernel:
                 values[index] = self.rendered(
                     casts.cast(as_expr(self.f.spread(word, self.lanes)), step.dtype)
                 )
-            elif step.op != "accumulator":
+            elif step.op == "gather":
+                table, at = (self.vectors.value(values[arg]) for arg in step.args)
+                values[index] = as_expr(indexed.gather(self.vectors, table, at, step.dtype))
+            elif step.op not in ("accumulator", "scatter"):
                 self.f.comment(step.op)
                 args = [values[arg] for arg in step.args]
                 values[index] = self.rendered(programs.formula(step, args, self.program.rough))
@@ -279,8 +283,17 @@ class Kernel:
     ) -> None:
         for number in outputs:
             operand = self.operands[f"out{number}"]
-            value = self.vectors.value(values[self.program.results[number]])
-            self.write(operand, operand.offset(at), axis, value, count)
+            result = self.program.results[number]
+            step = self.program.instructions[result]
+            if step.op != "scatter":
+                value = self.vectors.value(values[result])
+                self.write(operand, operand.offset(at), axis, value, count)
+                continue
+            value, index, is_kept = (self.vectors.value(values[arg]) for arg in step.args)
+            offsets = index + operand.offset(at) + self.lane_numbers * operand.strides[axis]
+            mask = is_kept if count is None else is_kept & self.mask(count)
+            stored = self.vectors.narrow(value, operand.spec.dtype)
+            indexed.scatter(operand.start, offsets, stored, mask, keeps_max=step.value == "max")
 
     def evaluate(
         self, at: Sequence[Integer], count: Value | None, accumulators: Value | None = None

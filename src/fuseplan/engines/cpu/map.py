@@ -2,6 +2,7 @@
 
 import math
 
+from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import machine, tiles
 from fuseplan.engines.cpu.kernel import Kernel, Launch, Spec
@@ -11,7 +12,7 @@ from fuseplan.runtime.steps import Step, Target
 
 class Map(Engine):
     name, device, general, notes = "cpu.map", "cpu", True, machine.NOTES
-    is_symbolic = True
+    features, is_symbolic = programs.FEATURES | {"scatter"}, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Pointwise):

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import gemm, gemm_kernel, machine
 from fuseplan.engines.cpu.expressions import stored_type
@@ -62,7 +63,7 @@ def exchanged(problem: Contraction) -> Exchanged | None:
 
 class Planar(Engine):
     name, device, notes = "cpu.planar", "cpu", machine.NOTES
-    is_symbolic = True
+    features, is_symbolic = programs.FEATURES, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):

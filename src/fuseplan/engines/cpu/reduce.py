@@ -41,7 +41,7 @@ class Knobs(NamedTuple):
 
 class Reduce(Engine):
     name, device, general, notes = "cpu.reduce", "cpu", True, machine.NOTES
-    features = frozenset({"accumulators", "prologues"})
+    features = programs.FEATURES | {"accumulators", "prologues"}
     is_symbolic = True
 
     def configs(self, given: Problem, target: Target) -> list[Config] | str:

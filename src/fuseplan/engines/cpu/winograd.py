@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import gemm, machine
 from fuseplan.engines.cpu.expressions import TYPES, as_expr, stored_type
@@ -51,7 +52,7 @@ def _of_accumulators(m: Sequence[Expr]) -> list[Expr]:
 
 class Winograd(Engine):
     name, device, notes = "cpu.winograd", "cpu", machine.NOTES | {"winograd"}
-    is_symbolic = True
+    features, is_symbolic = programs.FEATURES, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Sequence
 
 from fuseplan.engines import programs
-from fuseplan.engines.cuda.expressions import TYPES, Statements, literal
+from fuseplan.engines.cuda.expressions import STORED_TYPES, TYPES, Statements, literal
 from fuseplan.engines.programs import Sweep, Sweeps
 from fuseplan.fusion.problems import Program
 from fuseplan.scalar import casts
@@ -53,6 +53,12 @@ class Loop:
             elif step.op == "scalar":
                 word = variable(f"p.scalar{step.value}", programs.word_type(step))
                 name = self.code.value(casts.cast(word, step.dtype), "scalar")
+            elif step.op == "gather":
+                table, at = (self.code.value(self.values[arg]) for arg in step.args)
+                pointer = f"reinterpret_cast<const {STORED_TYPES[step.dtype]}*>({table})"
+                name = self.code.define(dtype, f"read_one({pointer} + {at})")
+            elif step.op == "scatter":
+                continue  # `store` takes its operands
             else:
                 args = [self.values[arg] for arg in step.args]
                 name = self.code.value(programs.formula(step, args, self.program.rough), step.op)
@@ -67,8 +73,17 @@ class Loop:
 
     def store(self, outputs: Sequence[int], site: str = "site") -> None:
         for output in outputs:
-            self.collect(f"out{output}", self.program.results[output])
-            self.after.append(f"{site}.store(p.out{output}, out{output});")
+            result = self.program.results[output]
+            step = self.program.instructions[result]
+            if step.op != "scatter":
+                self.collect(f"out{output}", result)
+                self.after.append(f"{site}.store(p.out{output}, out{output});")
+                continue
+            arrays = [f"{role}{output}" for role in ("out", "index", "is_kept")]
+            for array, arg in zip(arrays, step.args, strict=True):
+                self.collect(array, arg)
+            call = f"template scatter<{str(step.value == 'max').lower()}>"
+            self.after.append(f"{site}.{call}(p.out{output}, {', '.join(arrays)});")
 
     def lines(self) -> list[str]:
         if not self.code.lines:

@@ -3,10 +3,20 @@
 import math
 import struct
 
-from fuseplan.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64
+from fuseplan.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType
 from fuseplan.scalar.expr import Expr, render
 
 TYPES = {BOOL: "bool", INT32: "int", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
+STORED_TYPES = (
+    {
+        DType.UINT8: "u8",
+        DType.INT8: "i8",
+        DType.FLOAT16: "f16",
+        DType.BFLOAT16: "bf16",
+    }
+    | TYPES
+    | {BOOL: "flag"}
+)
 UNSIGNED = {INT32: "u32", INT64: "u64"}
 OPERATORS = {
     "add": "+",
@@ -84,6 +94,9 @@ class Statements:
     def _emit(self, expr: Expr, args: list[str]) -> str:
         if expr.is_constant:
             return literal(expr)
+        return self.define(expr.dtype, _text(expr, args))
+
+    def define(self, dtype: DType, text: str) -> str:
         self._count += 1
-        self.lines.append(f"const {TYPES[expr.dtype]} t{self._count} = {_text(expr, args)};")
+        self.lines.append(f"const {TYPES[dtype]} t{self._count} = {text};")
         return f"t{self._count}"

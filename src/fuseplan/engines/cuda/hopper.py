@@ -3,7 +3,7 @@
 import functools
 
 from fuseplan.dtypes import DType
-from fuseplan.engines.cuda.source import STORED_TYPES
+from fuseplan.engines.cuda.expressions import STORED_TYPES
 from fuseplan.fusion.problems import Access, Contraction, Problem
 from fuseplan.layout import Shape, Strides, collapse, dense_strides, round_up
 from fuseplan.runtime.steps import Address, Target, TensorMap

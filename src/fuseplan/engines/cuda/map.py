@@ -2,6 +2,7 @@
 
 import math
 
+from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
@@ -15,7 +16,7 @@ THREADS = 256
 
 class Map(Engine):
     name, device, general, notes = "cuda.map", "cuda", True, NOTES
-    is_symbolic = True
+    features, is_symbolic = programs.FEATURES | {"scatter"}, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Pointwise):

@@ -33,7 +33,7 @@ class Shape(NamedTuple):
 
 class Reduce(Engine):
     name, device, general, notes = "cuda.reduce", "cuda", True, NOTES
-    features = frozenset({"accumulators", "prologues"})
+    features = programs.FEATURES | {"accumulators", "prologues"}
     is_symbolic = True
 
     def configs(self, given: Problem, target: Target) -> list[Config] | str:

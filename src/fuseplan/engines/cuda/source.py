@@ -4,22 +4,13 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from fuseplan.dtypes import DType
 from fuseplan.engines import programs
-from fuseplan.engines.cuda.expressions import TYPES
+from fuseplan.engines.cuda.expressions import STORED_TYPES, TYPES
 from fuseplan.engines.cuda.structs import Struct, StructLayout
 from fuseplan.engines.programs import Mode, address_of
 from fuseplan.fusion.problems import POSITION, Access, Body
 from fuseplan.layout import Shape, reach
 from fuseplan.runtime.steps import Argument, Step
-
-STORED_TYPES = {
-    DType.BOOL: "flag",
-    DType.UINT8: "u8",
-    DType.INT8: "i8",
-    DType.FLOAT16: "f16",
-    DType.BFLOAT16: "bf16",
-} | {dtype: name for dtype, name in TYPES.items() if dtype is not DType.BOOL}
 
 # Kernels index with 32 bits below this. The margin covers tiles that hang over an edge.
 NARROW_LIMIT = 2**31 - 2**27

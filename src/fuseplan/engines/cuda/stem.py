@@ -6,7 +6,8 @@ from typing import NamedTuple, Self
 
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate, summary
-from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch
+from fuseplan.engines.cuda.expressions import STORED_TYPES
+from fuseplan.engines.cuda.source import NOTES, Launch
 from fuseplan.engines.programs import address_of
 from fuseplan.fusion.problems import Contraction, Problem
 from fuseplan.layout import ceil_div, next_power_of_two, reach

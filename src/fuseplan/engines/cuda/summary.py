@@ -1,13 +1,15 @@
 """Batch statistics in the epilogue: the host's side of summary.cuh."""
 
+from fuseplan.engines import programs
 from fuseplan.engines.contract import Config
 from fuseplan.engines.cuda import costs
+from fuseplan.engines.cuda.expressions import STORED_TYPES
 from fuseplan.engines.cuda.reduce import short_step
-from fuseplan.engines.cuda.source import STORED_TYPES, Launch
+from fuseplan.engines.cuda.source import Launch
 from fuseplan.fusion.problems import Contraction
 from fuseplan.runtime.steps import Address, Step
 
-FEATURES = frozenset({"statistics"})
+FEATURES = programs.FEATURES | {"statistics"}
 LONGEST_SHARE = 2**17  # rows of one block; a warp adds up its own one after another
 
 

@@ -5,9 +5,11 @@ from abc import abstractmethod
 from typing import NamedTuple
 
 from fuseplan.dtypes import FLOAT32, FLOAT64, INT32, INT64, DType
+from fuseplan.engines import programs
 from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate
-from fuseplan.engines.cuda.source import NOTES, STORED_TYPES, Launch, fast_divmod
+from fuseplan.engines.cuda.expressions import STORED_TYPES
+from fuseplan.engines.cuda.source import NOTES, Launch, fast_divmod
 from fuseplan.engines.cuda.structs import Struct
 from fuseplan.engines.implicit_gemm import Guard, ImplicitGemm, Operand, Walk, implicit_gemm
 from fuseplan.engines.programs import address_of
@@ -37,7 +39,7 @@ class Vector(NamedTuple):
 
 class Tiled(Engine):
     device, notes = "cuda", NOTES
-    is_symbolic = True
+    features, is_symbolic = programs.FEATURES, True
     load_cycles = 0.16  # of a multiprocessor, for each vector
 
     @abstractmethod

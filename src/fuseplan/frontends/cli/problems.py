@@ -13,7 +13,7 @@ from fuseplan.frontends.cli.flags import UsageError
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.graph import Graph
 from fuseplan.layout import Shape, Strides, dense_strides
-from fuseplan.planning.trials import laid_out, random_values
+from fuseplan.planning.trials import index_inputs, laid_out, random_values
 from fuseplan.runtime.arrays.meta import Array
 
 EPSILON = 0.001
@@ -40,12 +40,13 @@ class Problem:
 
     def values(self) -> dict[str, Array]:
         found = {name: self.given.get(name, 1) for name in self.graph.scalars}
+        indices = index_inputs(self.graph)
         for seed, (name, port) in enumerate(self.graph.inputs.items()):
             if name in self.graph.constants:
                 continue
             data = self.given.get(name)
             if data is None:
-                data = random_values(port.shape, port.dtype, seed)
+                data = random_values(port.shape, port.dtype, seed, scale=name not in indices)
                 is_adjusted = name in self.makers and (port.dtype.is_float or name == "indices")
                 data = self.makers[name](data.astype(np.float64)) if is_adjusted else data
             found[name] = laid_out(data, port.shape, port.strides, port.dtype)

@@ -21,6 +21,8 @@ from fuseplan.symbolic import are_identical, maximum, minimum
 
 __all__ = ["broadcast_to", "concatenate", "reshape", "transpose", "upsample"]
 
+NO_MASKS = "an index must not be a bool. Use fp.where to mask a tensor."
+
 Moved = tuple[int, Strides] | None  # the change of offset, and the new strides
 
 
@@ -73,7 +75,7 @@ CONCATENATE = Op("concatenate", Kind.ASSEMBLY, lambda *parts, axis: np.concatena
 REPEAT = Op("repeat", Kind.ASSEMBLY, _repeat)
 
 
-def _array(x: Operand) -> Node:
+def array_of(x: Operand) -> Node:
     """A number stops being weak once it has a shape."""
     node = node_of(x)
     return retype(node, common_type([node])).node if node.weak else node
@@ -82,7 +84,7 @@ def _array(x: Operand) -> Node:
 @public()
 def reshape(x: Operand, shape: Integers) -> Node:
     """The same elements in row-major order, in another shape. One size may be -1."""
-    node = _array(x)
+    node = array_of(x)
     sizes = checks.integers(shape, "shape", least=-1)
     total, known = math.prod(node.shape), math.prod(size for size in sizes if size != -1)
     if sizes.count(-1) == 1 and known and total % known == 0:
@@ -97,7 +99,7 @@ def reshape(x: Operand, shape: Integers) -> Node:
 @public()
 def transpose(x: Operand, axes: Integers | None = None) -> Node:
     """Axis i of the result is axis axes[i] of x. By default the axes are reversed."""
-    node = _array(x)
+    node = array_of(x)
     rank = len(node.shape)
     given = range(rank)[::-1] if axes is None else checks.integers(axes, "axes")
     moved = tuple(checks.axis(axis, node.shape) for axis in given)
@@ -110,7 +112,7 @@ def transpose(x: Operand, axes: Integers | None = None) -> Node:
 @public()
 def broadcast_to(x: Operand, shape: Integers) -> Node:
     """x repeated along new leading axes and along its axes of size 1."""
-    node, sizes = _array(x), checks.shape(shape)
+    node, sizes = array_of(x), checks.shape(shape)
     if checks.broadcast([node.shape, sizes]) != sizes:
         raise fail(f"shape {node.shape} does not broadcast to {sizes}.")
     if are_identical(sizes, node.shape):
@@ -121,39 +123,41 @@ def broadcast_to(x: Operand, shape: Integers) -> Node:
 @public()
 def _slice(x: Operand, index: object) -> Tensor:
     """x[index], for integers, slices, None and an ellipsis."""
-    node = _array(x)
+    node = array_of(x)
     spans: list[Span] = []
     shape = []
-    for entry in _one_entry_an_axis(index, node.shape):
+    for entry in one_entry_an_axis(index, node.shape):
         if entry is None:
             shape.append(1)
             continue
-        size = node.shape[len(spans)]
+        spans.append(span_of(entry, len(spans), node.shape))
         if isinstance(entry, slice):
-            bounds = (entry.start, entry.stop, entry.step)
-            whole = [b if b is None else checks.integer(b, "a slice's bound") for b in bounds]
-            if whole[2] == 0:
-                raise fail("a slice's step must not be 0.")
-            spans.append(_span(size, *whole))
             shape.append(spans[-1].length)
-            continue
-        if "bool" in str(getattr(entry, "dtype", type(entry))):
-            raise fail("an index must not be a bool. Use fp.where to mask a tensor.")
-        if isinstance(entry, tuple) or getattr(entry, "shape", None):
-            raise fail(
-                f"the index {entry!r:.60} picks several elements of axis {len(spans)}."
-                " Concatenate slices for that."
-            )
-        position = checks.integer(entry, "an index that is no slice, None or ellipsis")
-        if not -size <= position < size:
-            raise fail(f"index {position} is out of range on axis {len(spans)} of {node.shape}.")
-        spans.append(Span(position + size if position < 0 else position, 1, 1))
 
     sliced = tuple(span.length for span in spans)
     is_reversed = any(span.step < 0 and not are_identical([span.length], [1]) for span in spans)
     if is_reversed or not are_identical(sliced, node.shape):
         node = Node(SLICE, (node,), sliced, node.dtype, {"spans": tuple(spans)})
     return reshape(node, tuple(shape))
+
+
+def span_of(entry: object, axis: int, shape: Shape) -> Span:
+    """What an integer or a slice takes of an axis."""
+    size = shape[axis]
+    if isinstance(entry, slice):
+        bounds = (entry.start, entry.stop, entry.step)
+        whole = [b if b is None else checks.integer(b, "a slice's bound") for b in bounds]
+        if whole[2] == 0:
+            raise fail("a slice's step must not be 0.")
+        return _span(size, *whole)
+    if "bool" in str(getattr(entry, "dtype", type(entry))):
+        raise fail(NO_MASKS)
+    if isinstance(entry, tuple):
+        raise fail(f"the index {entry!r:.60} picks several elements of axis {axis}. Use take.")
+    position = checks.integer(entry, "an index that is no slice, None or ellipsis")
+    if not -size <= position < size:
+        raise fail(f"index {position} is out of range on axis {axis} of {shape}.")
+    return Span(position + size if position < 0 else position, 1, 1)
 
 
 def _span(size: int, start: int | None, stop: int | None, step: int | None) -> Span:
@@ -175,7 +179,7 @@ def along(x: Tensor, axis: int, entry: object) -> Tensor:
     return x[(*[slice(None)] * axis, entry)]
 
 
-def _one_entry_an_axis(index: object, shape: Shape) -> list[object]:
+def one_entry_an_axis(index: object, shape: Shape) -> list[object]:
     entries = list(index) if isinstance(index, tuple) else [index]
     gaps = [position for position, entry in enumerate(entries) if entry is ...]
     missing = len(shape) - sum(entry is not None and entry is not ... for entry in entries)
@@ -191,7 +195,7 @@ def concatenate(tensors: Sequence[Operand], axis: int = 0) -> Node:
     """The tensors joined along an axis. Each producer writes its part in place."""
     if not isinstance(tensors, list | tuple) or not tensors:
         raise fail(f"expected a list of one or more tensors, got {tensors!r}.")
-    nodes = [_array(tensor) for tensor in tensors]
+    nodes = [array_of(tensor) for tensor in tensors]
     shapes = [node.shape for node in nodes]
     axis = checks.axis(axis, shapes[0])
     rests = [(len(shape), shape[:axis], shape[axis + 1 :]) for shape in shapes]

@@ -24,7 +24,10 @@ def load(steps: Sequence[Step], binaries: Mapping[str, bytes], slots: Slots) -> 
         record = Record(slots)
         arguments = record.add(cast(Sequence[Word], step.arguments))
         job = record.add([libraries[-1]["kernel"], arguments, step.blocks])
+        record.skip_if_same(step.skipped_if_same)
         record.call(native.library()["run"], STREAM, job)
+        if step.fault:
+            record.call(native.library()["stop_if_set"], step.fault)
         records.append(record)
     run = table.runner(records)
     wants_help = not are_identical([step.blocks for step in steps], [1] * len(steps))

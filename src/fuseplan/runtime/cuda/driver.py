@@ -1,6 +1,7 @@
 """The CUDA driver: devices, contexts, streams and memory."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -205,8 +206,21 @@ def finish(ordinal: int) -> None:
         check(cu.cuStreamSynchronize(0))
 
 
-def download(ordinal: int, host: int, device: int, size: int) -> None:
-    """Waits for all work on the device first."""
+def synchronize(ordinal: int) -> None:
+    """Wait for all work on the device."""
     with using(ordinal):
         check(cu.cuCtxSynchronize())
+
+
+def download(ordinal: int, host: int, device: int, size: int) -> None:
+    synchronize(ordinal)
+    with using(ordinal):
         check(cu.cuMemcpyDtoH(host, device, size))
+
+
+def mapped_zeros(ordinal: int, size: int) -> int:
+    """Host memory that kernels can write, at the same address. It is never freed."""
+    with using(ordinal), beside_captures():
+        address = int(check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+    ctypes.memset(address, 0, size)
+    return address

@@ -49,6 +49,7 @@ def load(
 
 def _record(step: Step, code: bytes, slots: Slots, ordinal: int) -> Record:
     record, maps = Record(slots), []
+    record.skip_if_same(step.skipped_if_same)
     parameters = record.end
     for argument in step.arguments:
         if isinstance(argument, TensorMap):

@@ -36,6 +36,20 @@ struct Patch {
       if (i < rows) write<WIDTH>(x, start, ACROSS, &values[i * WIDTH], columns);
     }
   }
+
+  // Stores the values that are kept, each moved by its index.
+  template <bool KEEPS_MAX, class X>
+  DEV void scatter(const X& x, const Array<typename X::Value, COUNT>& values,
+                   const Array<i64, COUNT>& indices, const Array<bool, COUNT>& is_kept) const {
+    UNROLL for (int element = 0; element < COUNT; ++element) {
+      const int i = element / WIDTH, j = element % WIDTH;
+      if (i >= rows || j >= columns || !is_kept[element]) continue;
+      const Index offset = x.offset(at) + i * x.step(DOWN) + j * x.step(ACROSS);
+      const auto to = x.base + offset + indices[element];
+      if constexpr (KEEPS_MAX) atomicMax(to, values[element]);
+      else *to = narrow<typename X::Stored>(values[element]);
+    }
+  }
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
