@@ -2,7 +2,8 @@
 
 python benchmarks/latency.py [--device cpu] [names of measurements]
 
-Each measurement runs in a process of its own, with an empty cache.
+Each measurement runs in a process of its own, with an empty cache. `generation` downloads a model,
+and runs only if it is named.
 """
 
 import argparse
@@ -80,6 +81,42 @@ def shapes(device):
                 extra.append(new - known)
         compiles, cost = fp.stats().compiles - first, statistics.median(extra) * 1e3
         print(f"M = 1 to 1000, K {k}, N {n}: {compiles} compiles; a new shape costs {cost:.2f} ms")
+
+
+def dims(device):
+    def built(rows):
+        g = fp.Graph()
+        t = g.input("x", (rows, 32), TYPES[device])
+        for layer in range(60):
+            t = fp.relu(t @ g.constant(f"w{layer}", torch.eye(32, dtype=TYPES[device])))
+        g.output("y", t)
+        return g.build(device)
+
+    rows = fp.Dim("rows", max=512)
+    plan, x = built(rows), torch.ones(512, 32, dtype=TYPES[device], device=device)
+    calls = [functools.partial(plan, x=x[:n]) for n in range(70, 100)]
+    cost = statistics.median(seconds(call) - seconds(call) for call in calls)
+    print(f"a new size of a plan of 60 kernels costs {cost * 1e3:.2f} ms")
+    builds = {"a Dim": lambda: built(rows), "static": lambda: built(512)}
+    times = {name: statistics.median(map(seconds, [each] * 5)) for name, each in builds.items()}
+    report("building that plan again", times)
+
+
+def generation(device):
+    import transformers
+
+    name, prompt = "HuggingFaceTB/SmolLM2-135M-Instruct", torch.arange(500, 512, device=device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    forwards = {"ours": torch.compile(model.forward, backend="fuseplan"), "eager": model.forward}
+
+    def generate(count):
+        model.generate(prompt[None], min_new_tokens=count, max_new_tokens=count, do_sample=False)
+
+    times = {}
+    for who, model.forward in forwards.items():
+        generate(5), generate(5)
+        times[who] = seconds(lambda: generate(64)) / 64
+    report("a token of SmolLM2-135M, at lengths that are new", times)
 
 
 def batch_case(device):
@@ -204,7 +241,7 @@ def report(title, times):
         print(f"  {name:8} {each * 1e6:9.1f} us  {each / theirs:6.3f} of {peer}")
 
 
-MEASUREMENTS = (support, shapes, saved, first_build, tuning, calls, frontend, importing)
+MEASUREMENTS = (support, shapes, dims, saved, first_build, tuning, calls, frontend, importing)
 
 
 def main():

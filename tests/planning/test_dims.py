@@ -171,3 +171,25 @@ def test_a_new_width_of_a_norm_compiles_nothing():
     before = fp.stats().compiles
     fp.layer_norm(normal((5, 101)))
     assert fp.stats().compiles == before
+
+
+def test_a_size_that_varies_only_below_a_bound(device):
+    def mean_of_the_first_eight(x):
+        c = fp.conv(x, fp.full((1, 1, 3), 1.0))[..., :8]
+        return c.sum() / c.shape[-1]
+
+    plan = graph_of(mean_of_the_first_eight, x=(1, 1, fp.Dim("n", max=64))).build(device)
+    for n in (3, 6, 9, 10, 11, 64):
+        assert plan(x=torch.ones(1, 1, n, device=device)).item() == 3
+
+
+def test_each_pass_can_be_printed(caplog):
+    g = graph_of(lambda x, w: fp.softmax(x[1:] @ w), x=(BATCH, 8), w=(8, 4))
+    passes = g.passes("cpu")
+    assert [*passes] == ["calls", "primitives", "layouts", "groups", "problems", "steps"]
+    assert "float32(batch - 1, 4) = matmul" in passes["primitives"]
+    assert "matmul of x[8, 1] + 8 and w[4, 1]" in passes["groups"]
+    assert "Contraction(m=batch - 1, n=4, k=8)" in passes["problems"]
+    with caplog.at_level("DEBUG", "fuseplan"):
+        g.build("cpu")
+    assert all(text in caplog.text for text in passes.values())

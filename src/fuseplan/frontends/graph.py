@@ -1,9 +1,11 @@
 """The public `Graph`: a graph that can also read arrays and be planned for a device."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Self
 
+from fuseplan import settings
 from fuseplan.dtypes import NumPyArray
 from fuseplan.errors import BindError, GraphError
 from fuseplan.graph import decode, encode, resize
@@ -16,6 +18,7 @@ from fuseplan.planning.buckets import ShapeBuckets
 from fuseplan.planning.candidates import Candidate, candidates, explain
 from fuseplan.planning.drafts import check_outputs
 from fuseplan.planning.filters import Filters
+from fuseplan.planning.passes import passes
 from fuseplan.planning.plan import Plan
 from fuseplan.planning.planner import Planner
 from fuseplan.planning.vendors import Asking
@@ -76,10 +79,19 @@ class Graph(core.Graph):
         """Every candidate, and for each engine that is left out, why."""
         return explain(self._planner(device, filters, Asking.ALL))
 
+    def passes(self, device: object = "auto", **filters: object) -> dict[str, str]:
+        """The graph as text after each pass of an untuned build, by name. Nothing is compiled."""
+        planner = self._planner(device, filters)
+        return passes(planner, planner.best())
+
     def build(self, device: object = "auto", *, tune: bool = False, **filters: object) -> Plan:
         """Compile the first candidate; or with `tune`, each kernel's fastest config."""
         planner = self._planner(device, filters, Asking.NONE if tune else Asking.FAVOURED)
-        return Plan(ShapeBuckets(planner, tuning.tune(planner) if tune else planner.best()))
+        chosen = tuning.tune(planner) if tune else planner.best()
+        if settings.log.isEnabledFor(logging.DEBUG):
+            for name, text in passes(planner, chosen).items():
+                settings.log.debug("%s:\n%s", name, text)
+        return Plan(ShapeBuckets(planner, chosen))
 
     def _planner(
         self, device: object, filters: Mapping[str, object], asking: Asking = Asking.FAVOURED

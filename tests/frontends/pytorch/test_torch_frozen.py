@@ -164,3 +164,18 @@ def test_memory_stays_flat_over_many_updates(how):
             tracemalloc.stop()
             gc.enable()
     assert 1 << 20 < grown < 6 << 20
+
+
+def test_memory_stays_flat_over_many_lengths():
+    model = nn.Linear(1024, 1024)
+    forward = compiled(model, freeze=True)
+    tracemalloc.start()
+    try:
+        with torch.no_grad():
+            for length in range(2, 102):
+                x = torch.randn(length, 1024)
+                torch.testing.assert_close(forward(x), model(x), rtol=1e-4, atol=1e-4)
+        grown = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert grown < 16 * model.weight.nbytes  # a few packings, and PyTorch's own compiler

@@ -11,7 +11,7 @@ from fuseplan.dtypes import BOOL, INT64, NumPyArray
 from fuseplan.errors import IndexRangeError
 from fuseplan.graph import checks
 from fuseplan.graph.calls import PICK, IndexOperand, Operand, Tensor, node_of, public, tensor_of
-from fuseplan.graph.node import EMPTY, LITERAL, Kind, Node, Op, fail
+from fuseplan.graph.node import EMPTY, LITERAL, NUMBER, Kind, Node, Op, fail
 from fuseplan.graph.ops.arithmetic import maximum, minimum, where
 from fuseplan.graph.ops.conversion import cast, retype
 from fuseplan.graph.ops.sources import positions
@@ -110,13 +110,13 @@ def _pick(index: Tensor, axis: int, shape: Shape) -> Pick:
     size, node = shape[axis], index.node
     if size == 0 and 0 not in node.shape:
         raise fail(f"axis {axis} of {shape} is empty, so no index is in range.")
-    known = node.attrs.get("values" if node.op is LITERAL else "value")
-    if known is None or "is_size" in node.attrs:
+    if node.op not in (LITERAL, NUMBER) or "is_size" in node.attrs:
         attrs = {"size": size, "axis": axis}
         node = Node(CHECK_INDEX, (retype(index, INT64).node,), node.shape, INT64, attrs)
-    else:
-        for extreme in (np.min(known), np.max(known)) if 0 not in node.shape else ():
-            span_of(extreme, axis, shape)
+    elif 0 not in node.shape:
+        (known,) = node.attrs.values()
+        for extreme in (np.min(known), np.max(known)):
+            span_of(extreme, axis, shape)  # which fails if it is out of range
     index = retype(node, INT64)
     wrapped = where(index < 0, index + Size(size), index)
     clamped = minimum(maximum(wrapped, 0), Size(size - 1))

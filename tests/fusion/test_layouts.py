@@ -1,0 +1,50 @@
+"""Orders in memory are chosen for the whole graph, and what is read several times is stored."""
+
+import numpy as np
+import pytest
+import torch.nn.functional as F
+from support import channels_last, check, exact, normal, trace
+
+import fuseplan as fp
+from fuseplan.fusion.problems import Reduction
+
+
+def encoder(library, x, patches, w):
+    """Planar images leave the convolution with their tokens innermost."""
+    conv, norm = (fp.conv, fp.softmax) if library is fp else (F.conv2d, lambda t: t.softmax(-1))
+    t = conv(x, patches, stride=4).reshape(2, 64, -1)
+    t = t.transpose((0, 2, 1)) if library is fp else t.mT
+    for _ in range(3):
+        t = t + norm(t) @ w
+    return t
+
+
+@pytest.mark.parametrize("layout", [np.asarray, channels_last])
+def test_a_residual_stream_takes_the_order_of_its_layers(device, layout):
+    arrays = layout(normal((2, 3, 32, 32))), normal((64, 3, 4, 4), scale=0.1), normal((64, 64))
+    graph, _ = trace(lambda *given: encoder(fp, *given), *arrays)
+    problems = [task.alternatives[0].main for task in graph._planner(device, {}).work.tasks]
+    assert [each.along_rows for each in problems if isinstance(each, Reduction)] == [True] * 3
+    expected = encoder(F, *map(exact, arrays))
+    check(device, lambda *given: encoder(fp, *given), arrays, expected, slack=1e-4)
+
+
+def test_values_between_convolutions_are_channels_last():
+    def ours(x, w):
+        for _ in range(3):
+            x = fp.max_pool(x, 3, 1, 1) + fp.conv(x, w, padding=1)
+        return x
+
+    graph, _ = trace(ours, normal((2, 64, 16, 16), "float16"), normal((64, 64, 3, 3), "float16"))
+    assert graph.outputs["y0"].strides == (16384, 256, 16, 1)  # as its input, whatever is within
+    assert "(0, 2, 3, 1)" in graph.passes("sm_90")["layouts"].splitlines()[len(graph.inputs) + 4]
+
+
+def test_each_step_of_a_stencil_is_computed_once(device):
+    def steps(u):
+        for _ in range(10):
+            u = u[1:-1, 1:-1] / 2 + (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]) / 8
+        return u
+
+    u = normal((40, 50), "float64")
+    check(device, steps, (u,), steps(u), slack=1e-14, kernels=10)
