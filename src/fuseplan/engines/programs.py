@@ -36,7 +36,7 @@ class Mode(StrEnum):
 
 
 def number(step: Instruction) -> Expr:
-    text = {"True": "1", "False": "0"}.get(step.value, step.value)
+    text = {"True": "1", "False": "0"}.get(step.value, str(step.value))
     return constant(float(text) if step.dtype.is_float else int(text), step.dtype.compute)
 
 

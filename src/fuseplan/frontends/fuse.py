@@ -9,7 +9,7 @@ import sys
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, overload
+from typing import NamedTuple, overload
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from fuseplan.frontends.arguments import (
 from fuseplan.frontends.generalizer import Generalizer
 from fuseplan.frontends.graph import Graph
 from fuseplan.graph.calls import Tensor
+from fuseplan.graph.node import Attribute
+from fuseplan.graph.registry import Returned
 from fuseplan.planning.filters import check_build_options
 from fuseplan.runtime import binder, native
 from fuseplan.runtime.arrays import adapters
@@ -32,6 +34,9 @@ from fuseplan.runtime.arrays.meta import Array, ArrayMeta, PackMeta
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.executable import Call
+
+Function = Callable[..., Returned]
+Options = dict[str, Attribute]  # of `Graph.build`
 
 MOST_PLANS = 1024  # of one function
 UNNAMED = itertools.repeat("an argument")
@@ -52,14 +57,14 @@ class Traced(NamedTuple):
 class Fused:
     """A function that runs as fused kernels. It is traced for each new shape, type or layout."""
 
-    def __init__(self, function: Callable[..., Any], options: dict[str, Any]) -> None:
+    def __init__(self, function: Function, options: Options) -> None:
         check_build_options(options)
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, options
         self._plans: LruCache[Hashable, Traced] = LruCache(MOST_PLANS)
         self._generalizer = Generalizer(options)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> str | tuple[object, ...]:
         """By name if it has taken its function's, as a function is. Plans stay behind."""
         name = getattr(self, "__qualname__", "")
         with contextlib.suppress(AttributeError, KeyError):
@@ -67,19 +72,19 @@ class Fused:
                 return name
         return object.__new__, (Fused,), (self._function, self._options)
 
-    def __setstate__(self, state: tuple[Callable[..., Any], dict[str, Any]]) -> None:
+    def __setstate__(self, state: tuple[Function, Options]) -> None:
         Fused.__init__(self, *state)
 
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Function:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __call__(self, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, out: Array = None, **kwargs: object) -> Returned:
         torch = sys.modules.get("torch")
         if torch and torch.compiler.is_dynamo_compiling():  # it must not trace the planning
             return torch.compiler.disable(self._call)(args, kwargs, out)
         return self._call(args, kwargs, out)
 
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any], out: Any) -> Any:
+    def _call(self, args: tuple[object, ...], kwargs: dict[str, object], out: Array) -> Returned:
         given = Arguments(args, kwargs)
         if given.has_tensors:  # inside another graph, which takes these ops in
             if out is not None:
@@ -115,15 +120,17 @@ class Fused:
         self,
         forward: Callable[[], list[Array]],
         arrays: Sequence[Array],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
     ) -> list[Array]:
         from fuseplan.frontends.pytorch.autograd import Differentiable
 
         places = map(Place, itertools.count())
         skeleton = mapped((args, kwargs), lambda x: next(places) if adapters.framework_of(x) else x)
 
-        def backward(inputs: Sequence[Any], seeds: Sequence[Any], wanted: Sequence[bool]) -> Any:
+        def backward(
+            inputs: Sequence[Array], seeds: Sequence[Array], wanted: Sequence[bool]
+        ) -> Returned:
             return self._backward(inputs, seeds, wanted, skeleton)
 
         return list(Differentiable.apply(forward, backward, *arrays))
@@ -133,7 +140,9 @@ class Fused:
         """The wanted inputs' gradients, given those of the results that have one."""
         from fuseplan.graph.gradients import gradients
 
-        def backward(inputs: Any, seeds: Any, wanted: Any, skeleton: Any) -> list[Tensor]:
+        def backward(
+            inputs: list[Tensor], seeds: list[Tensor], wanted: list[bool], skeleton: object
+        ) -> list[Tensor]:
             args, kwargs = mapped(skeleton, lambda x: inputs[x.number] if type(x) is Place else x)
             returned = self._function(*args, **kwargs)
             results = returned if isinstance(returned, list | tuple) else [returned]
@@ -144,7 +153,12 @@ class Fused:
         return Fused(backward, self._options)
 
     def _trace(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], metas: PackMeta, count: int, out: Any
+        self,
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
+        metas: PackMeta,
+        count: int,
+        out: Array,
     ) -> Traced:
         if not count:
             raise GraphError(
@@ -213,10 +227,10 @@ def _needs_gradients(arrays: Sequence[Array]) -> bool:
 
 
 @overload
-def fuse(function: Callable[..., Any], /, **options: Any) -> Callable[..., Any]: ...
+def fuse(function: Function, /, **options: Attribute) -> Function: ...
 @overload
-def fuse(**options: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]: ...
-def fuse(function: Callable[..., Any] | None = None, /, **options: Any) -> Any:
+def fuse(**options: Attribute) -> Callable[[Function], Function]: ...
+def fuse(function: Function | None = None, /, **options: Attribute) -> Function:
     """Run a function of arrays as fused kernels. The options are those of `Graph.build`.
 
     A float argument is a run-time scalar, and any other non-array is part of the cache key.

@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -11,11 +10,12 @@ from fuseplan.frontends import numbers
 from fuseplan.frontends.arguments import Fixed
 from fuseplan.frontends.fuse import Fused
 from fuseplan.graph.calls import PublicOp, Tensor, is_array
+from fuseplan.graph.registry import Returned
 
 
-def exported(op: PublicOp) -> Callable[..., Any]:
+def exported(op: PublicOp) -> Callable[..., Returned]:
     @functools.wraps(op.function)
-    def function(*args: Any, **kwargs: Any) -> Any:
+    def function(*args: object, **kwargs: object) -> Returned:
         has_arrays = has_scalars = False
         for value in (*args, *kwargs.values()):
             for item in value if isinstance(value, (list, tuple)) else (value,):
@@ -37,7 +37,7 @@ def _fused(op: PublicOp) -> tuple[Fused, list[bool]]:
     return Fused(op.function, {}), [name in op.operands for name in op.signature.parameters]
 
 
-def _run_on_arrays(op: PublicOp, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _run_on_arrays(op: PublicOp, args: tuple[object, ...], kwargs: dict[str, object]) -> Returned:
     """An attribute is never a run-time scalar, even if it is a float."""
     torch = sys.modules.get("torch")
     if torch and torch.compiler.is_dynamo_compiling():

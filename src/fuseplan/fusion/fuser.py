@@ -8,7 +8,6 @@ by its strides alone, never by its name.
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from fuseplan.dtypes import BOOL
 from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor, WindowAnchor
@@ -20,7 +19,18 @@ from fuseplan.fusion.problems import Access, Given
 from fuseplan.fusion.schedule import Schedule
 from fuseplan.fusion.terms import Term, tidy, walk
 from fuseplan.graph.graph import Graph, Port
-from fuseplan.graph.node import EMPTY, INDEX, INPUT, LITERAL, SCALAR, Kind, Node, Op, ancestors
+from fuseplan.graph.node import (
+    EMPTY,
+    INDEX,
+    INPUT,
+    LITERAL,
+    SCALAR,
+    Attrs,
+    Kind,
+    Node,
+    Op,
+    ancestors,
+)
 from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
 from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE
@@ -134,9 +144,7 @@ class Fuser:
         assert moved is not None
         return made_by(node, moved)
 
-    def _seen_through(
-        self, value: Value, view: Op, shape: Shape, attrs: dict[str, Any]
-    ) -> Value | None:
+    def _seen_through(self, value: Value, view: Op, shape: Shape, attrs: Attrs) -> Value | None:
         """The value after a view, unless that would take it out of its group or need a copy."""
         move = _mover(view, value.shape, shape, attrs)
         if value.group is None:
@@ -362,7 +370,7 @@ def _is_worth_storing(term: Term, extra_reads: float) -> bool:
 
 
 def _mover(
-    view: Op, source: Shape, shape: Shape, attrs: dict[str, Any]
+    view: Op, source: Shape, shape: Shape, attrs: Attrs
 ) -> Callable[[Access], Access | None]:
     def move(access: Access) -> Access | None:
         assert view.lower is not None

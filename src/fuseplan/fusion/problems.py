@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from fuseplan.dtypes import DType
+from fuseplan.graph.node import Attribute
 from fuseplan.graph.windows import Window
 from fuseplan.layout import Shape, Strides, collapse, common_power_of_two
 
@@ -72,7 +73,7 @@ class Instruction(NamedTuple):
     op: str
     dtype: DType
     args: tuple[int, ...] = ()
-    value: Any = None  # for a pointwise op, its attributes as (name, value) pairs
+    value: Attribute = None  # for a pointwise op, its attributes as (name, value) pairs
     operand_types: tuple[DType, ...] = ()
 
 

@@ -1,11 +1,11 @@
 """Terms: the expression that gives one element of a tensor, down to strided loads."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from typing import Any
 
 from fuseplan.dtypes import DType
 from fuseplan.fusion.problems import POSITION, Access, Body, Given, Instruction, Program
+from fuseplan.graph.node import Attribute
 from fuseplan.layout import Shape
 
 
@@ -16,7 +16,7 @@ class Term:
     op: str
     dtype: DType
     args: tuple["Term", ...]
-    value: Any
+    value: Attribute
     operand_types: tuple[DType, ...]
 
 
@@ -74,14 +74,14 @@ class Terms:
     """Makes each distinct term once, so that a shared subexpression is computed once."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[Any, ...], Term] = {}
+        self._known: dict[Hashable, Term] = {}
 
     def make(
         self,
         op: str,
         dtype: DType,
         args: tuple[Term, ...] = (),
-        value: Any = None,
+        value: Attribute = None,
         operand_types: tuple[DType, ...] = (),
     ) -> Term:
         key = (op, dtype, args, value, operand_types)
@@ -120,7 +120,7 @@ def body_of(stores: list[tuple[Term, Access]]) -> Body:
     """Number the terms, and part the program from the memory that it works on."""
     numbers: dict[Term, int] = {}
     instructions: list[Instruction] = []
-    listed: dict[str, list[Any]] = {"load": [], "scalar": []}
+    listed: dict[str, list[Attribute]] = {"load": [], "scalar": []}
     for term in walk(term for term, _ in stores):
         value = term.value
         if term.op in listed:

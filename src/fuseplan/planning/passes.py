@@ -10,7 +10,8 @@ from fuseplan.fusion.groups import Group
 from fuseplan.fusion.problems import Access, Contraction, Given, Problem, Reduction
 from fuseplan.fusion.terms import walk
 from fuseplan.fusion.work import Task, split
-from fuseplan.graph import encode, resize
+from fuseplan.graph import resize
+from fuseplan.graph.calls import Tensor
 from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import Node
 from fuseplan.planning.choices import Choice
@@ -54,11 +55,19 @@ def _applied(op: str, operands: Iterable[str], attrs: Mapping[str, object]) -> s
 
 
 def _calls(graph: Graph) -> Iterator[str]:
-    stored = encode.encode(graph, with_data=False)
-    for entry in stored["ops"]:
-        operands = map(str, entry["inputs"].values())
-        yield f"{entry['name']} = {_applied(entry['op'], operands, entry['attrs'])}"
-    yield from (f"output {name} = {each['tensor']}" for name, each in stored["outputs"].items())
+    names = graph.call_names()
+
+    def named(value: object) -> object:
+        if isinstance(value, Tensor) and value.call:
+            return names[value.call] + (f"[{value.port}]" if value.port else "")
+        if isinstance(value, Tensor):
+            return value.node.attrs.get("name", value)
+        return tuple(map(named, value)) if isinstance(value, tuple) else value
+
+    for call, name in names.items():
+        attrs = {key: named(value) for key, value in call.kwargs.items()}
+        yield f"{name} = {_applied(call.op, (_text(named(arg)) for arg in call.args), attrs)}"
+    yield from (f"output {name} = {named(port.tensor)}" for name, port in graph.outputs.items())
 
 
 class Printer:

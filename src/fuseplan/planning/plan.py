@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from fuseplan import settings
 from fuseplan.errors import BindError, DeviceError, PlanFileError
@@ -70,7 +69,7 @@ class Plan:
     def notes(self) -> frozenset[str]:
         return self._buckets.notes
 
-    def __call__(self, arrays: Mapping[str, Any] | None = None, /, **named: Any) -> Any:
+    def __call__(self, arrays: Mapping[str, Array] | None = None, /, **named: Array) -> Array:
         """Run on inputs and scalars, given by name. Several outputs come as a tuple."""
         if arrays is not None:
             if not isinstance(arrays, Mapping):
@@ -82,12 +81,14 @@ class Plan:
         results = call.allocating(pack, scalars)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def execute(self, arrays: Mapping[str, Any], workspace: Any = None, stream: Any = None) -> None:
+    def execute(
+        self, arrays: Mapping[str, Array], workspace: Array = None, stream: object = None
+    ) -> None:
         """Run into the caller's outputs, which `arrays` names along with the inputs."""
         call, pack, scalars = self._read(arrays, self._into)
         call.into(pack, scalars, workspace, stream)
 
-    def bind(self, arrays: Mapping[str, Any], workspace: Any = None) -> Callable[..., None]:
+    def bind(self, arrays: Mapping[str, Array], workspace: Array = None) -> Callable[..., None]:
         """Check the arguments of `execute` once. The result, `run(stream=None)`, only launches."""
         call, pack, scalars = self._read(arrays, self._into)
         return call.bound(pack, scalars, workspace)
@@ -114,10 +115,10 @@ class Plan:
 
         return views.summary(self._buckets)
 
-    def __deepcopy__(self, memo: Any) -> "Plan":
+    def __deepcopy__(self, memo: object) -> "Plan":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """A pickle can run any code, so its binaries are trusted as well."""
         device = self._buckets.planner.device
         return Plan.from_bytes, (self.to_bytes(), True, str(device or self._target.arch))
@@ -132,7 +133,7 @@ class Plan:
         _write(path, self.to_bytes())
 
     @staticmethod
-    def from_bytes(data: bytes, trust: bool = False, device: Any = None) -> "Plan":
+    def from_bytes(data: bytes, trust: bool = False, device: object = None) -> "Plan":
         """As `load`, from what `to_bytes` returned."""
         from fuseplan.planning import files
 
@@ -198,7 +199,7 @@ class Plan:
         return device
 
 
-def load(path: str | os.PathLike[str], trust: bool = False, device: Any = None) -> Plan:
+def load(path: str | os.PathLike[str], trust: bool = False, device: object = None) -> Plan:
     """Read a plan file. Its machine code runs only with `trust=True`; otherwise the same kernels
     are built through the local cache.
 

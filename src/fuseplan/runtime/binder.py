@@ -3,7 +3,7 @@
 import operator
 import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsInt, cast
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from fuseplan.runtime.arrays.host import view_of
 from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Pack, PackMeta, Seen
 from fuseplan.runtime.devices import Device
 
-OVERLAP_EFFORT: Any = 100_000  # steps that NumPy may spend on proving interleaved arrays disjoint
+OVERLAP_EFFORT = 100_000  # steps that NumPy may spend on proving interleaved arrays disjoint
 
 _pack_float, _unpack_word = struct.Struct("d").pack, struct.Struct("q").unpack
 
@@ -74,7 +74,7 @@ def picker(keys: Sequence[Hashable]) -> Callable[[Array], tuple[Array, ...]]:
     return (lambda given: (given[keys[0]],)) if keys else (lambda given: ())
 
 
-def check_names(given: Any, expected: Sequence[str]) -> None:
+def check_names(given: object, expected: Sequence[str]) -> None:
     if not isinstance(given, Mapping):
         raise BindError(f"pass arrays by name, as in {{'x': x}}; got a {type(given).__name__}.")
     for name in given:
@@ -134,7 +134,7 @@ def check_metas(signature: Signature, metas: PackMeta, device: Device) -> None:
             )
 
 
-def scalar_word(name: str, dtype: DType, value: Any) -> int:
+def scalar_word(name: str, dtype: DType, value: object) -> int:
     """A number's 64 bits: a float as a double, anything else as an integer."""
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.shape):
         value = value.item()
@@ -167,7 +167,7 @@ def overlaps(signature: Signature, seen: Sequence[Seen]) -> Iterator[tuple[int, 
 
 def _share_memory(a: Seen, b: Seen) -> bool:
     try:
-        return np.shares_memory(view_of(*a), view_of(*b), max_work=OVERLAP_EFFORT)
+        return np.shares_memory(view_of(*a), view_of(*b), max_work=OVERLAP_EFFORT)  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 
@@ -206,7 +206,7 @@ def check_workspace(
     return address
 
 
-def stream_handle(stream: Any) -> int:
+def stream_handle(stream: object) -> int:
     """A raw handle, from any framework's stream."""
     if type(stream) is int and stream >= 0:
         return stream
@@ -217,5 +217,5 @@ def stream_handle(stream: Any) -> int:
         if hasattr(stream, name):
             return int(getattr(stream, name))
     if type(stream).__name__ in ("CUstream", "cudaStream_t"):
-        return int(stream)
+        return int(cast(SupportsInt, stream))
     raise BindError(f"stream must be a CUDA stream or its handle, got {stream!r}.")

@@ -3,11 +3,10 @@
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
 
 import numpy as np
 
-from fuseplan.dtypes import UINT8
+from fuseplan.dtypes import UINT8, NumPyArray
 from fuseplan.errors import BindError
 from fuseplan.layout import alignment_of
 from fuseplan.runtime import native
@@ -94,7 +93,7 @@ def metas_of(pairs: tuple[tuple[ArrayMeta, int], ...]) -> PackMeta:
     return PackMeta(tuple(meta for meta, _ in pairs), tuple(alignments))
 
 
-def to_numpy(name: str, array: object) -> np.ndarray[Any, Any]:
+def to_numpy(name: str, array: object) -> NumPyArray:
     """Any array in NumPy. A host array is viewed, and a GPU array is copied."""
     address, meta = read(name, array)
     if meta.device == CPU:
@@ -102,7 +101,7 @@ def to_numpy(name: str, array: object) -> np.ndarray[Any, Any]:
     return np.asarray(download(address, meta)[0])
 
 
-def from_numpy(array: np.ndarray[Any, Any], device: Device) -> Any:
+def from_numpy(array: NumPyArray, device: Device) -> Array:
     """The array on a device, with the same strides, for any stream and with no framework's help."""
     if device == CPU:
         return array
@@ -116,7 +115,7 @@ def from_numpy(array: np.ndarray[Any, Any], device: Device) -> Any:
     return copy
 
 
-def filled(size: int, byte: int, device: Device) -> Any:
+def filled(size: int, byte: int, device: Device) -> Array:
     """An array of this many equal bytes, likewise."""
     if device == CPU:
         array = NUMPY.empty((size,), (1,), UINT8, device)[0]

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 from types import SimpleNamespace
-from typing import Any
 
 import cupy
 
@@ -16,7 +15,7 @@ from fuseplan.runtime.devices import Device
 class CuPy(Framework):
     name = "CuPy"
 
-    def read(self, array: Any) -> tuple[int, ArrayMeta]:
+    def read(self, array: Array) -> tuple[int, ArrayMeta]:
         data = array.data
         device = Device("cuda", data.device_id)
         return data.ptr, make_meta(
@@ -36,7 +35,7 @@ class CuPy(Framework):
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device
-    ) -> tuple[Any, int]:
+    ) -> tuple[Array, int]:
         low, high = (offset * dtype.size for offset in reach(shape, strides))
         lead = -low + low % 256
         with cupy.cuda.Device(device.ordinal):
@@ -45,7 +44,7 @@ class CuPy(Framework):
         steps = tuple(stride * dtype.size for stride in strides)
         return cupy.ndarray(shape, dtype.numpy, first, steps), first.ptr
 
-    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:
+    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Array, int]:
         if stream is None or stream == self.current_stream(device):
             return self.empty((size,), (1,), UINT8, device)
         # The pool reuses freed memory in the order of the stream that it was taken on.
@@ -57,7 +56,7 @@ class CuPy(Framework):
         return stream
 
 
-def _wrapped(stream: int) -> Any:
+def _wrapped(stream: int) -> cupy.cuda.Stream:
     if hasattr(cupy.cuda.Stream, "from_external"):  # since CuPy 14
         return cupy.cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream)))
     return cupy.cuda.ExternalStream(stream)

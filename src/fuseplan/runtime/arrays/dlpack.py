@@ -2,7 +2,6 @@
 
 import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
-from typing import Any
 
 from fuseplan.dtypes import BFLOAT16, BOOL, UINT8, DType
 
@@ -46,7 +45,7 @@ pointer_in = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
 )
 
 
-def contents(capsule: Any) -> tuple[Tensor, int]:
+def contents(capsule: object) -> tuple[Tensor, int]:
     """The tensor and its flags. The capsule stays unconsumed, so it frees them itself."""
     name = _name_of(capsule)
     address = pointer_in(capsule, name)
@@ -63,7 +62,7 @@ def contents(capsule: Any) -> tuple[Tensor, int]:
     return versioned.tensor, versioned.flags
 
 
-def mark_copied(capsule: Any) -> None:
+def mark_copied(capsule: object) -> None:
     """Only a versioned capsule has flags."""
     if (name := _name_of(capsule)) == b"dltensor_versioned":
         Versioned.from_address(pointer_in(capsule, name)).flags |= COPIED

@@ -10,7 +10,7 @@ from fuseplan.layout import Shape, Strides, dense_strides
 from fuseplan.runtime import devices
 from fuseplan.runtime.arrays import dlpack
 from fuseplan.runtime.arrays.host import NUMPY, view_of
-from fuseplan.runtime.arrays.meta import ArrayMeta, Framework, Lent, make_meta
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Framework, Lent, make_meta
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.steps import LEGACY_STREAM
 
@@ -37,7 +37,7 @@ class DeviceArray:
         self.address = self._memory.address + lead
 
     @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
+    def __cuda_array_interface__(self) -> dict[str, object]:
         return {
             "version": 3,
             "data": (self.address, False),
@@ -57,7 +57,7 @@ class DeviceArray:
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> Any:
+    ) -> object:
         from fuseplan.runtime.cuda import driver
 
         here, meta = self.__dlpack_device__(), self.meta
@@ -76,7 +76,7 @@ class DeviceArray:
             )
 
         # NumPy builds the capsule and its deleter, and never reads the memory.
-        view: Any = view_of(address, meta, owner)
+        view: Array = view_of(address, meta, owner)
         versioned = {"max_version": max_version} if max_version and NUMPY_HAS_DLPACK_1 else {}
         capsule = view.__dlpack__(**versioned)
         tensor, _ = dlpack.contents(capsule)
@@ -96,7 +96,7 @@ class DeviceArray:
         return other
 
 
-def download(address: int, meta: ArrayMeta) -> tuple[Any, int]:
+def download(address: int, meta: ArrayMeta) -> tuple[Array, int]:
     """A GPU array's copy in NumPy, with the same strides, and its address."""
     from fuseplan.runtime.cuda import driver
 
@@ -112,14 +112,14 @@ class Foreign(Framework):
     name = "DLPack"
     has_streams = False
 
-    def read(self, array: Any) -> tuple[int, ArrayMeta]:
+    def read(self, array: Array) -> tuple[int, ArrayMeta]:
         if isinstance(array, DeviceArray):
             return array.address, array.meta
         if hasattr(array, "__dlpack__"):
             return self._read_dlpack(array)
         return self._read_interface(array.__cuda_array_interface__)
 
-    def _read_dlpack(self, array: Any) -> tuple[int, ArrayMeta]:
+    def _read_dlpack(self, array: Array) -> tuple[int, ArrayMeta]:
         try:
             kind, ordinal = array.__dlpack_device__()
             if kind not in dlpack.HOST_DEVICES + dlpack.CUDA_DEVICES:
@@ -168,13 +168,13 @@ class Foreign(Framework):
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device
-    ) -> tuple[Any, int]:
+    ) -> tuple[Array, int]:
         if device == CPU:
             return NUMPY.empty(shape, strides, dtype, device)
         array = DeviceArray(shape, strides, dtype, device)
         return array, array.address
 
-    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:
+    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Array, int]:
         if device == CPU:
             return NUMPY.workspace(size, device, stream)
         from fuseplan.runtime.cuda import driver

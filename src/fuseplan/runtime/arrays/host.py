@@ -2,13 +2,12 @@
 
 import ctypes
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
-from fuseplan.dtypes import DType
+from fuseplan.dtypes import DType, NumPyArray
 from fuseplan.layout import Shape, Strides, reach
-from fuseplan.runtime.arrays.meta import ArrayMeta, Framework, make_meta
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Framework, make_meta
 from fuseplan.runtime.devices import CPU, Device
 
 CACHE_LINE = 64
@@ -19,21 +18,21 @@ _DATA_FIELD = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
 
-def address_of(array: np.ndarray[Any, Any]) -> int:
+def address_of(array: NumPyArray) -> int:
     return _pointer_at(id(array) + _DATA_FIELD).value
 
 
 class NumPy(Framework):
     name = "NumPy"
 
-    def read(self, array: Any) -> tuple[int, ArrayMeta]:
+    def read(self, array: Array) -> tuple[int, ArrayMeta]:
         writable = array.flags.writeable
         meta = make_meta(self, array.shape, array.strides, array.dtype, CPU, writable, None, True)
         return address_of(array), meta
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device
-    ) -> tuple[Any, int]:
+    ) -> tuple[Array, int]:
         low, high = reach(shape, strides)
         memory = np.empty((high - low) * dtype.size + CACHE_LINE, np.uint8)
         base = address_of(memory)
@@ -46,7 +45,7 @@ class NumPy(Framework):
 NUMPY = NumPy()
 
 
-def view_of(address: int, meta: ArrayMeta, owner: Any = None) -> np.ndarray[Any, Any]:
+def view_of(address: int, meta: ArrayMeta, owner: object = None) -> NumPyArray:
     """A NumPy array over this memory, with unsigned elements of the right size."""
     interface = {
         "version": 3,

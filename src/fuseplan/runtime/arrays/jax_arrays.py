@@ -1,7 +1,5 @@
 """JAX arrays. They are immutable, so results are written first and imported afterwards."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
@@ -10,7 +8,7 @@ from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides, is_dense
 from fuseplan.runtime.arrays.foreign import Foreign
 from fuseplan.runtime.arrays.host import NUMPY
-from fuseplan.runtime.arrays.meta import ArrayMeta
+from fuseplan.runtime.arrays.meta import Array, ArrayMeta
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.steps import LEGACY_STREAM
 
@@ -31,16 +29,16 @@ class Result:
         ]
         self.memory = jnp.zeros(stored, dtype.numpy, device=gpus[0])
 
-    def __dlpack_device__(self) -> Any:
+    def __dlpack_device__(self) -> object:
         return self.memory.__dlpack_device__()
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
+    def __dlpack__(self, *, stream: int | None = None, **options: object) -> object:
         from fuseplan.runtime.cuda import driver
 
         driver.order(self._ordinal, LEGACY_STREAM, stream or 0)
         return self.memory.__dlpack__(stream=LEGACY_STREAM)
 
-    def imported(self) -> Any:
+    def imported(self) -> Array:
         array = jax.dlpack.from_dlpack(self)
         back = [self._order.index(axis) for axis in range(array.ndim)]
         return array if back == sorted(back) else array.transpose(back)
@@ -50,14 +48,14 @@ class Jax(Foreign):
     name = "JAX"
     is_immutable = True
 
-    def read(self, array: Any) -> tuple[int, ArrayMeta]:
+    def read(self, array: Array) -> tuple[int, ArrayMeta]:
         if isinstance(array, jax.core.Tracer):
             raise BindError("it is a JAX tracer. Call fuseplan outside jit, grad and vmap.")
         return super().read(array)
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device
-    ) -> tuple[Any, int]:
+    ) -> tuple[Array, int]:
         if dtype.bits == 64 and not jax.config.jax_enable_x64:
             raise BindError(
                 f"a result is {dtype}, which JAX would silently narrow. Cast it to 32 bits, or"
@@ -68,7 +66,7 @@ class Jax(Foreign):
         result = Result(shape, strides, dtype, device)
         return result, int(self.read(result.memory)[0])
 
-    def finish(self, results: list[Any], device: Device) -> list[Any]:
+    def finish(self, results: list[Array], device: Device) -> list[Array]:
         if device == CPU:
             return [jax.device_put(result, jax.devices("cpu")[0]) for result in results]
         return [result.imported() for result in results]

@@ -36,7 +36,7 @@ def make_meta(
     framework: "Framework",
     shape: Sequence[int],
     strides: Strides,
-    dtype: Any,
+    dtype: Hashable,
     device: Device,
     writable: bool = True,
     stream: int | None = None,
@@ -82,7 +82,7 @@ class Pack(NamedTuple):
 class Lent(int):
     """An address that is valid only while its `owner` lives, as a DLPack capsule's is."""
 
-    owner: Any
+    owner: object
 
 
 class Framework(ABC):
@@ -93,7 +93,7 @@ class Framework(ABC):
     has_streams = True  # a current one, in whose order it reuses the memory that is freed
 
     @abstractmethod
-    def read(self, array: Any) -> tuple[int, ArrayMeta]:
+    def read(self, array: Array) -> tuple[int, ArrayMeta]:
         """The address of the first element, and the metadata."""
 
     def describe(self, arrays: tuple[Array, ...]) -> tuple[Hashable, bytes] | None:
@@ -103,10 +103,10 @@ class Framework(ABC):
     @abstractmethod
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device
-    ) -> tuple[Any, int]:
+    ) -> tuple[Array, int]:
         """A new array for the current stream, and its address."""
 
-    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:
+    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Array, int]:
         """Memory that stays valid, in this stream's order, while its owner lives. With no
         stream, it may be used on any."""
         return self.empty((size,), (1,), UINT8, device)
@@ -114,10 +114,10 @@ class Framework(ABC):
     def current_stream(self, device: Device) -> int:
         return 0
 
-    def will_write(self, array: Any) -> None:
+    def will_write(self, array: Array) -> None:
         """Called for each of the caller's outputs, just before the launch."""
         return None
 
-    def finish(self, results: list[Any], device: Device) -> list[Any]:
+    def finish(self, results: list[Array], device: Device) -> list[Array]:
         """The arrays from `empty` as the caller gets them, once their kernels are launched."""
         return results

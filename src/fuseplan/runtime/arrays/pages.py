@@ -7,7 +7,7 @@ convolution. NumPy asks Linux for huge pages itself; PyTorch does not.
 import ctypes
 import functools
 import mmap
-from typing import Any
+from collections.abc import Callable
 
 from fuseplan.layout import round_up
 
@@ -16,7 +16,7 @@ WORTHWHILE = 2 * HUGE_PAGE  # bytes; so many hold a whole page, wherever they st
 
 
 @functools.cache
-def _madvise() -> Any:
+def _madvise() -> Callable[[int, int, int], int]:
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
     return signature(("madvise", ctypes.CDLL(None)))
 

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Hashable
-from typing import Any
 
 import torch
 
@@ -23,7 +22,7 @@ RECORDED = (
 )
 
 
-def check_class(kind: Any) -> None:
+def check_class(kind: type[torch.Tensor]) -> None:
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         raise BindError(
             f"it is a {kind.__name__}, a subclass of Tensor that gives its memory a meaning of its"
@@ -32,12 +31,12 @@ def check_class(kind: Any) -> None:
 
 
 @functools.cache
-def _torch_device(device: Device) -> Any:
+def _torch_device(device: Device) -> torch.device:
     return torch.device(str(device))
 
 
 @functools.lru_cache(4096)
-def _meta(shape: Any, strides: Strides, dtype: Any, device: Any) -> ArrayMeta:
+def _meta(shape: Shape, strides: Strides, dtype: torch.dtype, device: torch.device) -> ArrayMeta:
     if device.type not in ("cpu", "cuda"):
         raise BindError(f"it is on the device {device}. Move it to the CPU or a CUDA device.")
     where = CPU if device.type == "cpu" else Device("cuda", device.index)
@@ -47,14 +46,14 @@ def _meta(shape: Any, strides: Strides, dtype: Any, device: Any) -> ArrayMeta:
 _is_negated = torch.Tensor.is_neg
 
 
-def _has_no_memory(array: Any) -> bool:
+def _has_no_memory(array: Array) -> bool:
     return bool(array.data_ptr() in (0, array.storage_offset() * array.element_size()))
 
 
 class PyTorch(Framework):
     name = "PyTorch"
 
-    def read(self, array: Any) -> tuple[int, ArrayMeta]:
+    def read(self, array: Array) -> tuple[int, ArrayMeta]:
         try:
             if array.is_neg():
                 raise BindError("it is a lazily negated view. Pass tensor.resolve_neg().")
@@ -85,7 +84,7 @@ class PyTorch(Framework):
 
     def empty(
         self, shape: Shape, strides: Strides, dtype: DType, device: Device
-    ) -> tuple[Any, int]:
+    ) -> tuple[Array, int]:
         if torch_internals.is_recording():
             raise BindError(RECORDED)
         try:
@@ -106,13 +105,13 @@ class PyTorch(Framework):
             pages.prefer_huge(address, array.nbytes)
         return array, address
 
-    def will_write(self, array: Any) -> None:
+    def will_write(self, array: Array) -> None:
         if torch_internals.is_recording():
             raise BindError(RECORDED)
         # So that autograd notices, if it has saved the old values.
         torch_internals.increment_versions((array,))
 
-    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Any, int]:
+    def workspace(self, size: int, device: Device, stream: int | None) -> tuple[Array, int]:
         if device == CPU or stream is None or stream == self.current_stream(device):
             return self.empty((size,), (1,), UINT8, device)
         # The allocator reuses freed memory in the order of the stream that it was taken on.

@@ -26,7 +26,7 @@ def check(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) > 1 else None
 
 
-def failure(status: Any) -> DeviceError:
+def failure(status: cu.CUresult) -> DeviceError:
     if os.getpid() != _started_in:
         return DeviceError(
             "a forked process cannot use its parent's GPU. Start it with"
@@ -106,7 +106,7 @@ def ordinal_of(address: int) -> int:
 
 
 @functools.cache
-def context(ordinal: int) -> Any:
+def context(ordinal: int) -> cu.CUcontext:
     """The primary context, which every framework shares."""
     return check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(ordinal))))
 

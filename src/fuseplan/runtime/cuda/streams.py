@@ -13,8 +13,8 @@ from fuseplan.runtime.cuda.driver import check
 from fuseplan.runtime.locks import state_lock
 from fuseplan.runtime.steps import LEGACY_STREAM, Launch
 
-_queued: deque[tuple[driver.Event, Any]] = deque()  # what kernels use, and an event after them
-_captured: list[tuple["GraphLifetime", Any]] = []
+_queued: deque[tuple[driver.Event, object]] = deque()  # what kernels use, and an event after them
+_captured: list[tuple["GraphLifetime", object]] = []
 
 
 def is_capturing(stream: int) -> bool:
@@ -37,7 +37,7 @@ def ordered(ordinal: int, stream: int, others: Iterable[int]) -> Iterator[None]:
         driver.order(ordinal, stream, other)
 
 
-def keep_until_done(ordinal: int, stream: int, memory: Any) -> None:
+def keep_until_done(ordinal: int, stream: int, memory: object) -> None:
     """Hold an object while the work that is queued so far may run. A later call lets go of it."""
     release_finished()
     with driver.using(ordinal):
@@ -47,7 +47,7 @@ def keep_until_done(ordinal: int, stream: int, memory: Any) -> None:
             _queued.append((driver.Event(ordinal).record(stream), memory))
 
 
-def keeping(launch: Launch, ordinal: int, memory: Any) -> Launch:
+def keeping(launch: Launch, ordinal: int, memory: object) -> Launch:
     """`launch`, for kernels that use memory of ours. A graph that captures them keeps that."""
 
     def launch_and_keep(words: bytes, stream: int) -> None:
@@ -60,7 +60,7 @@ def keeping(launch: Launch, ordinal: int, memory: Any) -> Launch:
 
 def release_finished() -> None:
     """Let go of what no kernel can use any more."""
-    done: list[Any] = []  # freed outside the lock
+    done: list[object] = []  # freed outside the lock
     with state_lock:
         while _queued and _queued[0][0].is_reached():
             done.append(_queued.popleft())
@@ -68,7 +68,7 @@ def release_finished() -> None:
         _captured[:] = [entry for entry in _captured if not entry[0].has_ended()]
 
 
-def _keep_for_graph(stream: int, memory: Any) -> None:
+def _keep_for_graph(stream: int, memory: object) -> None:
     graph = cu.cuStreamGetCaptureInfo(stream)[3]
     entry = GraphLifetime(graph), memory
     with state_lock:
@@ -91,7 +91,7 @@ class GraphLifetime:
     The driver tells of that on a thread of its own, where no Python may run. It releases a lock.
     """
 
-    def __init__(self, graph: Any) -> None:
+    def __init__(self, graph: cu.CUgraph) -> None:
         self._lock = _new_lock()
         _acquire(self._lock, 0)
         on_end = ctypes.cast(_release, ctypes.c_void_p).value
