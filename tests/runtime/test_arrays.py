@@ -211,6 +211,33 @@ print("done")
     assert python(script, FUSEPLAN_NUM_THREADS="3") == "done"
 
 
+def test_fork_while_another_thread_is_planning():
+    script = """
+import os, signal, sys, threading, fuseplan as fp
+def plan():
+    g = fp.Graph()
+    x = g.input("x", (8, 8))
+    g.output("y", fp.softmax(x @ x))
+    g.build("cpu")
+def pause(frame, event, argument):
+    if frame.f_code.co_name == "_ties" and not begun.is_set():
+        begun.set()
+        forked.wait(5)
+plan()
+begun, forked = threading.Event(), threading.Event()
+threading.setprofile(pause)
+threading.Thread(target=plan).start()
+assert begun.wait(20)
+if (child := os.fork()) == 0:
+    signal.alarm(20)
+    plan()
+    os._exit(0)
+forked.set()
+print(os.waitpid(child, 0)[1])
+"""
+    assert python(script) == "0"
+
+
 @pytest.mark.parametrize("module", ["filelock", "fuseplan.engines.cpu"])
 def test_fork_while_another_thread_is_importing(module, tmp_path):
     script = f"""

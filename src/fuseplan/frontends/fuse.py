@@ -27,6 +27,7 @@ from fuseplan.frontends.graph import Graph
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.node import Attribute
 from fuseplan.graph.registry import Returned
+from fuseplan.lazy import cached_property
 from fuseplan.planning.filters import check_build_options
 from fuseplan.runtime import binder, native
 from fuseplan.runtime.arrays import adapters
@@ -135,7 +136,7 @@ class Fused:
 
         return list(Differentiable.apply(forward, backward, *arrays))
 
-    @functools.cached_property
+    @cached_property
     def _backward(self) -> "Fused":
         """The wanted inputs' gradients, given those of the results that have one."""
         from fuseplan.graph.gradients import gradients

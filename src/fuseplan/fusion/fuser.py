@@ -5,7 +5,6 @@ a change of iteration space needs it. Whether a node stays in its producer's ker
 by its strides alone, never by its name.
 """
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -35,6 +34,7 @@ from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
 from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE
 from fuseplan.layout import Order, Shape, dense_strides, restride
+from fuseplan.lazy import cached_property
 from fuseplan.symbolic import are_identical, dims_in
 
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
@@ -60,7 +60,7 @@ class Fuser:
             self.unwritten.setdefault(port.node, []).append(self._access(port))
         self.nodes = ancestors(self.unwritten)
 
-    @functools.cached_property
+    @cached_property
     def orders(self) -> Mapping[Node, Order | None]:
         """Worked out only if some value is stored."""
         ports = (*self.graph.outputs.values(), *self.graph.inputs.values())

@@ -3,7 +3,6 @@ fills a buffer with the old value, and then overwrites a part of it."""
 
 from __future__ import annotations
 
-import functools
 import zlib
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -16,6 +15,7 @@ from fuseplan.fusion.terms import Term, sources
 from fuseplan.graph.node import EMPTY, INPUT, Call, Node
 from fuseplan.graph.ops.indexing import CHECK_INDEX, GATHER, UPDATE
 from fuseplan.layout import Shape
+from fuseplan.lazy import cached_property
 
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
@@ -26,11 +26,11 @@ class Indexer:
         self._fuser, self._schedule, self._terms = fuser, fuser.schedule, fuser.terms
         self._checked: set[tuple[Term, Shape, int]] = set()
 
-    @functools.cached_property
+    @cached_property
     def _names(self) -> dict[Call, str]:
         return self._fuser.graph.call_names()
 
-    @functools.cached_property
+    @cached_property
     def _links(self) -> set[Node]:
         """The updates that are only updated further. A chain of them shares one buffer."""
         nodes = self._fuser.nodes

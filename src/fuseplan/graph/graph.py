@@ -1,6 +1,5 @@
 """A graph's boundary: its inputs, scalars, constants and outputs."""
 
-import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.sources import full
 from fuseplan.graph.sizes import Dim, Size, leaves
 from fuseplan.layout import Order, Shape, Strides
+from fuseplan.lazy import cached_property
 
 Layout: TypeAlias = str | Sequence[SupportsIndex]  # a name, or the axes from the outermost inward
 _Constants: TypeAlias = dict[str, tuple[NumPyArray, Shape, Strides]]
@@ -49,7 +49,7 @@ class Port:
     def strides(self) -> Strides:
         return tuple(map(symbolic.value_of, self.symbolic_strides))
 
-    @functools.cached_property
+    @cached_property
     def order(self) -> Order | None:
         """Of its axes in memory; None where the strides do not tell."""
         return layouts.memory_order(self.node.shape, self.symbolic_strides)

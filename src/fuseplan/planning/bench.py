@@ -1,6 +1,5 @@
 """Runs the choices of one group on private buffers, and compares them with a general engine."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -8,6 +7,7 @@ from fuseplan.dtypes import DType, NumPyArray
 from fuseplan.fusion.fuser import slot_names
 from fuseplan.fusion.problems import FAULT, KEPT, SCRATCH
 from fuseplan.layout import reach, round_up
+from fuseplan.lazy import cached_property
 from fuseplan.planning import trials
 from fuseplan.planning.choices import Choice
 from fuseplan.planning.filters import Filters
@@ -107,11 +107,11 @@ class Bench:
             for buffer, dtype in self._writes.items()
         ]
 
-    @functools.cached_property
+    @cached_property
     def _general(self) -> Choice:
         return general_choice(self._planner, self._number)
 
-    @functools.cached_property
+    @cached_property
     def _expected(self) -> list[NumPyArray]:
         return self._results(self._general)
 

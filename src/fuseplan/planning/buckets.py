@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from fuseplan import symbolic
+from fuseplan.lazy import cached_property
 from fuseplan.planning.choices import Choice
 from fuseplan.planning.drafts import Draft, setup_launches
 from fuseplan.planning.families import Family
@@ -98,7 +99,7 @@ class Sweep:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sweep) and self._hash == other._hash and self._key == other._key
 
-    @functools.cached_property
+    @cached_property
     def stops(self) -> list[tuple[Point, Sizes, Sizes]]:
         """Each point, with its sizes and its nominal sizes."""
         names, nominal = self._bucketing.domain.maxima, self._bucketing.nominal

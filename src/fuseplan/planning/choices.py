@@ -1,10 +1,10 @@
 """The ways to run one fused group: an alternative, with an engine's config for each problem."""
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fuseplan.engines.contract import Config, Engine
+from fuseplan.lazy import cached_property
 
 
 class Part(NamedTuple):
@@ -40,16 +40,16 @@ class Choice:
     def name(self) -> str:
         return self.parts[0].name
 
-    @functools.cached_property
+    @cached_property
     def key(self) -> str:
         """Tells it from other choices of the group, at any size."""
         return " ".join([str(self.alternative), *(part.name for part in self.parts)])
 
-    @functools.cached_property
+    @cached_property
     def notes(self) -> frozenset[str]:
         return frozenset().union(*(part.notes for part in self.parts))
 
-    @functools.cached_property
+    @cached_property
     def seconds(self) -> float:
         return sum(part.seconds for part in self.parts)
 

@@ -1,6 +1,5 @@
 """Puts the launches of a graph's groups together, and loads the result on a device."""
 
-import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +12,7 @@ from fuseplan.fusion.problems import FAULT, KEPT, SCRATCH
 from fuseplan.fusion.work import Task, Work, split
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import MAX_NODES, ancestors
+from fuseplan.lazy import cached_property
 from fuseplan.planning import ranking, workspace
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.launches import Launches, concrete_launches, placed, slots_of
@@ -109,7 +109,7 @@ class Draft:
         needs = (fusion.layout.needs(number, found.scratch) for number, (_, found) in tasks)
         self.workspace_size = workspace.largest(needs)
 
-    @functools.cached_property
+    @cached_property
     def steps(self) -> tuple[Step, ...]:
         return tuple(step for kernel in self.kernels for step in kernel.steps)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.problems import KEPT, PACKED, SCRATCH, Contraction, Problem, temporary
+from fuseplan.lazy import cached_property
 from fuseplan.planning import copies, workspace
 from fuseplan.planning.choices import Choice, Part
 from fuseplan.runtime.steps import (
@@ -31,11 +32,11 @@ class Launches:
     kept: tuple[int, ...]  # the bytes of each buffer that they fill
     scratch: int
 
-    @functools.cached_property
+    @cached_property
     def sources(self) -> frozenset[str]:
         return frozenset(sources_of(self.packing + self.steps))
 
-    @functools.cached_property
+    @cached_property
     def slots(self) -> frozenset[int]:
         """Those that each call points into."""
         return frozenset(slots_of(self.steps))
@@ -43,7 +44,7 @@ class Launches:
     def scratch_at(self, sizes: Sizes) -> int:
         return self.scratch if type(self.scratch) is int else sum(self._scratch(sizes) or ())
 
-    @functools.cached_property
+    @cached_property
     def _scratch(self) -> Evaluator:
         return compiled((self.scratch,))
 

@@ -5,13 +5,13 @@ planned: one group's launches or, more seldom, another variant of the graph.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from fuseplan import symbolic
 from fuseplan.engines.contract import engines_for
 from fuseplan.errors import UnsupportedError
+from fuseplan.lazy import cached_property
 from fuseplan.planning import variants, workspace
 from fuseplan.planning.drafts import Draft, Fusion, fused
 from fuseplan.planning.families import Family, family_of
@@ -38,7 +38,7 @@ class Members:
         self.nodes = fusion.work.tasks[tasks[0]].nodes
         self.top = workspace.largest(fusion.layout.tops[task] for task in tasks)
 
-    @functools.cached_property
+    @cached_property
     def _top_at(self) -> Evaluator:
         return symbolic.compiled((self.top,))
 

@@ -5,12 +5,12 @@ words and their patches. The loop copies the words, adds a slot's value wherever
 and makes the calls that the words end with. So addresses, scalars and sizes arrive in one way.
 """
 
-import functools
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, cast
 
 from fuseplan import symbolic
+from fuseplan.lazy import cached_property
 from fuseplan.runtime import native
 from fuseplan.runtime.steps import Address, Scalar
 from fuseplan.symbolic import Sizes, SymInt
@@ -37,7 +37,7 @@ class Slots:
     def of(self, size: int) -> int:
         return self._sizes.setdefault(size, self.first + len(self._sizes))
 
-    @functools.cached_property
+    @cached_property
     def _evaluate(self) -> Callable[[Sizes], Sequence[int] | None]:
         return symbolic.compiled(tuple(self._sizes))
 

@@ -21,6 +21,7 @@ from fuseplan.frontends.pytorch.autograd import in_memory
 from fuseplan.frontends.pytorch.frozen import Planned, Snapshot, Weights
 from fuseplan.frontends.pytorch.norms import reads_as_statistic
 from fuseplan.frontends.pytorch.symbols import Symbols
+from fuseplan.lazy import cached_property
 from fuseplan.planning.drafts import Draft
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.meta import Array, PackMeta
@@ -109,7 +110,7 @@ class Region:
             settings.log.info("a region's call is left to PyTorch:\n%s", self._declined_line)
         return tuple(map(in_memory, self._in_aten(*args)))
 
-    @functools.cached_property
+    @cached_property
     def _in_aten(self) -> Callable[..., Sequence[torch.Tensor]]:
         graph = Graph()
         copies = {node: graph.placeholder(node.name) for node in self._inputs}

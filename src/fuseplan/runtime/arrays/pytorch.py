@@ -8,6 +8,7 @@ import torch
 from fuseplan.dtypes import UINT8, DType
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides
+from fuseplan.lazy import cached_property
 from fuseplan.runtime.arrays import exchange, pages, torch_internals
 from fuseplan.runtime.arrays.meta import Array, ArrayMeta, Framework, make_meta
 from fuseplan.runtime.devices import CPU, Device
@@ -70,7 +71,7 @@ class PyTorch(Framework):
             )
         return address, meta
 
-    @functools.cached_property
+    @cached_property
     def _describe(self) -> exchange.Describe | None:
         return exchange.describer(torch.Tensor, torch.nn.Parameter)
 
