@@ -21,7 +21,9 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    python("\n".join(blocks(page, "python")))
+    printed = python("\n".join(blocks(page, "python")))
+    for shown in blocks(page, "text"):
+        assert shown in printed
 
 
 @pytest.mark.parametrize("command", "".join(blocks(ROOT / "docs" / "cli.md", "sh")).splitlines())

@@ -104,18 +104,14 @@ def test_an_array_on_the_other_device(gpu):
 
 
 @pytest.mark.parametrize(
-    "index",
-    [
-        [0, 2],
-        [1],
-        ([0, 2], 1),
-        (slice(None), [0]),
-        np.array([1]),
-        torch.tensor([1]),
-        torch.tensor(True),
-    ],
-    ids=str,
+    "index", [[0, 2], [1], ([0, 2], 1), (slice(None), [0]), ((0, 2), 1), np.array([1])], ids=str
 )
 def test_an_index_that_picks_several_elements_is_never_read_as_another(index):
-    with pytest.raises(fp.GraphError, match=r"picks several|must not be a bool"):
+    x = np.arange(60.0).reshape(3, 4, 5)
+    np.testing.assert_array_equal(fp.fuse(lambda x: x[index])(x), x[index], strict=True)
+
+
+@pytest.mark.parametrize("index", [torch.tensor([1]), torch.tensor(True)], ids=str)
+def test_a_captured_tensor_is_no_index(index):
+    with pytest.raises(fp.GraphError, match=r"captured from outside|must not be a bool"):
         fp.fuse(lambda x: x[index])(np.ones((3, 4, 5)))
