@@ -238,7 +238,7 @@ print(os.waitpid(child, 0)[1])
     assert python(script) == "0"
 
 
-@pytest.mark.parametrize("module", ["filelock", "fuseplan.engines.cpu"])
+@pytest.mark.parametrize("module", ["llvmlite", "platformdirs", "fuseplan.engines.cpu"])
 def test_fork_while_another_thread_is_importing(module, tmp_path):
     script = f"""
 import os, signal, sys, threading, numpy as np, fuseplan as fp
@@ -256,7 +256,7 @@ if (child := os.fork()) == 0:
 forked.set()
 print(os.waitpid(child, 0)[1])
 """
-    assert python(script, FUSEPLAN_CACHE_DIR=str(tmp_path)) == "0"
+    assert python(script, FUSEPLAN_CACHE_DIR="", XDG_CACHE_HOME=str(tmp_path)) == "0"
 
 
 def test_a_forked_child_is_told_that_it_has_no_gpu(gpu):

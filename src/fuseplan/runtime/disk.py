@@ -4,6 +4,7 @@ import contextlib
 import errno
 import hashlib
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -49,6 +50,25 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise
 
 
+@contextlib.contextmanager
+def _flocked(path: Path) -> Iterator[None]:
+    """The package filelock would do, but a fork while it is being imported hangs either side."""
+    with setup_lock:
+        import fcntl
+
+    deadline = time.monotonic() + LOCK_TIMEOUT
+    with path.open("ab") as file:
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            time.sleep(0.02)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough: a forked child has it open
+
+
 class Folder:
     """Entries by key. Trouble with the disk costs a warning, never the run."""
 
@@ -59,7 +79,8 @@ class Folder:
 
     @property
     def path(self) -> Path:
-        return settings.cache_dir() / self.name
+        with setup_lock:  # it may import
+            return settings.cache_dir() / self.name
 
     def read(self, key: str) -> bytes | None:
         path = self.path / (key + self.suffix)
@@ -86,17 +107,13 @@ class Folder:
     @contextlib.contextmanager
     def locked(self, key: str) -> Iterator[None]:
         """Keep other processes and threads from making the same entry meanwhile."""
-        with setup_lock:
-            import filelock
-
         # Keys share a bounded set of lock files, which therefore never need deleting.
-        lock = filelock.FileLock(self.path / "locks" / key[:3], timeout=LOCK_TIMEOUT)
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
                 (self.path / "locks").mkdir(exist_ok=True)
-                stack.enter_context(lock)
-            except (OSError, NotImplementedError) as error:
+                stack.enter_context(_flocked(self.path / "locks" / key[:3]))
+            except (OSError, ImportError) as error:
                 self._warn(error)
             yield
 
