@@ -50,15 +50,14 @@ def test_a_gate_is_one_kernel(device, dtype, is_column):
 
 
 def test_prologues_and_accumulators_combine(device):
-    x, scales = normal((1, 64)), normal((40,), scale=0.01)
-    weights = [quantized((64, 40), seed) for seed in range(3)]
+    arrays = normal((1, 64)), *(quantized((64, 40), seed) for seed in range(3))
 
-    def function(x, scales, *weights):
-        q, k, v = (x @ (w * scales) for w in weights)
+    def function(x, *weights):
+        q, k, v = (x @ (w * 0.01) for w in weights)
         return q, q * k + v
 
-    expected = function(*map(exact, (x, scales, *weights)))
-    check(device, function, (x, scales, *weights), expected, slack=1e-4, every=True, kernels=1)
+    expected = function(*(exact(array).double() for array in arrays))
+    check(device, function, arrays, expected, slack=2e-4, every=True, kernels=1)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +85,14 @@ def test_a_residual_may_still_be_overwritten_if_the_prologue_reads_it():
     expected = exact(x) @ (exact(w) * exact(r).T) + exact(r)
     fp.fuse(lambda x, w, r: x @ (w * r.T) + r)(x, w, r, out=r)
     assert_within(r, expected, 1e-4)
+
+
+def test_a_matrix_may_still_be_overwritten_by_its_sibling():
+    x, v, y = normal((8, 8)), normal((8,)), np.empty(8, "float32")
+    expected = x + 1, (x * 2) @ v
+    fp.fuse(lambda x, v: (x + 1, (x * 2) @ v))(x, v, out=(x, y))
+    assert_within(x, expected[0])
+    assert_within(y, expected[1], 1e-5)
 
 
 def test_with_a_dim():

@@ -247,11 +247,18 @@ def test_a_replayed_graph_reads_new_indices(gpu):
     assert cache[:, 5].tolist() == [1, 2, 3, 4, 0, 0, 0, 0]
 
 
-def test_tuning_uses_indices_that_are_in_range():
-    graph, values = trace(lambda x, i: x[i] @ x.T, normal((2, 64)), np.zeros(200, np.int64))
-    assert fp.find_top(graph.candidates("cpu"), 1)
-    expected = values["x0"][values["x1"]] @ values["x0"].T
-    assert_within(graph.build("cpu", tune=True)(values), expected, 1e-4)
+def test_trials_ignore_their_indices(device):
+    x, i = normal((2, 64)), np.full(200, 101)
+    graph, values = trace(lambda x, i: x[i - 100] @ x.T, x, i)
+    (best,) = fp.find_top(graph.candidates(device)[:3], 1)
+    for plan in (best.plan, graph.build(device, tune=True)):
+        assert_within(run(plan, graph, values, device)["y0"], x[i - 100] @ x.T, 1e-4)
+    fp.check_indices()
+
+
+def test_values_may_have_leading_axes_of_one():
+    x, row = iota(3, 4), -iota(1, 1, 4)
+    assert_within(fp.fuse(lambda x, row: x.at[1].set(row))(x, row)[1], row[0, 0])
 
 
 @pytest.mark.parametrize(
@@ -269,6 +276,7 @@ def test_tuning_uses_indices_that_are_in_range():
         (lambda x, i: x[i, i, i], "too many entries"),
         (lambda x, i: x.at[i].set(x), "broadcast"),
         (lambda x, i: fp.take_along_axis(x, i), "as many axes"),
+        (lambda x, i: x.at[0][1].set(9), "takes one index"),
         (lambda x, i: x.__setitem__(0, 1), r"x\.at\[index\]\.set"),
     ],
 )

@@ -35,7 +35,7 @@ from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
 from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE
 from fuseplan.layout import Order, Shape, dense_strides, restride
 from fuseplan.lazy import cached_property
-from fuseplan.symbolic import are_identical, dims_in
+from fuseplan.symbolic import dims_in
 
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
 TRIP_TERMS = 12  # computing this many costs about as much as a store and a load
@@ -100,13 +100,13 @@ class Fuser:
     def _freed(self, value: Value, node: Node) -> Value:
         return self.schedule.free(value, self.orders[node]) if value.group else value
 
-    def _stored(self, node: Node, order: Order | None = None, alone: bool = False) -> Value:
+    def _stored(self, node: Node, order: Order | None = None) -> Value:
         if node in self.written:
             value = self.schedule.load(self.written[node], node.shape)
         elif (value := self.values[node]).is_in_memory:
             return value
         else:
-            value = self.schedule.store(value, order or self.orders[node], alone)
+            value = self.schedule.store(value, order or self.orders[node])
         if self.values[node].group is None:
             self.values[node] = value
         return value
@@ -297,10 +297,7 @@ class Fuser:
             return self._filled(node, 0)
         # An operand that has yet to be stored gets the layout that convolutions read fastest.
         order = None if node.op is MATMUL else natural_order(node)
-        # One whose elements are each used once may become a prologue, if it has its own group.
-        uses = node.shape[:-3:-1] if node.op is MATMUL else (0, 0)
-        pairs = zip(node.inputs, uses, strict=True)
-        a, b = (self._stored(x, order, alone=are_identical([count], [1])) for x, count in pairs)
+        a, b = (self._stored(operand, order) for operand in node.inputs)
         anchor = ContractionAnchor(node, a.term.value, b.term.value)
         after, is_constant = max(a.after, b.after), self._runs_once(node.shape, [a, b])
         group = self.schedule.begin(node.shape, anchor, after, is_constant)

@@ -1,7 +1,8 @@
 """Merges neighbouring groups into one task, which offers them both apart and as one problem."""
 
 import math
-from collections.abc import Container, Mapping
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping, Set
 from typing import NamedTuple
 
 from fuseplan.dtypes import DType
@@ -35,10 +36,13 @@ class Pending(NamedTuple):
 
 
 class Merger:
-    def __init__(self, private: Container[int], in_place: Container[tuple[int, int]]) -> None:
-        """`private` are the temporaries that one group writes and one reads. `in_place` are the
-        inputs and outputs that may be one array."""
-        self._private, self._in_place = private, in_place
+    def __init__(
+        self, tasks: Iterable[Pending], temporaries: Set[int], in_place: Container[tuple[int, int]]
+    ) -> None:
+        """`in_place` are the inputs and outputs that may be one array."""
+        uses = Counter(buffer for task in tasks for buffer in (*task.reads, *task.writes))
+        self._private = {each for each in temporaries if uses[each] == 2}  # a writer and a reader
+        self._temporaries, self._in_place = temporaries, in_place
 
     def merged(self, first: Pending, then: Pending) -> Pending | None:
         if with_statistics := _with_statistics(first, then):
@@ -52,6 +56,10 @@ class Merger:
             return None
         # In one kernel, the first could read what the second has overwritten.
         if any((read, to) in self._in_place for read in first.reads for to in then.writes):
+            return None
+        # Nor may it need more workspace: the second could have reused what only the first reads.
+        freed = any(each in self._temporaries and each not in then.reads for each in first.reads)
+        if freed and any(each in self._temporaries for each in then.writes):
             return None
         passed = {buffer: then.reads[buffer] for buffer in first.writes if buffer in then.reads}
         internal = tuple(buffer for buffer in passed if buffer in self._private)

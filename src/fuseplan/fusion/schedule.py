@@ -86,15 +86,13 @@ class Schedule:
                 self._readers[buffer].append(group)
         return group
 
-    def write(self, value: Value, target: Access, alone: bool = False) -> None:
-        """Store a value through an access over its own shape. A free value that is written
-        `alone` joins no earlier work."""
+    def write(self, value: Value, target: Access) -> None:
+        """Store a value through an access over its own shape."""
         if 0 in value.shape:
             return
         access, is_constant = tidy(target, value.shape), target.buffer in self.constants
         if value.group is None:
-            after = len(self.groups) - 1 if alone else value.after
-            group = self.place(value.term, after, value.shape, None, is_constant)
+            group = self.place(value.term, value.after, value.shape, None, is_constant)
         elif len(value.group.stores) > MAX_TERMS // 2 and (copy := self._stored_already(value)):
             return self.write(copy, target)
         elif value.group.is_constant == is_constant and (moved := value.to_group(access)):
@@ -117,7 +115,7 @@ class Schedule:
         group.take_provenance(value)
         self._last_writer[access.buffer] = max(self._last_writer[access.buffer], group.index)
 
-    def store(self, value: Value, order: Order | None, alone: bool = False) -> Value:
+    def store(self, value: Value, order: Order | None) -> Value:
         """The value as a plain load. A new buffer gets this order of axes if it can."""
         if value.is_in_memory:
             return value
@@ -128,7 +126,7 @@ class Schedule:
             if value.to_group(wanted) is None:
                 order = value.order
         target = self.allocate(value.shape, value.term.dtype, order, value)
-        self.write(value, target, alone)
+        self.write(value, target)
         return self.load(target, value.shape)
 
     def _stored_already(self, value: Value) -> Value | None:

@@ -1,7 +1,7 @@
 """The result of fusion, as planning sees it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -73,7 +73,9 @@ def split(graph: Graph) -> Work:
 
     plain = [pending(group) for group in groups]
     in_place = _in_place(graph, groups, plain)
-    tasks = [finished(task) for task in _merged(groups, plain, sizes, in_place)]
+    tasks = [
+        finished(task) for task in _merged(groups, plain, Merger(plain, sizes.keys(), in_place))
+    ]
     setup = [finished(pending(group)) for group in live if group.is_constant]
     kept = {buffer: sizes[buffer] for each in setup for buffer in each.writes}
     temporaries = {buffer: size for buffer, size in sizes.items() if buffer not in kept}
@@ -88,15 +90,8 @@ def split(graph: Graph) -> Work:
     )
 
 
-def _merged(
-    groups: list[Group],
-    plain: list[Pending],
-    temporaries: Container[int],
-    in_place: Container[tuple[int, int]],
-) -> list[Pending]:
-    uses = Counter(buffer for task in plain for buffer in (*task.reads, *task.writes))
-    private = {buffer for buffer, count in uses.items() if count == 2 and buffer in temporaries}
-    merger, tasks, numbers = Merger(private, in_place), list[Pending](), dict[int, int]()
+def _merged(groups: list[Group], plain: list[Pending], merger: Merger) -> list[Pending]:
+    tasks, numbers = list[Pending](), dict[int, int]()
     for group, task in zip(groups, plain, strict=True):
         tasks.append(task._replace(reason=_reason(group, numbers.get(group.after))))
         while len(tasks) > 1 and (merged := merger.merged(tasks[-2], tasks[-1])):

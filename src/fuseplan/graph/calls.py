@@ -279,11 +279,19 @@ class Tensor:
 
 
 class At:
-    def __init__(self, x: Tensor, index: object = ()) -> None:
+    def __init__(self, x: Tensor) -> None:
+        self._x = x
+
+    def __getitem__(self, index: object) -> Indexed:
+        return Indexed(self._x, index)
+
+
+class Indexed:
+    def __init__(self, x: Tensor, index: object) -> None:
         self._x, self._index = x, index
 
-    def __getitem__(self, index: object) -> At:
-        return At(self._x, index)
+    def __getitem__(self, index: object) -> NoReturn:
+        raise GraphError("x.at takes one index. Write x.at[i, j], and not x.at[i][j].")
 
     def set(self, values: Operand) -> Tensor:
         return _applied("update", self._x, values, *_parted(self._index))

@@ -126,10 +126,12 @@ class Draft:
     def notes(self) -> frozenset[str]:
         return frozenset().union(*(kernel.notes for kernel in self.kernels))
 
-    def load(self, binaries: Mapping[str, bytes], device: Device) -> Program:
-        launcher = launchers.load(self.steps, binaries, device, self._first_held + len(self._held))
+    def load(self, binaries: Mapping[str, bytes], device: Device, is_trial: bool) -> Program:
+        steps = [step._replace(fault=None) for step in self.steps] if is_trial else self.steps
+        launcher = launchers.load(steps, binaries, device, self._first_held + len(self._held))
         if labels := self.fusion.work.labels:
-            launch = faults.watching(launcher.launch, device, self._fault_slot, labels)
+            given = launcher.launch, device, self._fault_slot
+            launch = faults.ignoring(*given) if is_trial else faults.watching(*given, labels)
             launcher = launcher._replace(launch=launch)
         held = constants.prepare(
             [*self._held], self.fusion.constants, self.setups, binaries, device

@@ -14,8 +14,11 @@ MOST_PROGRAMS = 256
 
 
 class Loader:
-    def __init__(self, target: Target, trusted: Mapping[str, bytes] | None = None) -> None:
-        self._target = target
+    def __init__(
+        self, target: Target, trusted: Mapping[str, bytes] | None = None, is_trial: bool = False
+    ) -> None:
+        """A trial runs on, whatever its indices are."""
+        self._target, self._is_trial = target, is_trial
         self.binaries = dict(trusted or {})  # by source
         self._programs: LruCache[Draft, Program] = LruCache(MOST_PROGRAMS)
 
@@ -29,5 +32,5 @@ class Loader:
         program = self._programs.get(draft)
         if program is None:
             self.compile(draft.sources)
-            program = self._programs.put(draft, draft.load(self.binaries, device))
+            program = self._programs.put(draft, draft.load(self.binaries, device, self._is_trial))
         return program.at(sizes)

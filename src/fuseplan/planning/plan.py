@@ -33,10 +33,15 @@ class Names:
 class Plan:
     """Immutable. Arrays, stream and workspace come with each call, so threads can share one."""
 
-    def __init__(self, buckets: ShapeBuckets, trusted: Mapping[str, bytes] | None = None) -> None:
+    def __init__(
+        self,
+        buckets: ShapeBuckets,
+        trusted: Mapping[str, bytes] | None = None,
+        is_trial: bool = False,
+    ) -> None:
         planner = buckets.planner
         self._buckets, self._graph, self._target = buckets, planner.graph, planner.target
-        self._loader = Loader(self._target, trusted)
+        self._loader = Loader(self._target, trusted, is_trial)
         self._loader.compile(buckets.sources)
         signature = buckets.largest.signature
         inputs, outputs = ([each.name for each in side] for side in signature[:2])
@@ -149,6 +154,10 @@ class Plan:
                     "the stored binaries do not load, so they are rebuilt: %s", error
                 )
         return Plan(buckets)
+
+    def _for_trials(self) -> "Plan":
+        checks_indices = self._buckets.planner.work.labels
+        return Plan(self._buckets, self._loader.binaries, is_trial=True) if checks_indices else self
 
     def _read(self, given: Mapping[str, Array], names: Names) -> tuple[Call, Pack, bytes]:
         if type(given) is not dict or len(given) != names.count:

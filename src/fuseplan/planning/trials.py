@@ -11,8 +11,6 @@ import numpy.typing as npt
 
 from fuseplan.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, NumPyArray
 from fuseplan.graph.graph import Graph
-from fuseplan.graph.node import INPUT, ancestors
-from fuseplan.graph.ops.indexing import CHECK_INDEX
 from fuseplan.layout import Shape, Strides
 from fuseplan.runtime import launchers, native
 from fuseplan.runtime.arrays import adapters
@@ -89,20 +87,12 @@ def agree(result: NumPyArray, expected: NumPyArray, tolerance: float) -> bool:
     return compare(result[differing], expected[differing], tolerance).agrees
 
 
-def index_inputs(graph: Graph) -> set[str]:
-    """The integer inputs that indices are made from. Trials give them zeros, which are in range."""
-    nodes = ancestors(port.node for port in graph.outputs.values())
-    sources = ancestors(node for node in nodes if node.op is CHECK_INDEX)
-    return {node.attrs["name"] for node in sources if node.op is INPUT and node.dtype.is_integer}
-
-
 def private_arrays(graph: Graph, device: Device) -> dict[str, Array]:
     """Something to execute a graph on."""
     arrays: dict[str, Array] = dict.fromkeys(graph.scalars, 1)
-    indices = index_inputs(graph)
     for seed, (name, port) in enumerate((graph.inputs | graph.outputs).items()):
         if name not in graph.constants:
-            values = random_values(port.shape, port.dtype, seed, scale=name not in indices)
+            values = random_values(port.shape, port.dtype, seed)
             arrays[name] = laid_out(values, port.shape, port.strides, port.dtype)
     return on_device(arrays, device)
 

@@ -150,9 +150,8 @@ def find_top(
     for each in _with_progress(listed, "timing"):
         with _skipping(each.name):
             plan, watch = each.build(), watch_on(devices[each._planner])
-            seconds = _time(
-                plan.bind(arrays_for(each._planner)), sampler or AverageSampler(), watch
-            )
+            run = plan._for_trials().bind(arrays_for(each._planner))
+            seconds = _time(run, sampler or AverageSampler(), watch)
             timed.append((Timed(plan, each.rank, seconds, each.name), each))
 
     verdicts: dict[tuple[Planner, int, str], bool] = {}  # candidates share most of their choices

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from fuseplan.errors import IndexRangeError
 from fuseplan.runtime import native
+from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.devices import CPU, Device
 from fuseplan.runtime.locks import setup_lock
 from fuseplan.runtime.steps import Launch
@@ -22,12 +23,9 @@ def watching(launch: Launch, device: Device, slot: int, labels: Mapping[int, str
     """Takes the slots without that of the fault's address."""
     _labels.update(labels)
 
-    def run(words: bytes, stream: int, fault: ctypes.Array[ctypes.c_int64]) -> None:
-        address = native.pack([ctypes.addressof(fault)])
-        launch(words[: 8 * slot] + address + words[8 * slot :], stream)
-
     def on_cpu(words: bytes, stream: int) -> None:
-        run(words, stream, fault := Fault())
+        fault = Fault()
+        launch(_inserted(words, slot, ctypes.addressof(fault)), stream)
         if fault[LABEL]:
             raise _error(fault, "")
 
@@ -38,9 +36,23 @@ def watching(launch: Launch, device: Device, slot: int, labels: Mapping[int, str
     def on_gpu(words: bytes, stream: int) -> None:
         if shared[LABEL] and not _is_capturing(device.ordinal, stream):
             _check(device.ordinal, " This call has not run.")
-        run(words, stream, shared)
+        launch(_inserted(words, slot, ctypes.addressof(shared)), stream)
 
     return on_gpu
+
+
+def ignoring(launch: Launch, device: Device, slot: int) -> Launch:
+    """The same for trials, whose made-up indices mean nothing."""
+    unread = adapters.filled(BYTES, 0, device)
+
+    def run(words: bytes, stream: int) -> None:
+        launch(_inserted(words, slot, adapters.read("a fault", unread)[0]), stream)
+
+    return run
+
+
+def _inserted(words: bytes, slot: int, address: int) -> bytes:
+    return words[: 8 * slot] + native.pack([address]) + words[8 * slot :]
 
 
 def _is_capturing(ordinal: int, stream: int) -> bool:

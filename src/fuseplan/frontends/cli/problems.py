@@ -12,8 +12,10 @@ from fuseplan.dtypes import DTypeLike, NumPyArray
 from fuseplan.frontends.cli.flags import UsageError
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.graph import Graph
+from fuseplan.graph.node import INPUT, ancestors
+from fuseplan.graph.ops.indexing import CHECK_INDEX
 from fuseplan.layout import Shape, Strides, dense_strides
-from fuseplan.planning.trials import index_inputs, laid_out, random_values
+from fuseplan.planning.trials import laid_out, random_values
 from fuseplan.runtime.arrays.meta import Array
 
 EPSILON = 0.001
@@ -40,7 +42,7 @@ class Problem:
 
     def values(self) -> dict[str, Array]:
         found = {name: self.given.get(name, 1) for name in self.graph.scalars}
-        indices = index_inputs(self.graph)
+        indices = _index_inputs(self.graph)
         for seed, (name, port) in enumerate(self.graph.inputs.items()):
             if name in self.graph.constants:
                 continue
@@ -51,6 +53,13 @@ class Problem:
                 data = self.makers[name](data.astype(np.float64)) if is_adjusted else data
             found[name] = laid_out(data, port.shape, port.strides, port.dtype)
         return found
+
+
+def _index_inputs(graph: Graph) -> set[str]:
+    """The integer inputs that indices are made from. Zeros are likely to be in range."""
+    nodes = ancestors(port.node for port in graph.outputs.values())
+    sources = ancestors(node for node in nodes if node.op is CHECK_INDEX)
+    return {node.attrs["name"] for node in sources if node.op is INPUT and node.dtype.is_integer}
 
 
 class Drafter:

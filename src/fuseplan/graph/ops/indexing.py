@@ -217,7 +217,10 @@ def _update(x: Operand, values: Operand, indices: Sequence[IndexOperand], index:
         is_kept = is_kept & pick.is_valid
     if not are_identical(is_kept.shape, (1,) * is_kept.ndim):
         is_kept = is_kept & _is_last(picks, is_kept)
-    return _updated(node, selection, picks, cast(values, node.dtype), is_kept)
+    new = cast(values, node.dtype)
+    while new.ndim > len(selection.shape) and new.shape[0] == 1:
+        new = reshape(new, new.shape[1:])
+    return _updated(node, selection, picks, new, is_kept)
 
 
 @public()
