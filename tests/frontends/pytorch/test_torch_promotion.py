@@ -90,3 +90,15 @@ def test_what_truncates_in_pytorch_is_left_to_it():
 
     inputs = torch.tensor([100.7, 100.9]), torch.arange(16).reshape(1, 1, 4, 4) + 2**40
     torch.testing.assert_close(compiled(function)(*inputs), function(*inputs))
+
+
+def test_integers_stay_integers_in_an_average_and_between_float_bounds():
+    def function(x):
+        pools = (
+            F.avg_pool2d(x, 3, 2, 1, True, False),
+            F.avg_pool2d(x, 2),
+            F.avg_pool1d(x[0], 3, 1, 1),
+        )
+        return *pools, F.hardtanh(x % 9 - 4, -2.5, 1.5)
+
+    assert_as_eager(function, torch.randint(-(2**58), 2**58, (2, 3, 7, 8)))

@@ -27,6 +27,7 @@ from fuseplan.graph.calls import Tensor
 from fuseplan.graph.checks import Integers
 from fuseplan.graph.derivatives import clip_backward
 from fuseplan.graph.node import Attribute, fail
+from fuseplan.graph.ops.pooling import integer_avg_pool
 from fuseplan.graph.ops.views import along
 
 aten = torch.ops.aten
@@ -127,6 +128,12 @@ def _clamp(x: Tensor, min: Value | None = None, max: Value | None = None) -> Ten
     return continuous(fp.clip)(x, min, max)
 
 
+def _hardtanh(x: Tensor, min_val: Value = -1, max_val: Value = 1) -> Tensor:
+    """Unlike clamp's, its bounds never promote."""
+    bounds = (min_val, max_val)
+    return _clamp(x, *(bounds if x.dtype.is_float else (converted(b, x.dtype) for b in bounds)))
+
+
 def _to_copy(x: Tensor, dtype: torch.dtype | None = None, **placement: object) -> Tensor:
     if placement.get("pin_memory"):
         raise fail("its result is in pinned memory.")
@@ -181,7 +188,7 @@ POINTWISE: Lowerings = {
     aten.softplus: _softplus,
     aten.leaky_relu: lambda x, negative_slope=0.01: fp.leaky_relu(x, negative_slope),
     aten.leaky_relu_backward: lambda dy, x, slope, is_result: fp.leaky_relu_backward(dy, x, slope),
-    aten.hardtanh: lambda x, min_val=-1, max_val=1: _clamp(x, min_val, max_val),
+    aten.hardtanh: _hardtanh,
     aten.hardtanh_backward: lambda dy, x, low, high: clip_backward(dy, rounded(x), low, high),
     aten.hardsigmoid_backward: lambda dy, x: fp.where(abs(rounded(x)) < 3, dy * SIXTH, 0),
     aten.threshold_backward: lambda dy, x, threshold: clip_backward(dy, rounded(x), threshold),
@@ -289,6 +296,10 @@ def _pooling(rank: int) -> Lowerings:
             raise fail("it has no divisor_override.")
         return window, stride or None, *rest[:3]
 
+    def average(x: Tensor, *rest: Attribute) -> Tensor:
+        pool = fp.avg_pool if x.dtype.is_float else integer_avg_pool
+        return pool(_batched(x, rank), *geometry(*rest))
+
     def adaptive(x: Tensor, result: Sizes) -> list[int]:
         pairs = list(zip(_batched(x, rank).shape[2:], result, strict=True))
         if any(not count or size % count for size, count in pairs):
@@ -309,7 +320,7 @@ def _pooling(rank: int) -> Lowerings:
     found: dict[str, Lowering] = {
         "max_pool{}d_with_indices": largest,
         "max_pool{}d_with_indices_backward": largest_backward,
-        "avg_pool{}d": lambda x, *rest: fp.avg_pool(_batched(x, rank), *geometry(*rest)),
+        "avg_pool{}d": average,
         "avg_pool{}d_backward": lambda dy, x, *rest: fp.avg_pool_backward(
             _batched(dy, rank), x.shape, *geometry(*rest)
         ),

@@ -12,7 +12,7 @@ from fuseplan.graph import checks
 from fuseplan.graph.calls import Operand, Tensor, public, tensor_of
 from fuseplan.graph.checks import Integers
 from fuseplan.graph.node import Kind, Node, Op, fail
-from fuseplan.graph.ops.arithmetic import maximum, minimum, where
+from fuseplan.graph.ops.arithmetic import fmod, maximum, minimum, where
 from fuseplan.graph.ops.conversion import cast, retype
 from fuseplan.graph.ops.reductions import widened
 from fuseplan.graph.ops.sources import positions
@@ -165,10 +165,8 @@ def max_pool_backward(
     return retype(spread(windows, shape, dy, cast(indices, INT64), _plane_positions(shape)), dtype)
 
 
-def _divide(
-    x: Tensor, windows: Windows, padding: Integers, count_padding: object, rough: bool
-) -> Tensor:
-    """x over the number of elements in each position's window."""
+def _count(windows: Windows, padding: Integers, count_padding: object) -> Tensor | Size | int:
+    """The number of elements in each position's window."""
     padded = checks.flag(count_padding, "count_padding")
     count: Tensor | Size | int = 1
     for axis, (before, after) in enumerate(paddings(padding, len(windows))):
@@ -180,7 +178,13 @@ def _divide(
             count = count * Size(w.taps)
         else:
             count = count * cast(minimum(start + w.taps, Size(high)) - maximum(start, low), INT32)
-    count = retype(count, x.dtype)
+    return count
+
+
+def _divide(
+    x: Tensor, windows: Windows, padding: Integers, count_padding: object, rough: bool
+) -> Tensor:
+    count = retype(_count(windows, padding, count_padding), x.dtype)
     # All channels can share one reciprocal, where 16 bits hide its extra rounding.
     return x * (1 / count) if rough else x / count
 
@@ -199,6 +203,22 @@ def avg_pool(
     windows = _windows(x.shape, window, stride, padding, 1, ceil_mode)
     total = fold("sum", windows, x)
     return retype(_divide(total, windows, padding, count_padding, dtype.is_half), dtype)
+
+
+@public()
+def integer_avg_pool(
+    x: Operand,
+    window: Integers,
+    stride: Integers | None = None,
+    padding: Integers = 0,
+    ceil_mode: bool = False,
+    count_padding: bool = True,
+) -> Tensor:
+    """PyTorch's average of integers, which truncates. The package does not export it."""
+    x = tensor_of(x)
+    windows = _windows(x.shape, window, stride, padding, 1, ceil_mode)
+    total, count = fold("sum", windows, x), _count(windows, padding, count_padding)
+    return (total - fmod(total, count)) // count
 
 
 @public()
