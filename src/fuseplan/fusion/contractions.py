@@ -79,7 +79,7 @@ def _phases(gradient: Contraction) -> list[Problem]:
             body = body.with_accesses([_sliced(x, axis, phase, w.stride) for x in body.accesses])
         problem = gradient._replace(windows=tuple(windows), b=b, body=body)
         problems.append(_simplified(problem) if problem.taps else _epilogue_alone(problem))
-    return sorted(problems, key=lambda p: -p.depth if isinstance(p, Contraction) else 0)
+    return sorted(problems, key=lambda p: -p.k if isinstance(p, Contraction) else 0)
 
 
 def _sliced(access: Access, axis: int, start: int, step: int) -> Access:
@@ -145,7 +145,7 @@ def _as_matmul(problem: Contraction) -> Contraction | None:
     else:
         rows = 1
         a, *rest = (access.moved([*access.strides, 0]) for access in (a, *rest))
-    if rows < min(problem.rows, SHORTEST_MATRIX):
+    if rows < min(problem.m, SHORTEST_MATRIX):
         return None
 
     a = a.moved(a.strides + (a_depth.strides or (0,)))

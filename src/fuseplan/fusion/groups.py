@@ -97,7 +97,7 @@ class Group:
     def rows_fit_one_kernel(self) -> bool:
         """Whether a kernel should finish each row and then sweep it again.
 
-        A few very long rows would leave most cores idle. Those are better reduced in pieces, and
+        A few very long rows would leave most cores idle. Those are better reduced in splits, and
         used by a later kernel.
         """
         rows = math.prod(self.kept)

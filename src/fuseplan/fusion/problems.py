@@ -18,7 +18,7 @@ SCRATCH = -2  # a choice's own space, until the plan gives it a place
 COPIES = {"a": -3, "b": -4}  # likewise, its layout copies
 PACKED = -5  # see Config.packed
 SUMMARIES = -6  # see Statistics
-SUMS = -7  # what a library hands to our kernel
+ACCUMULATORS = -7  # what a library hands to our kernel
 FAULT = -8  # where an index out of range is reported; see runtime/faults.py
 KEPT = 1 << 32  # and those after it: the packed constants of a choice
 
@@ -82,7 +82,7 @@ class Program(NamedTuple):
 
     instructions: tuple[Instruction, ...]
     results: tuple[int, ...]  # the instruction that each output stores
-    rough: bool = False  # every output is a 16-bit float, so cheap approximations cannot show
+    approximate: bool = False  # every output is a 16-bit float, so cheap approximations cannot show
 
     @property
     def holds_no_size(self) -> bool:
@@ -263,19 +263,19 @@ class Windowed(_OneBody):
 class Statistics(NamedTuple):
     """Sums over the rows of a contraction's last output, in terms of summaries of it.
 
-    An engine may cut the rows into any number of pieces, and write each piece's count, sum and
+    An engine may cut the rows into any number of splits, and write each split's count, sum and
     sum of squared deviations, for each column, as float32 in that order.
     """
 
     columns: int
-    body: Body  # over (column, piece); it reads the buffer SUMMARIES
+    body: Body  # over (column, split); it reads the buffer SUMMARIES
 
-    def size(self, pieces: int) -> int:
-        return 12 * self.columns * pieces
+    def size(self, splits: int) -> int:
+        return 12 * self.columns * splits
 
-    def join(self, pieces: int, buffer: int) -> Reduction:
+    def join(self, splits: int, buffer: int) -> Reduction:
         body = self.body.remap(lambda x: x._replace(buffer=buffer) if x.buffer == SUMMARIES else x)
-        return Reduction((self.columns,), (pieces,), body, along_rows=False)
+        return Reduction((self.columns,), (splits,), body, along_rows=False)
 
 
 class Contraction(NamedTuple):

@@ -13,9 +13,9 @@ from fuseplan.layout import dense_strides, round_up
 
 
 class Stages(NamedTuple):
-    """Each piece of a long sum stores its own result; a reduction then joins them in order."""
+    """Each split of a long sum stores its own result; a reduction then joins them in order."""
 
-    first: Body  # its strides have one more axis, the pieces, in front
+    first: Body  # its strides have one more axis, the splits, in front
     second: Reduction
     workspace: int
 
@@ -31,18 +31,18 @@ def _with_accumulators(body: Body, terms: Terms, *totals: Term) -> Body:
     return body_of(stores_of(body, terms, replaced))
 
 
-def after_load(body: Body, sums: Access) -> Body:
-    """An epilogue that reads its sums from memory."""
+def after_load(body: Body, accumulators: Access) -> Body:
+    """An epilogue that reads its accumulators from memory."""
     terms = Terms()
-    return _with_accumulators(body, terms, terms.load(sums))
+    return _with_accumulators(body, terms, terms.load(accumulators))
 
 
 def split_contraction(
-    problem: Contraction, pieces: int, workspace: int, order: Sequence[int] | None = None
+    problem: Contraction, splits: int, workspace: int, order: Sequence[int] | None = None
 ) -> Stages:
-    """`order` lays out each piece's partial sums, by the axes of the problem's shape."""
+    """`order` lays out each split's partial sums, by the axes of the problem's shape."""
     terms, dtype = Terms(), problem.accumulator
-    shape = (pieces, *problem.shape)
+    shape = (splits, *problem.shape)
     layout = None if order is None else (0, *(axis + 1 for axis in order))
     partial = tidy(Access(workspace, dtype, 0, dense_strides(shape, layout)), shape)
     first = body_of([(terms.make("accumulator", dtype), partial)])
@@ -53,11 +53,11 @@ def split_contraction(
     return Stages(first, second, math.prod(shape) * dtype.size)
 
 
-def split_reduction(problem: Reduction, pieces: int, workspace: int) -> Stages:
+def split_reduction(problem: Reduction, splits: int, workspace: int) -> Stages:
     """For a problem whose reductions do not depend on one another."""
     terms = Terms()
-    kept, rank = (pieces, *problem.kept), len(problem.kept) + 1
-    # Pieces lie side by side when the rows are few, so that the second stage reads runs too.
+    kept, rank = (splits, *problem.kept), len(problem.kept) + 1
+    # Splits lie side by side when the rows are few, so that the second stage reads runs too.
     order = (*range(1, rank), 0) if problem.along_rows else None
     strides = dense_strides(kept, order) + (0,) * len(problem.reduced)
     partials: list[tuple[Term, Access]] = []
@@ -87,10 +87,10 @@ def split_reduction(problem: Reduction, pieces: int, workspace: int) -> Stages:
     return Stages(first, describe.reduction(kept, (0,), second), size)
 
 
-def in_two_stages(problem: Reduction, pieces: int, workspace: int) -> tuple[Reduction, Reduction]:
-    """Both stages of `split_reduction`. The first one's first kept axis numbers the pieces."""
-    stages = split_reduction(problem, pieces, workspace)
-    return replace(problem, kept=(pieces, *problem.kept), body=stages.first), stages.second
+def in_two_stages(problem: Reduction, splits: int, workspace: int) -> tuple[Reduction, Reduction]:
+    """Both stages of `split_reduction`. The first one's first kept axis numbers the splits."""
+    stages = split_reduction(problem, splits, workspace)
+    return replace(problem, kept=(splits, *problem.kept), body=stages.first), stages.second
 
 
 def as_reduction(problem: Problem) -> Reduction | None:

@@ -1,6 +1,6 @@
 """Finds the reductions that a contraction's epilogue can prepare, such as batch statistics.
 
-Cut the rows into pieces, each with a count n, a sum s and squared deviations q from its own mean.
+Cut the rows into splits, each with a count n, a sum s and squared deviations q from its own mean.
 Then the sum of (x - c)^2, for any c, is that of q + n (s / n - c)^2, and nothing in it cancels.
 """
 
@@ -26,7 +26,7 @@ def statistics_of(problem: Problem, followers: Sequence[Problem]) -> Statistics 
     for follower in followers:
         if not isinstance(follower, Reduction):
             return None
-        if (follower.kept, follower.reduced) != ((problem.columns,), (problem.rows,)):
+        if (follower.kept, follower.reduced) != ((problem.columns,), (problem.m,)):
             return None
         rewrite.stores += stores_of(follower.body, rewrite.terms, rewrite.replacement)
 
@@ -66,7 +66,7 @@ class _Rewrite:
         return total
 
     def _share(self, summand: Term) -> Term | None:
-        """One piece's part of the sum of this term."""
+        """One split's part of the sum of this term."""
         if self._is_x(summand):
             return self._sum
         if summand.op != "multiply" or summand.dtype.compute is not FLOAT32:

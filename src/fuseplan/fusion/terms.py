@@ -131,8 +131,8 @@ def body_of(stores: list[tuple[Term, Access]]) -> Body:
         instructions.append(Instruction(term.op, term.dtype, args, value, term.operand_types))
 
     outputs = tuple(access for _, access in stores)
-    rough = all(access.dtype.is_half for access in outputs)
-    program = Program(tuple(instructions), tuple(numbers[term] for term, _ in stores), rough)
+    approximate = all(access.dtype.is_half for access in outputs)
+    program = Program(tuple(instructions), tuple(numbers[term] for term, _ in stores), approximate)
     return Body(program, tuple(listed["load"]), outputs, tuple(listed["scalar"]))
 
 

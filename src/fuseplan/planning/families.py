@@ -75,7 +75,7 @@ class Family:
     def _counterpart(self, problem: Problem, engine: Engine, wanted: Config) -> Config | None:
         """A config as its engine offers it for the symbolic problem."""
         if not isinstance(engine, Vendor):
-            problem = ranking.with_rows_rounded(problem)
+            problem = ranking.with_m_rounded(problem)
         problem = problem if engine.is_symbolic else symbolic.specialized(problem)
         offered = ranking.offers(engine, problem, self._target)
         if isinstance(offered, str):
@@ -106,7 +106,7 @@ def _only_m(alternatives: Alternatives) -> Callable[[Sizes], int | None] | None:
         return None
     if symbolic.dims_within(main._replace(images=1, origin=None)):
         return None
-    counts = ranking.ROW_COUNTS[main.a.dtype.is_half]
+    counts = ranking.M_BUCKETS[main.a.dtype.is_half]
     return functools.partial(_bucket, symbolic.compiled((main.images,)), counts)
 
 

@@ -15,7 +15,7 @@ from fuseplan.planning.choices import Choice, Part, Ranking
 from fuseplan.planning.filters import NO_FILTERS, Filters
 from fuseplan.runtime.steps import Target
 
-ROW_COUNTS = {False: (8, 64, 256, 512, 1024), True: (64, 128, 256, 512, 1024)}  # by "is 16-bit"
+M_BUCKETS = {False: (8, 64, 256, 512, 1024), True: (64, 128, 256, 512, 1024)}  # by "is 16-bit"
 
 
 class Room(NamedTuple):
@@ -42,18 +42,18 @@ def rank(
     """With our engines for the main problems, or else with these vendors."""
     room = Room() if filters.max_workspace is None else room
     if not vendors:
-        alternatives = tuple(each.changed(with_rows_rounded) for each in alternatives)
+        alternatives = tuple(each.changed(with_m_rounded) for each in alternatives)
     return _rank(alternatives, tuple(vendors) or engines_for(target.kind), target, filters, room)
 
 
-def with_rows_rounded(problem: Problem) -> Problem:
-    """A matmul is ranked with its rows rounded up. A model that meets every number of tokens then
+def with_m_rounded(problem: Problem) -> Problem:
+    """A matmul is ranked with its M rounded up. A model that meets every number of tokens then
     comes to few kernels, and ranks just once for each."""
     if not isinstance(problem, Contraction) or problem.windows or problem.images == 1:
         return problem
-    counts = ROW_COUNTS[problem.a.dtype.is_half]
-    rows = next((count for count in counts if count >= problem.images), problem.images)
-    return problem._replace(images=rows, origin=None)
+    counts = M_BUCKETS[problem.a.dtype.is_half]
+    m = next((count for count in counts if count >= problem.images), problem.images)
+    return problem._replace(images=m, origin=None)
 
 
 @functools.lru_cache(1024)

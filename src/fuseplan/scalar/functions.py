@@ -1,6 +1,6 @@
 """Elementary functions, within 4 units in the last place (1 for a 16-bit goal).
 
-The polynomials come from tools/fit_polynomials.py. Three "rough" primitives stand for a GPU's
+The polynomials come from tools/fit_polynomials.py. Three approximate primitives stand for a GPU's
 special-function unit: good to about 2^-21, and free to flush subnormal numbers to zero.
 """
 

@@ -339,13 +339,16 @@ def _bounds(terms: Terms) -> tuple[int, int]:
 
 
 def _apply(
-    exact: Callable[[int, int], int], rough: Callable[[float, float], float], a: object, b: object
+    exact: Callable[[int, int], int],
+    approximate: Callable[[float, float], float],
+    a: object,
+    b: object,
 ) -> int:
     """Integers give an expression, and a float gives an estimate."""
     if isinstance(a, int | SymInt) and isinstance(b, int | SymInt):
         return exact(_number(a), _number(b))
     if isinstance(a, float) or isinstance(b, float):
-        return _number(rough(float(_number(a)), float(_number(b))))
+        return _number(approximate(float(_number(a)), float(_number(b))))
     return _number(NotImplemented)
 
 

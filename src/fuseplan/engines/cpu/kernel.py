@@ -267,7 +267,9 @@ class Kernel:
             elif step.op not in ("accumulator", "scatter"):
                 self.f.comment(step.op)
                 args = [values[arg] for arg in step.args]
-                values[index] = self.rendered(programs.formula(step, args, self.program.rough))
+                values[index] = self.rendered(
+                    programs.formula(step, args, self.program.approximate)
+                )
         return values
 
     def rendered(self, expr: Expr) -> Expr:

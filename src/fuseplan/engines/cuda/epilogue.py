@@ -64,7 +64,7 @@ def instructions(problem: Contraction, run: int = 8) -> float:
     """About how many instructions the epilogue takes for one element. See `add_epilogue`."""
     program = problem.body.program
     ops = [step.op for step in program.instructions if step.op not in ("number", "scalar")]
-    count = sum(1 + SLOW_OPS.get(op, 0) * (1 if program.rough else 2) for op in ops)
+    count = sum(1 + SLOW_OPS.get(op, 0) * (1 if program.approximate else 2) for op in ops)
     for access in problem.body.accesses:
         if access.strides[-1] > 1 and any(access.strides[:-1]):
             is_transposed = run % 8 == 0 and access.strides[-1] % 8 == 0

@@ -61,7 +61,9 @@ class Loop:
                 continue  # `store` takes its operands
             else:
                 args = [self.values[arg] for arg in step.args]
-                name = self.code.value(programs.formula(step, args, self.program.rough), step.op)
+                name = self.code.value(
+                    programs.formula(step, args, self.program.approximate), step.op
+                )
             self.values[index] = variable(name, dtype)
 
     def collect(self, array: str, index: int) -> None:

@@ -182,11 +182,11 @@ def _count(windows: Windows, padding: Integers, count_padding: object) -> Tensor
 
 
 def _divide(
-    x: Tensor, windows: Windows, padding: Integers, count_padding: object, rough: bool
+    x: Tensor, windows: Windows, padding: Integers, count_padding: object, approximate: bool
 ) -> Tensor:
     count = retype(_count(windows, padding, count_padding), x.dtype)
     # All channels can share one reciprocal, where 16 bits hide its extra rounding.
-    return x * (1 / count) if rough else x / count
+    return x * (1 / count) if approximate else x / count
 
 
 @public()
