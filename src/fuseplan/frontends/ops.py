@@ -24,6 +24,9 @@ def exported(op: PublicOp) -> Callable[..., Returned]:
                 if not has_arrays:
                     has_arrays = is_array(item)
                     has_scalars = has_scalars or isinstance(item, np.generic)
+        torch = sys.modules.get("torch")
+        if torch and torch.compiler.is_dynamo_compiling():  # it must not trace the planning
+            return torch.compiler.disable(function)(*args, **kwargs)
         if has_arrays:
             return _run_on_arrays(op, args, kwargs)
         return numbers.call(op, args, kwargs) if has_scalars else op.function(*args, **kwargs)
@@ -39,9 +42,6 @@ def _fused(op: PublicOp) -> tuple[Fused, list[bool]]:
 
 def _run_on_arrays(op: PublicOp, args: tuple[object, ...], kwargs: dict[str, object]) -> Returned:
     """An attribute is never a run-time scalar, even if it is a float."""
-    torch = sys.modules.get("torch")
-    if torch and torch.compiler.is_dynamo_compiling():
-        return torch.compiler.disable(_run_on_arrays)(op, args, kwargs)
     fused, is_operand = _fused(op)
     if not all(is_operand[: len(args)]):
         args = tuple(a if all(is_operand[i : i + 1]) else Fixed(a) for i, a in enumerate(args))

@@ -19,8 +19,7 @@ from fuseplan.graph.graph import Graph
 from fuseplan.planning.buckets import ShapeBuckets
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.planner import Planner
-from fuseplan.runtime import devices, launchers
-from fuseplan.runtime.binaries import binary
+from fuseplan.runtime import devices, native
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.steps import Target
 from fuseplan.symbolic import Sizes
@@ -43,8 +42,7 @@ def pack(buckets: ShapeBuckets, binaries: Mapping[str, bytes]) -> bytes:
         return [len(blobs) - len(blob), len(blobs)]
 
     code = {source: binaries[source] for source in buckets.sources}
-    for source in launchers.helper_sources(planner.target):
-        code[source] = binaries.get(source) or binary(source, planner.target, counted=False)
+    code[native.source()] = native.binary(binaries)
     index = {
         "graph": encode.encode(planner.graph, with_data=False),
         "constants": {k: add(encode.constant_bytes(a)) for k, a in planner.graph.constants.items()},
@@ -92,7 +90,7 @@ class Stored:
     def binaries_for(self, buckets: ShapeBuckets) -> dict[str, bytes]:
         """By source, those that are still wanted and that the device can run."""
         target = buckets.planner.target
-        sources = [*buckets.sources, *launchers.helper_sources(target)] * self._fits(target)
+        sources = [*buckets.sources] * self._fits(target) + [native.source()]
         return {s: bytes(self.binaries[_hash(s)]) for s in sources if _hash(s) in self.binaries}
 
     def _fits(self, target: Target) -> bool:

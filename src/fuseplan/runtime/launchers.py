@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 from fuseplan.runtime import native
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.locks import setup_lock
-from fuseplan.runtime.steps import Launch, Step, Target
+from fuseplan.runtime.steps import Launch, Step
 from fuseplan.runtime.table import Record, Slots, Word
 
 REMEMBERED = 8  # sets of addresses; a framework's allocator hands out the same ones again and again
@@ -62,8 +62,3 @@ def _library_call(step: Step, device: Device, slots: Slots) -> Launch:
         return routine.bind(record.filled(native.unpack(words)))
 
     return lambda words, stream: bound(words)(stream)
-
-
-def helper_sources(target: Target) -> list[str]:
-    """Of the code that a plan file carries besides its kernels. A GPU's plan suits any host."""
-    return [native.source(target.triple)] if target.kind == "cpu" else []

@@ -1,6 +1,7 @@
 """The runtime's own machine code: the step loop, the thread pool and the reader of arrays."""
 
 import ctypes
+import dataclasses
 import functools
 import os
 import struct
@@ -30,10 +31,19 @@ METH_O, METH_FASTCALL = 0x08, 0x80  # CPython's conventions for one argument, an
 _loaded: list[Mapping[str, int]] = []
 
 
-def source(triple: str) -> str:
+@functools.cache
+def source() -> str:
+    """For this host. It names the system, so that no other's binary is taken for it."""
+    triple = devices.target_of(devices.CPU).triple
     family = FAMILIES.get(triple.split("-")[0], "other")
     files = (*FILES, f"cpu/pool_{family}.ll")
-    return "".join((Path(__file__).parent / name).read_text() for name in files)
+    return f"; For {triple}\n" + "".join((Path(__file__).parent / f).read_text() for f in files)
+
+
+def binary(trusted: Mapping[str, bytes]) -> bytes:
+    """It suits every processor of the host's family, so a plan file can carry it."""
+    generic = dataclasses.replace(devices.target_of(devices.CPU), arch="generic", features="")
+    return trusted.get(source()) or binaries.binary(source(), generic, counted=False)
 
 
 def library(trusted: Mapping[str, bytes] = MappingProxyType({})) -> Mapping[str, int]:
@@ -42,12 +52,9 @@ def library(trusted: Mapping[str, bytes] = MappingProxyType({})) -> Mapping[str,
         return _loaded[0]
     if os.name != "posix":
         raise DeviceError(f"fuseplan runs on a Unix, such as Linux, not {sys.platform}. Use WSL.")
-    target = devices.target_of(devices.CPU)  # which imports the compiler
+    code = binary(trusted)  # the cache takes a file lock, which must not wait under LLVM's
     from fuseplan.runtime.cpu import compiler
 
-    text = source(target.triple)
-    # The cache takes a file lock, which must not wait under LLVM's.
-    code = trusted.get(text) or binaries.binary(text, target, counted=False)
     imports = {name: compiler.address_of(ctypes.pythonapi, name) for name in IMPORTS}
     with setup_lock:
         if not _loaded:

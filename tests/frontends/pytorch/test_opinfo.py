@@ -5,9 +5,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from support import TESTS
 
-# The ops that run wholly on our kernels, with static sizes.
+# The ops that run wholly on our kernels, with static sizes, as PyTorch 2.13 captures them.
 OURS = (TESTS / "opinfo_ours.txt").read_text().split()
 SHARED = ["nn.functional.interpolate.bilinear", "nn.functional.adaptive_avg_pool2d", "sum", "to"]
 SHARDS = 8
@@ -24,7 +25,7 @@ def judged(device, sizes, *arguments):
     rows = [line.split("\t") for line in done.stdout.splitlines() if "\t" in line]
     assert not [row for row in rows if row[2:]]
     is_ours = {row[0].split()[0]: row[1] == "ours" for row in rows}
-    if (device, sizes) == ("cpu", "static"):
+    if (device, sizes) == ("cpu", "static") and torch.__version__ >= "2.13":
         assert not [name for name in OURS if not is_ours.get(name, True)]
     return is_ours
 

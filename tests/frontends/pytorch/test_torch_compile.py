@@ -77,7 +77,10 @@ LAYERS = {
 def test_a_layer_and_its_gradients(device, layer):
     x = torch.randn(IMAGE, dtype=torch.float64, device=device)
     assert_same_training(LAYERS[layer]().to(device, torch.float64), x)
-    assert left_to_pytorch() <= {"slice_backward", "select_backward", "scalar_tensor", "zeros"}
+    theirs = {"slice_backward", "select_backward", "scalar_tensor", "zeros"}
+    if torch.__version__ < "2.13":  # whose gradient of Mish makes its ones in this way
+        theirs |= {"empty_like", "fill"}
+    assert left_to_pytorch() <= theirs
 
 
 def test_hardswish(device):
@@ -237,5 +240,5 @@ def test_two_ranks_train_as_one_process_does_and_compile_each_kernel_once(
     program = [str(TESTS / "train_in_ranks.py"), str(tmp_path), device]
     subprocess.run([*launcher, *rendezvous, *program], check=True, timeout=300)
     compiles = sum(int((tmp_path / f"{rank}.txt").read_text()) for rank in range(2))
-    helpers = device == "cpu"  # the thread pool's binary is not counted
+    helpers = 1  # the runtime's own binary is not counted
     assert compiles == len(list(tmp_path.glob("cache/binaries/*.bin"))) - helpers
