@@ -7,6 +7,7 @@ from support import EPSILON, assert_within, normal, run
 
 import fuseplan as fp
 from fuseplan import symbolic
+from fuseplan.graph import resize
 from fuseplan.planning.launches import concrete_launches
 
 ROUNDINGS = {"float16": 8, "bfloat16": 8, "float32": 200, "float64": 200}  # with those of sums
@@ -30,7 +31,8 @@ def test_results_are_those_of_the_static_graph(device, dims_seed):
         if static is None:
             continue
         inputs = {k: normal(x.shape, program.dtype, len(k)) for k, x in static.inputs.items()}
-        results = run(plan, static, inputs, device)
+        # Outputs keep the layout that they were declared with, even where an axis shrinks to 1.
+        results = run(plan, resize.resized(graph, sizes), inputs, device)
         for name, expected in fp.reference(static, inputs).items():
             described = symbolic.evaluated(graph.outputs[name].node.shape, sizes)
             assert described == expected.shape
