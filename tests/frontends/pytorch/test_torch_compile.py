@@ -172,6 +172,20 @@ def test_other_lengths_compile_nothing_twice(device):
 
 
 @pytest.mark.quick
+def test_equal_layers_share_the_plan_of_each_length():
+    def layers(x, weights):
+        for w, gain in zip(weights, (2, 2, 2, 3), strict=True):
+            x = (x @ w * gain).tanh().cumsum(0)
+        return x
+
+    model, weights = compiled(layers, dynamic=True), list(torch.randn(4, 8, 8).double())
+    for length in (5, 9, 40):
+        x = torch.randn(length, 8).double()
+        torch.testing.assert_close(model(x, weights), layers(x, weights))
+        _, second, third, last = plans()
+        assert second is third is not last
+
+
 def test_autocast(device):
     model, x = models.resnet().to(device), torch.randn(16, 3, 16, 16, device=device)
     with torch.autocast(device, torch.bfloat16):

@@ -106,7 +106,7 @@ class Weights:
     """One snapshot for each instance of a model. It goes when a weight changes, or is freed."""
 
     def __init__(self, places: Sequence[int], statistics: set[int]) -> None:
-        self._places, self._pick, self._statistics = places, picker(places), statistics
+        self.places, self._pick, self._statistics = places, picker(places), statistics
         self._snapshots: dict[tuple[int, ...], Snapshot] = {}  # by the weights' addresses
         if places:
             _watch_optimizers()
@@ -119,8 +119,8 @@ class Weights:
         if found is not None and (not addresses or found.is_current(args)):
             return found
         snapshots = self._snapshots
-        found = snapshots[addresses] = Snapshot(args, self._places, self._statistics)
-        for place in self._places:  # other weights may take the address of one that is freed
+        found = snapshots[addresses] = Snapshot(args, self.places, self._statistics)
+        for place in self.places:  # other weights may take the address of one that is freed
             storage = args[place].untyped_storage()
             found.storages[id(storage)] = weakref.ref(
                 storage, lambda _: snapshots.pop(addresses, None)

@@ -15,7 +15,7 @@ from fuseplan.graph.node import ancestors
 from fuseplan.layout import Order, Shape, Strides, is_dense, memory_order
 
 
-def _traced(example: torch.Tensor) -> tuple[Shape, Strides]:
+def traced(example: torch.Tensor) -> tuple[Shape, Strides]:
     return tuple(map(nodes.hint, example.shape)), tuple(map(nodes.hint, example.stride()))
 
 
@@ -37,14 +37,14 @@ def of_outputs(
 
 
 def _order_of(example: torch.Tensor) -> Order:
-    return memory_order(*_traced(example)) or tuple(range(example.ndim))
+    return memory_order(*traced(example)) or tuple(range(example.ndim))
 
 
 def as_traced(graph: Graph, value: Node, original: Node) -> Node:
     """A node that gives `value` in the order of axes that `original` had when it was traced."""
     for example in nodes.examples(original):
-        if nodes.is_plain(example) and is_dense(*_traced(example)):
-            order = memory_order(*_traced(example))
+        if nodes.is_plain(example) and is_dense(*traced(example)):
+            order = memory_order(*traced(example))
             return graph.call_function(in_order, (value, order)) if order else value
     return value
 

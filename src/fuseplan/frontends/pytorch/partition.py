@@ -1,12 +1,14 @@
 """Replaces each longest stretch of a captured graph that we can run by one call of a `Region`."""
 
 import operator
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fuseplan.frontends.pytorch import layouts, nodes
+from fuseplan.frontends.pytorch.frozen import Weights
 from fuseplan.frontends.pytorch.lowering import CONVOLUTIONS, MATMULS, aten
 from fuseplan.frontends.pytorch.region import Options, Precision, Region
 
@@ -56,6 +58,9 @@ class Partition:
             else:
                 self._copy(item)
         self.module = GraphModule(module, self._graph)
+        known: dict[Hashable, Weights] = {}
+        for region in self.regions:
+            region.share_plans(known)
 
     def _root(self, node: Node) -> Node:
         return self._views.get(node, node)

@@ -5,11 +5,11 @@ A call that it cannot take runs its ATen nodes. A failure of an engine or a comp
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 import fuseplan as fp
 from fuseplan import settings
@@ -57,6 +57,26 @@ class Region:
         self._symbols = Symbols(inputs)
         self._unwatched = 0  # weights that could not be frozen
         self._declined, self._reason = 0, ""  # calls, and why the last of them was
+
+    def share_plans(self, known: dict[Hashable, Weights]) -> None:
+        """With the known regions that do the same, as a model's layers do. Each new size is then
+        planned once for all. Frozen weights, and the CUDA graphs of fixed sizes, are its own."""
+        if self._symbols.vary and not self._weights.places:
+            self._weights = known.setdefault(self._structure(), self._weights)
+
+    def _structure(self) -> Hashable:
+        """All that its plans depend on, besides a call's arguments."""
+        numbers = {node: number for number, node in enumerate((*self._inputs, *self.members))}
+        calls = [
+            (node.target, repr(map_arg((node.args, node.kwargs), lambda x: {numbers[x]})))
+            for node in self.members
+        ]
+        types = [
+            tuple((x.dtype, x.device, *layouts.traced(x)) for x in nodes.examples(node))
+            for node in numbers
+        ]
+        outputs = [(numbers[node], is_pinned) for node, is_pinned in self._outputs.items()]
+        return len(self._inputs), *calls, *types, *outputs
 
     def __call__(self, *args: Array) -> tuple[torch.Tensor, ...]:
         try:
