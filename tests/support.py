@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 
 import ml_dtypes
+import mpmath
 import numpy as np
 import torch
 
@@ -41,6 +42,19 @@ def numpy_type(dtype):
 def normal(shape, dtype="float32", seed=0, scale=1.0):
     values = np.random.default_rng([seed, *shape]).standard_normal(shape) * scale
     return np.asarray(values).astype(numpy_type(dtype))
+
+
+def hard_angles():
+    """At every exponent, float32 numbers that are all but multiples of pi / 2."""
+    found = []
+    with mpmath.workprec(300):
+        for exponent in range(-23, 105):
+            # The denominators of a continued fraction come closest.
+            rest, before, last = mpmath.frac(mpmath.ldexp(2 / mpmath.pi, exponent)), 0, 1
+            while last < 2**24:
+                found.append(float(last) * 2.0**exponent)
+                before, last, rest = last, int(1 / rest) * last + before, mpmath.frac(1 / rest)
+    return np.array([*sorted(found), *(-x for x in found)], np.float32)
 
 
 def iota(*shape, dtype="float32"):

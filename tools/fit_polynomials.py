@@ -66,6 +66,21 @@ def normal_tail_scaled(u):
     return mp.ncdf(-a) * mp.exp(a * a / 2) * (a + 1)
 
 
+def in_square(function, degree):
+    """An even function that is 1 at 0, over an eighth of a turn."""
+    return fit(lambda z: function(mp.sqrt(z)), 0, 0.62, degree, first=1)
+
+
+def parts(number, *widths):
+    """Floats with so many bits each, in turn, whose sum is nearly the number."""
+    found, place = [], int(mp.floor(mp.log(number, 2))) + 1
+    for width in widths:
+        place -= width
+        found.append(float(mp.ldexp(mp.floor(mp.ldexp(number, -place)), place)))
+        number -= found[-1]
+    return tuple(found)
+
+
 def main():
     tables = {
         "EXPM1": ("(e^r - 1 - r) / r^2 in r", expm1(5), expm1(10)),
@@ -80,6 +95,10 @@ def main():
     }
     singles = {
         "EXP2": ("2^r in r", fit(lambda r: 2**r, -0.5, 0.5, 5, lambda r: 2**-r, first=1)),
+        "SIN": ("sin(r) / r in r^2", in_square(mp.sinc, 3)),
+        "COS": ("cos(r) in r^2", in_square(mp.cos, 4)),
+        "HALF_PI": ("no polynomial: the parts of pi / 2", parts(mp.pi / 2, 24, 24, 24)),
+        "TWO_OVER_PI": ("likewise, to beyond any float32's reach", parts(2 / mp.pi, *[27] * 7)),
         "NORMAL_TAIL_LOG2": ("log2 Phi(-a) in a", normal_tail_log2(8, 2**-20, 2**-24)),
         "NORMAL_TAIL_LOG2_ROUGH": (
             "the same, for a 16-bit result",

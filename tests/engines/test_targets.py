@@ -7,7 +7,7 @@ import platform
 import numpy as np
 import pytest
 import torch.nn.functional as F
-from support import channels_last, check, exact, first_of_each_engine, normal, trace
+from support import channels_last, check, exact, first_of_each_engine, hard_angles, normal, trace
 
 import fuseplan as fp
 from fuseplan.runtime import devices
@@ -114,15 +114,23 @@ def test_cpu_kernels_compile_with_no_unresolved_symbol(arch, dtype):
             assert needed <= {"", *LIBRARY_SYMBOLS}
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
-@pytest.mark.parametrize("arch", X86)
-def test_cpu_kernels_of_each_vector_width(arch, dtype, monkeypatch):
-    host = devices.target_of(devices.CPU)
+@pytest.fixture(params=X86)
+def each_x86(request, monkeypatch):
+    arch, host = request.param, devices.target_of(devices.CPU)
     if platform.machine() != "x86_64" or not all(host.has(f[1:]) for f in X86[arch].split(",")):
         pytest.skip(f"this processor cannot run code for {arch}")
     older = dataclasses.replace(host, arch=arch, features=X86[arch])
     monkeypatch.setattr(devices, "_host", lambda: older)
 
+
+def test_angles_with_and_without_fma(each_x86):
+    x = hard_angles()
+    expected = tuple(function(x.astype(np.float64)) for function in (np.sin, np.cos, np.tan))
+    check("cpu", lambda x: (fp.sin(x), fp.cos(x), fp.tan(x)), (x,), expected, ulps=4)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_cpu_kernels_of_each_vector_width(each_x86, dtype):
     x, w = operands(dtype)
     y = F.elu(F.conv2d(exact(x), exact(w), padding=1) + 1)
     expected = (F.max_pool2d(y, 3, 2).softmax(1), exact(w).sin())

@@ -14,6 +14,7 @@ from support import (
     check_exactly,
     each_result,
     exact,
+    hard_angles,
     normal,
     numpy_type,
     rounding,
@@ -89,6 +90,19 @@ def test_float64_accuracy(device, name):
         for i in np.flatnonzero(np.isfinite(expected) & (abs(x) < 1000) & (x != 0)):
             expected[i] = float(FUNCTIONS[name][1](mpmath.mpf(x[i])))
     check(device, getattr(fp, name), (x,), expected, ulps=4)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_angles_of_any_size(device, name):
+    x = hard_angles()
+    check(device, getattr(fp, name), (x,), getattr(np, name)(x.astype(np.float64)), ulps=4)
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "tan"])
+def test_an_angle_is_not_swayed_by_its_neighbours(name):
+    x, function = normal((4000,), scale=1000), fp.fuse(getattr(fp, name))
+    mixed = np.stack([x, np.full_like(x, 1e30)], axis=1)
+    assert (function(mixed)[:, 0] == function(x)).all()
 
 
 def tanh_gelu(x, approximate):

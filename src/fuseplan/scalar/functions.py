@@ -156,7 +156,7 @@ def fast_normal_tail(a: Expr) -> Expr:
 def exp2_by_polynomial(x: Expr) -> Expr:
     """The "approximate_exp2" primitive, for a processor with no instruction for it."""
     x = clamp(x, -127, 128)
-    exponent, whole = _round(x)
+    exponent, whole = nearest(x)
     return polynomial(x - whole, coefficients.EXP2) * _power_of_two(exponent)
 
 
@@ -205,13 +205,13 @@ def softplus(x: Expr) -> Expr:
 def _reduce(x: Expr, tail: Expr | None = None) -> tuple[Expr, Expr]:
     """n and e^r - 1, where x + tail = n ln 2 + r."""
     form = FORMATS[x.dtype]
-    exponent, whole = _round(x * LOG2_E)
+    exponent, whole = nearest(x * LOG2_E)
     r = fma(whole, -form.ln2_low, fma(whole, -form.ln2_high, x))
     r = r if tail is None else r + tail
     return exponent, fma(r * r, polynomial(r, coefficients.EXPM1[x.dtype]), r)
 
 
-def _round(x: Expr) -> tuple[Expr, Expr]:
+def nearest(x: Expr) -> tuple[Expr, Expr]:
     """The nearest whole number, as an integer and as a float. The adder does the rounding."""
     magic = constant(1.5 * 2 ** FORMATS[x.dtype].fraction_bits, x.dtype)
     shifted = x + magic

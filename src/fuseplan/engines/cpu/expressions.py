@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from fuseplan.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
 from fuseplan.engines.cpu.ir import Function, Value, vector
 from fuseplan.engines.cpu.machine import Machine
-from fuseplan.scalar import casts, functions
+from fuseplan.scalar import casts, functions, trigonometry
 from fuseplan.scalar.expr import Expr, render, variable, where
 
 TYPES = {BOOL: "i1", INT32: "i32", INT64: "i64", FLOAT32: "float", FLOAT64: "double"}
@@ -104,6 +104,8 @@ class Vectors:
             return f.binary(OPERATORS[op][source.is_float], *args)
         if op in EXPANSIONS:
             return self.value(EXPANSIONS[op](as_expr(args[0])))
+        if op in trigonometry.FUNCTIONS and source is FLOAT32 and self.machine.has_fma:
+            return self._of_angle(trigonometry.FUNCTIONS[op], as_expr(args[0]))
         if op in ("max", "min") and source.is_float:
             return self._extreme(expr, args)
         if op == "select":
@@ -117,6 +119,13 @@ class Vectors:
             dtype = DType(op.removeprefix("round_"))
             return self.widen(self.narrow(args[0], dtype), dtype)
         return f.intrinsic(INTRINSICS.get(op, op), *args)
+
+    def _of_angle(self, function: Callable[[trigonometry.Angle], Expr], x: Expr) -> Value:
+        return self.function.either(
+            self.function.all(self.value(trigonometry.is_near(x))),
+            lambda: self.value(function(trigonometry.near_angle(x))),
+            lambda: self.value(function(trigonometry.any_angle(x))),
+        )
 
     def _extreme(self, expr: Expr, args: Sequence[Value]) -> Value:
         """This order of operands is one instruction on x86, and keeps a NaN in `a`."""
