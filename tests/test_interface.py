@@ -18,6 +18,7 @@ from fuseplan.frontends.cli import flags
 from fuseplan.planning.candidates import Candidate
 from fuseplan.planning.drafts import Kernel
 from fuseplan.planning.filters import Filters
+from fuseplan.planning.profiles import KernelTime
 from fuseplan.planning.tuning import Timed
 
 PINNED = Path(__file__).parent / "fixtures" / "interface.txt"
@@ -68,7 +69,7 @@ def interface():
     for name in dir(fp):
         if not name.startswith("_") and not inspect.ismodule(getattr(fp, name)):
             yield from described(f"fp.{name}", getattr(fp, name))
-    for kind in (Candidate, Kernel, Timed, type(fp.stats())):
+    for kind in (Candidate, Kernel, KernelTime, Timed, type(fp.stats())):
         yield from described(kind.__name__, kind)
     for module, prefix in ((fuseplan.torch, "fuseplan.torch"), (cudnn, "cudnn")):
         for name in module.__all__:

@@ -10,5 +10,6 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 9):
     )
 
 from fuseplan.frontends.pytorch.backend import backend, report
+from fuseplan.frontends.pytorch.profiling import profile
 
-__all__ = ["backend", "report"]
+__all__ = ["backend", "profile", "report"]

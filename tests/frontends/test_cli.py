@@ -184,3 +184,14 @@ def test_a_bad_flag_is_one_line_and_status_2(capsys, command, message):
     printed = capsys.readouterr()
     assert (printed.out, printed.err.count("\n")) == ("", 1)
     assert message in printed.err
+
+
+def test_run_with_a_profile(tmp_path, facts, capsys):
+    path = tmp_path / "graph.json"
+    path.write_text(trace(lambda x: fp.softmax(x @ x), iota(8, 8) / 64)[0].to_json())
+    rows = facts(f"run {path} --profile --device cpu")["profile"]
+    assert {row["engine"] for row in rows} == {"cpu.gemm", "cpu.reduce"}
+    assert rows[0]["time_ms"] >= rows[1]["time_ms"] and rows[0]["floor_ms"] > 0
+
+    assert main(["run", str(path), "--profile"]) == 0
+    assert "in all, 2 kernel(s)" in capsys.readouterr().out

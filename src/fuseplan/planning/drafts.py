@@ -19,7 +19,7 @@ from fuseplan.planning.launches import Launches, concrete_launches, placed, slot
 from fuseplan.planning.workspace import Layout
 from fuseplan.runtime import constants, faults, launchers
 from fuseplan.runtime.binder import Parameter, Signature
-from fuseplan.runtime.constants import Setup
+from fuseplan.runtime.constants import Held, Setup
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.executable import Program
 from fuseplan.runtime.steps import Address, Step, Target, sources_of
@@ -127,15 +127,34 @@ class Draft:
         return frozenset().union(*(kernel.notes for kernel in self.kernels))
 
     def load(self, binaries: Mapping[str, bytes], device: Device, is_trial: bool) -> Program:
-        steps = [step._replace(fault=None) for step in self.steps] if is_trial else self.steps
+        return self._program(
+            self.steps, self._prepared(binaries, device), binaries, device, is_trial
+        )
+
+    def load_kernels(self, binaries: Mapping[str, bytes], device: Device) -> list[Program]:
+        """A trial of each kernel by itself. All take the arrays and the workspace of the whole."""
+        held = self._prepared(binaries, device)
+        return [self._program(each.steps, held, binaries, device, True) for each in self.kernels]
+
+    def _prepared(self, binaries: Mapping[str, bytes], device: Device) -> list[Held]:
+        return constants.prepare(
+            [*self._held], self.fusion.constants, self.setups, binaries, device
+        )
+
+    def _program(
+        self,
+        steps: Sequence[Step],
+        held: Sequence[Held],
+        binaries: Mapping[str, bytes],
+        device: Device,
+        is_trial: bool,
+    ) -> Program:
+        steps = [step._replace(fault=None) for step in steps] if is_trial else steps
         launcher = launchers.load(steps, binaries, device, self._first_held + len(self._held))
         if labels := self.fusion.work.labels:
             given = launcher.launch, device, self._fault_slot
             launch = faults.ignoring(*given) if is_trial else faults.watching(*given, labels)
             launcher = launcher._replace(launch=launch)
-        held = constants.prepare(
-            [*self._held], self.fusion.constants, self.setups, binaries, device
-        )
         return Program(self.signature, self.workspace_size, launcher, held, device)
 
     def _buffers(self, task: Task, found: Launches) -> dict[int, int]:

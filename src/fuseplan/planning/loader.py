@@ -34,3 +34,8 @@ class Loader:
             self.compile(draft.sources)
             program = self._programs.put(draft, draft.load(self.binaries, device, self._is_trial))
         return program.at(sizes)
+
+    def kernels(self, draft: Draft, sizes: Sizes, device: Device) -> list[Executable]:
+        """One for each of the draft's kernels."""
+        self.compile(draft.sources)
+        return [program.at(sizes) for program in draft.load_kernels(self.binaries, device)]

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fuseplan import settings
 from fuseplan.errors import BindError, DeviceError, PlanFileError
 from fuseplan.graph import resize
 from fuseplan.planning.buckets import ShapeBuckets
-from fuseplan.planning.drafts import Kernel
+from fuseplan.planning.drafts import Draft, Kernel
 from fuseplan.planning.loader import Loader
 from fuseplan.runtime import binder, devices, native
 from fuseplan.runtime.arrays import adapters
@@ -18,6 +19,10 @@ from fuseplan.runtime.devices import Device
 from fuseplan.runtime.disk import read_whole, write_atomically
 from fuseplan.runtime.executable import Call, Executable
 from fuseplan.runtime.steps import Step
+from fuseplan.symbolic import Sizes
+
+if TYPE_CHECKING:
+    from fuseplan.planning.profiles import Profile
 
 MOST_CALLS = 1024  # kinds of call, such as sizes of its Dims, that a plan keeps ready
 
@@ -98,6 +103,18 @@ class Plan:
         call, pack, scalars = self._read(arrays, self._into)
         return call.bound(pack, scalars, workspace)
 
+    def profile(self, arrays: Mapping[str, Array] | None = None) -> "Profile":
+        """Each kernel's time beside its floor, the largest first. `arrays` are those of a call or
+        of `execute`, and none is written. By default they are random, and Dims at their maximum."""
+        from fuseplan.planning import profiles, trials
+
+        device = self._executable().device
+        given = trials.private_arrays(self._graph, device) if arrays is None else arrays
+        if isinstance(given, Mapping):
+            given = {name: x for name, x in given.items() if name not in self._graph.outputs}
+        _, pack, scalars = self._read(given, self._allocating)
+        return profiles.measure(self._loader, *self._draft_for(pack.metas), device, pack, scalars)
+
     def explain(self) -> str:
         """Which nodes fused into which kernel, and why each cut was made."""
         from fuseplan.planning import views
@@ -176,10 +193,7 @@ class Plan:
     def _new_call(self, metas: PackMeta) -> Call:
         executable = self._executable()
         if self._varying:
-            shapes = {name: metas.each[slot].shape for name, slot in self._varying.items()}
-            sizes = resize.sizes_of(self._graph, shapes)
-            with resize.checking(sizes):
-                draft = self._buckets.draft_at(sizes)
+            draft, sizes = self._draft_for(metas)
             if (
                 not self._loader.is_loaded(draft)
                 and {*draft.sources} - self._loader.binaries.keys()
@@ -189,6 +203,14 @@ class Plan:
                 )
             executable = self._loader.executable(draft, sizes, executable.device)
         return self._calls.put(metas, Call(executable, metas))
+
+    def _draft_for(self, metas: PackMeta) -> tuple[Draft, Sizes]:
+        if not self._varying:
+            return self._buckets.largest, {}
+        shapes = {name: metas.each[slot].shape for name, slot in self._varying.items()}
+        sizes = resize.sizes_of(self._graph, shapes)
+        with resize.checking(sizes):
+            return self._buckets.draft_at(sizes), sizes
 
     def _executable(self) -> Executable:
         """With Dims, at their maximum."""

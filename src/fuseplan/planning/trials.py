@@ -107,10 +107,11 @@ def on_device(values: Mapping[str, Array], device: Device) -> dict[str, Array]:
 class Stopwatch:
     """Times one run. It first sweeps the L2 cache, as a network's other layers do."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, is_cold: bool = True) -> None:
+        """Only a CPU can do without: a GPU's sweep also hides the time of the launch."""
         self._device = device
         if device == CPU:
-            self._zeros = adapters.filled(2 * CPU_L2_BYTES, 0, device)
+            self._zeros = adapters.filled(2 * CPU_L2_BYTES * is_cold, 0, device)
             return
         from fuseplan.runtime.cuda import driver
 

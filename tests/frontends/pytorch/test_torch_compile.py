@@ -129,7 +129,7 @@ def test_each_convolution_takes_in_its_norm_residual_and_activation(device, layo
         torch.testing.assert_close(y, model(x), rtol=1e-4, atol=1e-5)
     kernels = sum(len(plan.kernels) for plan in plans())
     assert kernels == 9 and not left_to_pytorch()  # 6 convolutions, 2 poolings and a linear layer
-    assert ("folded once" in plans()[0].explain()) == freeze
+    assert bool(plans()[0].fusion.work.setup) == freeze
 
 
 def test_frozen_weights_are_each_models_own():
@@ -256,3 +256,18 @@ def test_two_ranks_train_as_one_process_does_and_compile_each_kernel_once(
     compiles = sum(int((tmp_path / f"{rank}.txt").read_text()) for rank in range(2))
     helpers = 1  # the runtime's own binary is not counted
     assert compiles == len(list(tmp_path.glob("cache/binaries/*.bin"))) - helpers
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_profile_has_the_kernels_of_one_step(device, dynamic):
+    model = compiled(torch.nn.Linear(8, 8).to(device), dynamic)
+    x = torch.randn(5, 8, device=device)
+    with torch.no_grad():
+        once = fuseplan.torch.profile(model, x)
+        twice = fuseplan.torch.profile(lambda: model(model(x)))
+    assert (len(once), len(twice)) == (1, 2)
+
+    step = fuseplan.torch.profile(lambda: model(x).sum().backward())
+    assert len(step) == sum(len(plan.kernels) for plan in plans()[-2:]) > 1
+    torch.testing.assert_close(model.bias.grad, torch.full((8,), 5.0, device=device))
+    assert fuseplan.torch.profile(torch.relu, x) == ()

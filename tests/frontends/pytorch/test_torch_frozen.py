@@ -80,7 +80,7 @@ def test_an_update_is_noticed(device, update):
     forward = compiled(model, freeze=True)
     for _ in range(2):
         assert_follows(forward, model, x)
-        assert "folded once" in plans()[0].explain() and len(plans()[0].kernels) == 1
+        assert plans()[0].fusion.work.setup and len(plans()[0].kernels) == 1
         before = model(x)
         UPDATES[update](model, x)
         assert not torch.allclose(model(x), before)

@@ -210,6 +210,7 @@ def _running(parser: Parser) -> None:
     _planning(parser)
     _tuning(parser)
     parser.flag("json", action="store_true", help="print one JSON object")
+    parser.flag("profile", action="store_true", help="also time each kernel, beside its floor")
 
 
 def _rejoined(words: Sequence[str]) -> list[str]:

@@ -11,7 +11,7 @@ import fuseplan as fp
 from fuseplan.frontends.cli import files, flags, problems, report, upkeep
 from fuseplan.frontends.cli.flags import UsageError
 from fuseplan.planning import files as plan_files
-from fuseplan.planning import views
+from fuseplan.planning import trials, views
 from fuseplan.planning.buckets import ShapeBuckets
 from fuseplan.planning.candidates import Candidate
 from fuseplan.planning.filters import Filters
@@ -119,10 +119,11 @@ def _report(problem: problems.Problem, plan: fp.Plan, device: Device, options: N
     facts, outputs = report.measure(problem, plan, device)
     if getattr(options, "outputs", None):
         files.write_arrays(options.outputs, outputs)
+    profile = plan.profile(trials.on_device(problem.values(), device)) if options.profile else None
     if options.json:
-        print(json.dumps(facts))
+        print(json.dumps(facts if profile is None else facts | report.profile_facts(profile)))
     else:
-        report.show(facts)
+        report.show(facts, profile)
     return 0 if facts["verified"] else 1
 
 

@@ -11,6 +11,7 @@ from fuseplan.frontends.cli.problems import Problem
 from fuseplan.graph.graph import Port
 from fuseplan.graph.node import ancestors
 from fuseplan.planning import trials
+from fuseplan.planning.profiles import Profile
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.devices import Device
 
@@ -107,7 +108,20 @@ def _described(port: Port) -> PortFacts:
     return {"dims": list(port.shape), "strides": list(port.strides), "dtype": str(port.dtype)}
 
 
-def show(facts: Facts) -> None:
+def profile_facts(profile: Profile) -> dict[str, object]:
+    rows = [
+        {
+            "engine": kernel.engine,
+            "nodes": kernel.nodes,
+            "time_ms": seconds * 1e3,
+            "floor_ms": floor * 1e3,
+        }
+        for kernel, seconds, floor in profile
+    ]
+    return {"profile": rows}
+
+
+def show(facts: Facts, profile: Profile | None) -> None:
     from rich.console import Console
     from rich.table import Table
 
@@ -131,3 +145,5 @@ def show(facts: Facts) -> None:
         f"error    {error} against the reference: {'verified' if facts['verified'] else 'WRONG'}"
     )
     console.print(f"time     {facts['time_ms']:.4g} ms, {', '.join(rates)}")
+    if profile is not None:
+        console.print(f"\n{profile}")

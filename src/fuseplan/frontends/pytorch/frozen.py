@@ -20,12 +20,12 @@ from fuseplan.frontends.dynamic import DynamicPlan
 from fuseplan.frontends.graph import Graph
 from fuseplan.frontends.pytorch.internals import version_of
 from fuseplan.planning.drafts import Draft
-from fuseplan.planning.plan import Plan
 from fuseplan.runtime.arrays.meta import Array
 from fuseplan.runtime.binder import picker
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.executable import Call
 from fuseplan.runtime.locks import state_lock
+from fuseplan.symbolic import Sizes
 
 MOST_CALLS = 256  # kinds of call that are kept ready
 
@@ -35,7 +35,8 @@ _watchers: weakref.WeakSet["Weights"] = weakref.WeakSet()
 
 class Planned(NamedTuple):
     call: Call
-    plan: Plan | Draft
+    draft: Draft
+    sizes: Sizes
 
 
 class Snapshot:

@@ -24,11 +24,14 @@ from fuseplan.frontends.pytorch.symbols import Symbols
 from fuseplan.lazy import cached_property
 from fuseplan.planning.drafts import Draft
 from fuseplan.runtime.arrays import adapters
-from fuseplan.runtime.arrays.meta import Array, PackMeta
+from fuseplan.runtime.arrays.meta import Array, Pack, PackMeta
 from fuseplan.runtime.executable import Call
 from fuseplan.symbolic import Sizes
 
 Options: TypeAlias = Mapping[str, Any]  # the keywords of `Graph.build`
+
+# They hear of each call that runs a plan, on any thread: a backward pass has its own.
+observers: list[Callable[[Planned, Pack], None]] = []
 
 
 class Precision(Protocol):
@@ -48,7 +51,7 @@ class Region:
         options: Options,
     ) -> None:
         self.members, self.__name__ = members, "fuseplan"
-        self.latest: fp.Plan | Draft | None = None
+        self.latest: Draft | None = None
         self._inputs, self._outputs = inputs, outputs
         self._precision, self._options = precision, options
         weights = {place: node for place, node in enumerate(inputs) if node in frozen}
@@ -90,7 +93,9 @@ class Region:
             found = found or snapshot.calls.put(key, self._plan(args, snapshot, pack.metas))
             if isinstance(found, Planned):
                 results = found.call.allocating(pack)
-                self.latest = found.plan
+                self.latest = found.draft
+                for observe in observers:
+                    observe(found, pack)
                 return tuple(results)
         except fp.BindError as error:  # nothing was written
             found = str(error)
@@ -177,14 +182,14 @@ class Region:
         try:
             if tune or not sizes:
                 plan = trace(sizes).build(str(device), tune=bool(tune), **self._filters())
-                return Planned(Call(plan._executable(), metas), plan)
+                return Planned(Call(plan._executable(), metas), plan._buckets.largest, {})
             key = (self._allowed(), device, *inputs.values())
             dynamic = snapshot.plans.get(key)
             dynamic = dynamic or snapshot.plans.put(
                 key, DynamicPlan(trace, [*sizes], device, self._filters())
             )
             draft, executable = dynamic.at(sizes)
-            return Planned(Call(executable, metas), draft)
+            return Planned(Call(executable, metas), draft, sizes)
         except fp.GraphError as error:
             return str(error)
 
