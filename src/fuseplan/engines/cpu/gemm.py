@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
-from fuseplan.engines.cpu import gemm_kernel, machine
+from fuseplan.engines.cpu import gemm_kernel, gemm_tables, machine
 from fuseplan.engines.cpu.gemm_kernel import Feed, Knobs
 from fuseplan.engines.cpu.kernel import Launch
 from fuseplan.engines.cpu.map import map_step
@@ -25,6 +25,7 @@ from fuseplan.runtime.steps import PACKING, Step, Target
 
 SHORT_K_BLOCK = 256  # the other choice of K block, for cores with less cache
 FEW_CHANNELS = 8
+MOST_LISTED_ROWS = 6  # more would run out of integer registers
 SMALLEST_TASK = 1 << 19  # products
 
 
@@ -40,7 +41,7 @@ class Gemm(Engine):
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):
             return "it takes contractions only"
-        most_k = gemm_kernel.MOST_K_BYTES // problem.accumulator.size
+        most_k = gemm_tables.MOST_K_BYTES // problem.accumulator.size
         sizes = (problem.batch, problem.m, problem.n, problem.k)
         extra = strided_cycles(problem)
         if _feed(problem) is Feed.ACROSS_ROWS:  # packed anew for each block of columns
@@ -51,6 +52,8 @@ class Gemm(Engine):
             extra += 2 * problem.n * problem.k * ("b" not in problem.constants)
         found = []
         for tile in tiles_for(problem.accumulator, target):
+            if _feed(problem) is Feed.LISTED and tile.m > MOST_LISTED_ROWS:
+                continue
             busy, packed = tile.cycles(*sizes) + extra, _packed_bytes(problem, tile.n)
             for block_k in (most_k, SHORT_K_BLOCK)[: 1 + (problem.k > SHORT_K_BLOCK)]:
                 knobs = tile.knobs() | {"depth": block_k}
@@ -91,14 +94,17 @@ def add_walks(launch: Launch, **walks: Walk) -> None:
 def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Launch, Knobs, int]:
     """The arguments of gemm_kernel, its knobs, and its number of tasks."""
     view, tile = implicit_gemm(problem, channels_last=True), tile_of(problem, config, target)
-    most_k = gemm_kernel.MOST_K_BYTES // problem.accumulator.size
+    most_k = gemm_tables.MOST_K_BYTES // problem.accumulator.size
     k_block = _k_block(problem, config.knobs.get("depth", most_k))
     height, width = _task_size(problem, tile.m, tile.n, k_block, target)
     batches, inner = math.prod(problem.batch), 1
     if 0 < abs(view.a.batch.strides[-1]) * problem.a.dtype.size <= 128 and problem.windows:
         # Narrow groups share cache lines, so they take short turns at the same rows.
         batches, inner, height = 1, batches, min(height, round_up(128, tile.m))
-    grid = (batches, ceil_div(problem.m, height), inner, ceil_div(problem.n, width))
+    down, across = ceil_div(problem.m, height), ceil_div(problem.n, width)
+    # A thread takes a stretch of the grid, and so reads only its own part of the larger operand.
+    is_b_larger = problem.n * problem.taps > problem.m
+    grid = (batches, across, down, inner, 1) if is_b_larger else (batches, 1, down, inner, across)
     # Many small matrices share a task.
     share = max(1, SMALLEST_TASK // (min(height, problem.m) * width * problem.k))
     share = max(share, min(inner, math.prod(grid) // (4 * target.cores)))
@@ -120,9 +126,15 @@ def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Lau
     add_walks(launch, a_batch=view.a.batch, b_batch=view.b.batch, a_m=view.a.mn)
     add_walks(launch, a_taps=view.taps[0], b_taps=view.taps[1])
     feed = _feed(problem)
-    is_unrolled = feed is Feed.DIRECT and problem.taps > 1 and problem.channels <= FEW_CHANNELS
+    is_unrolled = feed in (Feed.DIRECT, Feed.LISTED) and _has_few_channels(problem)
     knobs = Knobs(tile, feed, config.packed > 0, problem.channels if is_unrolled else 0)
     return launch, knobs, ceil_div(math.prod(grid), share)
+
+
+def row_blocks(problem: Contraction, tile: RegisterTile, target: Target) -> int:
+    """How often each part of `b` is packed, if it is no constant."""
+    k_block = _k_block(problem, gemm_tables.MOST_K_BYTES // problem.accumulator.size)
+    return ceil_div(problem.m, _task_size(problem, tile.m, tile.n, k_block, target)[0])
 
 
 def panel_runs(n: int, panel: int) -> list[tuple[int, int, int]]:
@@ -164,9 +176,14 @@ def _pack(problem: Contraction, panel: int, target: Target) -> tuple[list[Step],
     )
 
 
+def _has_few_channels(problem: Contraction) -> bool:
+    return problem.taps > 1 and problem.channels <= FEW_CHANNELS
+
+
 def _feed(problem: Contraction) -> Feed:
     if problem.a.strides[-1] != 1 and problem.channels > 1:
-        return Feed.ACROSS_ROWS
+        is_listed = _has_few_channels(problem) and problem.a.dtype is problem.accumulator
+        return Feed.LISTED if is_listed else Feed.ACROSS_ROWS
     return Feed.DIRECT if problem.a.dtype is problem.accumulator else Feed.CONVERTED
 
 
@@ -180,7 +197,7 @@ def _k_block(problem: Contraction, most: int) -> KBlock:
     if problem.channels > most:
         return KBlock(1, _even(problem.channels, most, 16))
     return KBlock(
-        _even(problem.taps, min(most // problem.channels, gemm_kernel.MOST_TAPS)), problem.channels
+        _even(problem.taps, min(most // problem.channels, gemm_tables.MOST_TAPS)), problem.channels
     )
 
 
@@ -190,17 +207,20 @@ def _task_size(
     """A task's M and N: as large as scratch allows, while every thread gets several."""
     size, block_k = problem.accumulator.size, k_block.taps * k_block.channels
     most_panels = max(
-        1, min(gemm_kernel.PACKED_BYTES // (block_k * size), gemm_kernel.MOST_N) // tile_n
+        1, min(gemm_tables.PACKED_BYTES // (block_k * size), gemm_tables.MOST_N) // tile_n
     )
     panels, tiles = ceil_div(problem.n, tile_n), ceil_div(problem.m, tile_m)
     width = _even(panels, most_panels)
-    most_m = gemm_kernel.MOST_M
+    most_m = gemm_tables.MOST_M
     if block_k < problem.k:
-        most_m = min(most_m, gemm_kernel.PARTIAL_BYTES // (width * tile_n * size))
+        most_m = min(most_m, gemm_tables.PARTIAL_BYTES // (width * tile_n * size))
     height = _even(tiles, most_m // tile_m)
 
     batches = math.prod(problem.batch)
-    wanted = min(6 * target.cores, batches * problem.m * problem.n * problem.k // SMALLEST_TASK)
+    wanted = min(
+        6 * target.cores,
+        batches * problem.m * problem.n * problem.k // SMALLEST_TASK,
+    )
     while target.cores > 1 and batches * ceil_div(tiles, height) * ceil_div(panels, width) < wanted:
         # A shorter task packs `b` more often, and a narrower one reads `a` more often.
         if height > 1 and (width == 1 or height * tile_m > 4 * width * tile_n):

@@ -1,40 +1,24 @@
 """The code of cpu.gemm. gemm.py describes the design and chooses the block sizes."""
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
 from fuseplan.engines.cpu.expressions import TYPES, Vectors, stored_type
+from fuseplan.engines.cpu.gemm_tables import ROW_LANES, ROW_PITCH, Tables
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
-from fuseplan.engines.cpu.kernel import Kernel, Spec
-from fuseplan.engines.cpu.products import Accumulators, RegisterTile
-from fuseplan.runtime.steps import CPU_SCRATCH
+from fuseplan.engines.cpu.kernel import Kernel, Spec, Values
+from fuseplan.engines.cpu.products import (
+    LINE,
+    UNROLL,
+    Accumulators,
+    RegisterTile,
+    Stream,
+    lines_ahead,
+)
+from fuseplan.engines.cpu.rows import end_rows
 
-MOST_K_BYTES = 4608  # of one row in a block of K
-MOST_TAPS = 256
-MOST_M = 4096
-MOST_N = 1024
-PACKED_BYTES = 384 << 10  # of `b`; it should stay in a core's L2 cache
-PARTIAL_BYTES = 512 << 10  # of accumulators that wait for the next block of K
-ROW_LANES = 8  # no tile has more rows
-ROW_PITCH = MOST_K_BYTES + 64  # of `a` after conversion
-
-# The parts of scratch memory. Tables have one array for offsets and one for each of three guards.
-_SIZES = {
-    "packed": 3 * PACKED_BYTES // 2,  # a single panel may be larger, and packing overshoots
-    "partial": PARTIAL_BYTES,
-    "rows": 4 * 8 * (MOST_M + ROW_LANES),
-    "taps": 5 * 8 * MOST_TAPS,  # the fifth is `b`'s offsets
-    "columns": 5 * 8 * MOST_N,  # cpu.planar's; the fifth is each vector's image
-    "spare": 128,  # two vectors
-    "pointers": 8 * ROW_LANES * MOST_TAPS,
-    "zeros": max(MOST_K_BYTES, 8 * MOST_N),
-    "a": ROW_LANES * ROW_PITCH,
-}
-_STARTS = dict(zip(_SIZES, itertools.accumulate(_SIZES.values(), initial=0), strict=False))
-assert sum(_SIZES.values()) <= CPU_SCRATCH and _SIZES["packed"] >= MOST_K_BYTES * 64 + 4096
+FEW_ROWS = 2  # a last tile with no more has a loop of its own
 
 
 class Feed(Enum):
@@ -43,6 +27,7 @@ class Feed(Enum):
     DIRECT = auto()  # through row pointers
     CONVERTED = auto()  # the same, once widened into scratch memory
     ACROSS_ROWS = auto()  # packed into scratch memory, since channels are not contiguous
+    LISTED = auto()  # the same at the edges; elsewhere in place, through a table of offsets
 
 
 class Knobs(NamedTuple):
@@ -60,33 +45,36 @@ def write(spec: Spec[Knobs], kind: type["Block"] | None = None) -> Kernel:
     return kernel
 
 
-class Block:
+class Block(Tables):
     """A block of M and N of one matrix of the batch."""
 
     def __init__(self, kernel: Kernel, knobs: Knobs, number: Value) -> None:
-        self.kernel, self.knobs, self.f = kernel, knobs, kernel.f
-        f = self.f
+        super().__init__(kernel)
+        self.knobs, f = knobs, self.f
         self.a, self.b = kernel.operands["a"], kernel.operands["b"]
         self.dtype = self.a.spec.dtype
         self.element = TYPES[self.dtype.compute]
         self.type = vector(self.element, kernel.lanes)
         self.panel = knobs.tile.n
-        self.scratch = {name: f.at(f.scratch, start) for name, start in _STARTS.items()}
-        self.guards = len(kernel.numbers("guard_sizes"))
 
         self.m, n, self.all_taps, self.all_channels = kernel.numbers("sizes")
         height, width, self.most_taps, self.most_channels = kernel.numbers("block")
-        outer, down, inner, across = kernel.unflatten(number, kernel.numbers("grid"))
-        self.batch = outer + inner  # one of the two is always 0
+        self.batch, down, across = self._place(number)
         self.top, self.left = down * height, across * width
+        self.next_left = self._place(number + 1)[2] * width if knobs.is_packed else self.left
         self.block_m = f.min(height, self.m - self.top)
         self.block_n = f.min(width, n - self.left)
         self.partial_pitch = width
 
+    def _place(self, number: Value) -> tuple[Value, Value, Value]:
+        """A block's matrix, row and column. The grid has two places for some; one is always 0."""
+        outer, early, down, inner, late = self.kernel.unflatten(number, self.kernel.numbers("grid"))
+        return outer + inner, down, early + late
+
     def write(self) -> None:
         f = self.f
-        self._list_rows()
-        if self.guards and self.knobs.feed is not Feed.ACROSS_ROWS:
+        self._list_rows(self.batch, self.top, self.block_m)
+        if self.guards and self.knobs.feed in (Feed.DIRECT, Feed.CONVERTED):
             with f.loop(0, self.most_channels, self.kernel.lanes) as channel:
                 f.store(
                     f.constant("zeroinitializer", self.type),
@@ -102,77 +90,25 @@ class Block:
             is_first = (first_tap | self.channel).equals(0)
             is_last = (first_tap + self.taps).equals(self.all_taps)
             is_last = is_last & (self.channel + self.channels).equals(self.all_channels)
-            self._list_taps(first_tap)
+            self._list_taps(first_tap, self.taps)
+            if self.knobs.feed is Feed.LISTED:
+                self.reaches = self._list_reaches(self.taps, self.channels)
             self._prepare_b(first_tap * self.all_channels + self.channel)
             with f.loop(0, self.block_m, self.knobs.tile.m) as row:
                 self._feed_a(row)
                 with f.loop(0, self.block_n, self.panel) as column:
-                    self._finish(self._multiply(column), row, column, is_first, is_last)
-
-    # Tables of offsets, and of the coordinates that say what is padding
-
-    def _locate(self, walk: str, at: Sequence[Value]) -> list[Value]:
-        steps = self.kernel.numbers(f"{walk}_steps")
-        totals = []
-        for start in range(0, len(steps), len(at)):
-            terms = (coordinate * step for coordinate, step in zip(at, steps[start:], strict=False))
-            totals.append(sum(terms, self.f.constant(0)))
-        return totals
-
-    def _walk(self, walk: str, flat: Value) -> list[Value]:
-        return self._locate(walk, self.kernel.unflatten(flat, self.kernel.numbers(f"{walk}_sizes")))
-
-    def _row_entry(self, array: int, row: Integer) -> Value:
-        return self.f.at(self.scratch["rows"], row + array * (MOST_M + ROW_LANES), "i64")
-
-    def _tap_entry(self, array: int, tap: Value) -> Value:
-        return self.f.at(self.scratch["taps"], tap + array * MOST_TAPS, "i64")
-
-    @contextmanager
-    def _each(self, walk: str, first: Value, count: Value) -> Iterator[tuple[Value, list[Value]]]:
-        """Loop over a stretch of a walk: the number of each place in it, and the place."""
-        number, sizes = Variable(self.f.constant(0)), self.kernel.numbers(f"{walk}_sizes")
-        with (
-            self.kernel.runs(first, first + count, sizes) as (at, length),
-            self.f.loop(at[-1], at[-1] + length) as last,
-        ):
-            yield number.get(), self._locate(walk, [*at[:-1], last])
-            number.set(number.get() + 1)
-
-    def _list(
-        self,
-        walk: str,
-        first: Value,
-        count: Value,
-        origins: list[Value],
-        entry: Callable[..., Value],
-    ) -> None:
-        with self._each(walk, first, count) as (number, places):
-            for array, place in enumerate(places):
-                self.f.store(origins[array] + place, entry(array, number))
-
-    def _list_rows(self) -> None:
-        f = self.f
-        origins = [*self._walk("a_batch", self.batch), *self.kernel.numbers("guard_starts")]
-        self._list("a_m", self.top, self.block_m, origins, self._row_entry)
-        # Rows past the end repeat the last. Their results are never stored.
-        for array in range(1 + self.guards):
-            repeated = f.spread(f.load("i64", self._row_entry(array, self.block_m - 1)), ROW_LANES)
-            f.store(repeated, self._row_entry(array, self.block_m))
-
-    def _list_taps(self, first: Value) -> None:
-        with self.f.loop(0, self.taps) as tap:
-            for array, place in enumerate(self._walk("a_taps", first + tap)):
-                self.f.store(place, self._tap_entry(array, tap))
-            self.f.store(self._walk("b_taps", first + tap)[0], self._tap_entry(4, tap))
+                    self._finish(self._multiply(row, column), row, column, is_first, is_last)
 
     # Operands
+
+    def _panel(self, column: Value) -> Value:
+        """The one that starts at this column."""
+        return self.f.at(self.panels, column * self.panel_k, self.element)
 
     def _packed(self, column: Value, k: Integer) -> Value:
         """Panels lie one after another, each with all its columns together at every k."""
         within = column % self.panel
-        index = (column - within) * self.panel_k + k * self.panel + within
-        return self.f.at(self.panels, index, self.element)
+        return self.f.at(self._panel(column - within), k * self.panel + within, self.element)
 
     def _prepare_b(self, first: Value) -> None:
         """For the block of K that starts at `first`."""
@@ -180,9 +116,20 @@ class Block:
             self.panel_k = self.all_taps * self.all_channels
             matrix = self._walk("b_batch", self.batch)[0]
             self.panels = self.b.pointer(matrix + self.left * self.panel_k + first * self.panel)
+            self._plan_prefetch(first)
         else:
             self.panels, self.panel_k = self.scratch["packed"], self.block_k
             self._pack_b()
+
+    def _plan_prefetch(self, first: Value) -> None:
+        """Weights are seldom in a cache. So while a panel is read, its tiles fetch between them
+        the one that comes in its place: in the next block of K, or else in the next block."""
+        f, size, height = self.f, self.panel * self.dtype.compute.size, self.knobs.tile.m
+        to_next_block = (self.next_left - self.left) * self.panel_k - first * self.panel
+        is_last = (first + self.block_k).equals(self.panel_k)
+        self.to_next_panel = f.select(is_last, to_next_block, self.block_k * self.panel)
+        tiles = (self.block_m + (height - 1)) // height
+        self.pace = f.min((tiles + (size - 1)) // tiles, lines_ahead(size) * LINE // UNROLL)
 
     def _pack_b(self) -> None:
         kernel, f, lanes = self.kernel, self.f, self.kernel.lanes
@@ -229,13 +176,35 @@ class Block:
         f, type = self.f, vector("i64", ROW_LANES)
         offsets, *places = (f.load(type, self._row_entry(a, row)) for a in range(1 + self.guards))
         offsets = offsets + self.a.offset([self.channel])
+        if self.knobs.feed is not Feed.LISTED:
+            return self._feed_taps(offsets, places)
+        inside = f.constant("true", vector("i1", ROW_LANES))
+        for place, ends, size in zip(
+            places, self.reaches, self.kernel.numbers("guard_sizes"), strict=True
+        ):
+            for end in ends:
+                inside = inside & (place + end).in_range(size)
+        f.store(self.a.pointer(offsets), self.scratch["pointers"])
+        self.tap_offsets, self.step = (
+            Variable(self._tap_entry(0, 0)),
+            Variable(f.integer(self.a.strides[0])),
+        )
+        with f.when(~f.all(inside)):
+            self._feed_taps(offsets, places)
+            packed = f.at(self.scratch["a"], f.sequence(range(ROW_LANES)), self.element)
+            f.store(packed, self.scratch["pointers"])
+            self.tap_offsets.set(self._tap_entry(5, 0))
+            self.step.set(f.constant(ROW_LANES))
+
+    def _feed_taps(self, offsets: Value, places: Sequence[Value]) -> None:
+        f = self.f
         with f.loop(0, self.taps) as tap:
             inside = f.constant("true", vector("i1", ROW_LANES))
             for guard, size in enumerate(self.kernel.numbers("guard_sizes")):
                 shifted = places[guard] + f.load("i64", self._tap_entry(1 + guard, tap))
                 inside = inside & shifted.in_range(size)
             first = offsets + f.load("i64", self._tap_entry(0, tap))
-            if self.knobs.feed is Feed.ACROSS_ROWS:
+            if self.knobs.feed in (Feed.ACROSS_ROWS, Feed.LISTED):
                 self._pack_rows(tap, first, inside)
                 return
             pointers = f.select(inside, self.a.pointer(first), self.scratch["zeros"])
@@ -282,22 +251,48 @@ class Block:
 
     # The register tile
 
-    def _multiply(self, column: Value) -> list[list[Variable]]:
-        f, count = self.f, self.knobs.tile.m
-        accumulators = Accumulators(self.kernel, self.knobs.tile, self.dtype.compute)
-        panel = self._packed(column, 0)
+    def _multiply(self, row: Value, column: Value) -> list[list[Variable]]:
+        ahead = self._ahead(row, column) if self.knobs.is_packed else None
+        accumulators = Accumulators(self.kernel, self.knobs.tile, self.dtype.compute, ahead)
+        height = self.knobs.tile.m
+        if height <= FEW_ROWS * 2:
+            self._add_rows(accumulators, height, column)
+        else:
+            self.f.either(
+                self.block_m - row > FEW_ROWS,
+                lambda: self._add_rows(accumulators, height, column),
+                lambda: self._add_rows(accumulators, FEW_ROWS, column),
+            )
+        return accumulators.rows
+
+    def _ahead(self, row: Value, column: Value) -> Stream:
+        panel = self.f.at(self._panel(column), self.to_next_panel, self.element)
+        earlier_tiles = row // self.knobs.tile.m * self.block_k * self.pace
+        return Stream(Variable(self.f.at(panel, earlier_tiles)), self.pace)
+
+    def _add_rows(self, accumulators: Accumulators, count: int, column: Value) -> None:
+        """For the tile's first rows."""
+        f, panel = self.f, self._panel(column)
         if self.knobs.feed is Feed.DIRECT:
-            with f.loop(0, self.taps) as tap:
-                table = f.at(self.scratch["pointers"], tap * ROW_LANES, "ptr")
-                rows = [f.load("ptr", f.at(table, i, "ptr")) for i in range(count)]
+            with f.loop(0, self.taps, is_hot=self.knobs.channels > 0) as tap:
+                rows = self._row_pointers(tap, count)
                 start = f.at(panel, tap * self.channels * self.panel, self.element)
-                accumulators.add(rows, 1, start, self.knobs.channels or self.channels)
+                accumulators.add(rows, start, self.knobs.channels or self.channels)
+        elif self.knobs.feed is Feed.LISTED:
+            rows, step = self._row_pointers(0, count), self.step.get()
+            with f.loop(0, self.taps, is_hot=True) as tap:
+                first = f.load("i64", f.at(self.tap_offsets.get(), tap, "i64"))
+                start = f.at(panel, tap * (self.knobs.channels * self.panel), self.element)
+                accumulators.add(rows, start, self.knobs.channels, lambda k: first + k * step)
         elif self.knobs.feed is Feed.CONVERTED:
-            accumulators.add([self._converted(i) for i in range(count)], 1, panel, self.block_k)
+            accumulators.add([self._converted(i) for i in range(count)], panel, self.block_k)
         else:
             rows = [f.at(self.scratch["a"], i, self.element) for i in range(count)]
-            accumulators.add(rows, ROW_LANES, panel, self.block_k)
-        return accumulators.rows
+            accumulators.add(rows, panel, self.block_k, lambda k: k * ROW_LANES)
+
+    def _row_pointers(self, tap: Integer, count: int) -> list[Value]:
+        table = self.f.at(self.scratch["pointers"], tap * ROW_LANES, "ptr")
+        return [self.f.load("ptr", self.f.at(table, i, "ptr")) for i in range(count)]
 
     def _finish(
         self,
@@ -307,47 +302,41 @@ class Block:
         is_first: Value,
         is_last: Value,
     ) -> None:
-        """Add the earlier blocks of K; then keep the accumulators for the next, or end them."""
+        """Add the earlier blocks of K, and keep the accumulators for the next or the epilogue."""
         f, flat = self.f, [total for totals in accumulators for total in totals]
-        partial = f.at(
-            self.scratch["partial"],
-            row * self.partial_pitch + column * self.knobs.tile.m,
-            self.element,
-        )
-
-        def add_earlier() -> None:
+        own = row * self.partial_pitch + column * self.knobs.tile.m
+        # With one block of K, all tiles share a place, which stays in the L1 cache.
+        partial = f.at(self.scratch["partial"], f.select(is_first & is_last, 0, own), self.element)
+        with f.when(~is_first):
             for i, total in enumerate(flat):
                 earlier = f.load(self.type, f.at(partial, i, self.type))
                 total.set(f.binary("fadd" if self.dtype.is_float else "add", earlier, total.get()))
+        for i, total in enumerate(flat):
+            f.store(total.get(), f.at(partial, i, self.type))
+        with f.when(is_last):
+            self._epilogue(partial, row, column)
 
-        def leave() -> None:
-            for i, total in enumerate(flat):
-                f.store(total.get(), f.at(partial, i, self.type))
-
-        f.either(is_first, lambda: None, add_earlier)
-        f.either(is_last, lambda: self._epilogue(accumulators, row, column), leave)
-
-    def _epilogue(self, accumulators: list[list[Variable]], first: Value, column: Value) -> None:
-        """The rows move up by one each turn, so the code is written once and stays in registers."""
+    def _epilogue(self, tile: Value, row: Value, column: Value) -> None:
         kernel, f = self.kernel, self.f
-        lead, start = kernel.numbers("lead"), self.batch * self.m + self.top
-        place = [Variable(each) for each in kernel.unflatten(start + first, lead)]
-        with f.loop(first, f.min(first + self.knobs.tile.m, self.block_m)) as row:
-            if len(lead) > 1:
-                with f.when(place[-1].get().equals(lead[-1])):  # dividing is slow, and rarely due
-                    for variable, value in zip(
-                        place, kernel.unflatten(start + row, lead), strict=True
-                    ):
-                        variable.set(value)
-            at = [each.get() for each in place]
-            place[-1].set(at[-1] + 1)
-            for j, total in enumerate(accumulators[0]):
-                shift = column + j * kernel.lanes
-                with f.when(shift < self.block_n):
-                    self._end_vector(at, shift, total.get())
-            for above, below in itertools.pairwise(accumulators):
-                for target, source in zip(above, below, strict=True):
-                    target.set(source.get())
+        first = self.batch * self.m + self.top + row
+        end = first + f.min(self.knobs.tile.m, self.block_m - row)
+        done = Variable(tile)
+        with kernel.runs(first, end, kernel.numbers("lead")) as (at, rows):
+            with f.loop(0, f.min(self.panel, self.block_n - column), kernel.lanes) as shift:
+                self._end_vectors(at, rows, column + shift, f.at(done.get(), shift, self.element))
+            done.set(f.at(done.get(), rows * self.panel, self.element))
 
-    def _end_vector(self, at: list[Value], column: Value, accumulators: Value) -> None:
-        self.kernel.evaluate([*at, self.left + column], self.block_n - column, accumulators)
+    def _end_vectors(self, at: list[Value], rows: Value, column: Value, first: Value) -> None:
+        """One in each of these rows. `first` points to the accumulators of the top one."""
+        place, count = [*at, self.left + column], self.block_n - column
+        self._evaluate(self.kernel, place, rows, count, first)
+
+    def _evaluate(
+        self, kernel: Kernel, place: list[Value], rows: Value, count: Value, first: Value
+    ) -> None:
+        def end(row: Integer, view: Kernel, shared: Values, count: Value | None) -> None:
+            sums = self.f.load(self.type, self.f.at(first, row * self.panel, self.element))
+            view.evaluate([0] * len(place), count, sums, shared)
+
+        indices = range(len(kernel.program.instructions))
+        end_rows(kernel, indices, place, rows, count, end, self.knobs.tile.m)

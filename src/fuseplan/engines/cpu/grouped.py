@@ -11,7 +11,8 @@ from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import gemm, gemm_kernel, machine
 from fuseplan.engines.cpu.expressions import stored_type
-from fuseplan.engines.cpu.gemm_kernel import ROW_LANES, Block, Feed
+from fuseplan.engines.cpu.gemm_kernel import Block, Feed
+from fuseplan.engines.cpu.gemm_tables import ROW_LANES
 from fuseplan.engines.cpu.ir import Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel, Spec
 from fuseplan.fusion.problems import Access, Contraction, Problem
@@ -94,7 +95,7 @@ class GroupedBlock(Block):
                 weights = kernel.vectors.widen(stored, self.dtype)
                 f.store(weights, self._diagonal(column, tap, number))
 
-    def _multiply(self, column: Value) -> list[list[Variable]]:
+    def _multiply(self, row: Value, column: Value) -> list[list[Variable]]:
         together = max(1, self.kernel.machine.registers // 2 // self.knobs.channels)
         rows = range(self.knobs.tile.m)
         parts = (rows[first : first + together] for first in rows[::together])

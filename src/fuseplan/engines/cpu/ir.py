@@ -264,18 +264,22 @@ class Function:
         )
 
     @contextmanager
-    def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
+    def repeat_while(self, condition: Callable[[], Value], is_hot: bool = False) -> Iterator[None]:
+        """A hot loop has the first claim on registers."""
         test, body, done = self._label("test"), self._label("loop"), self._label("done")
         self._lines += [f"br label %{test}", f"{test}:"]
-        self.do(f"br {condition()}, label %{body}, label %{done}")
+        weights = ', !prof !{!"branch_weights", i32 1000, i32 1}' if is_hot else ""
+        self.do(f"br {condition()}, label %{body}, label %{done}{weights}")
         self.do(f"{body}:")
         yield
         self._lines += [f"br label %{test}", f"{done}:"]
 
     @contextmanager
-    def loop(self, start: Integer, stop: Integer, step: Integer = 1) -> Iterator[Value]:
+    def loop(
+        self, start: Integer, stop: Integer, step: Integer = 1, is_hot: bool = False
+    ) -> Iterator[Value]:
         counter = Variable(self.integer(start))
-        with self.repeat_while(lambda: counter.get() < stop):
+        with self.repeat_while(lambda: counter.get() < stop, is_hot):
             index = counter.get()
             yield index
             counter.set(self.binary("add nsw", index, step))

@@ -97,6 +97,10 @@ class Operand(NamedTuple):
     def pointer(self, offset: Integer) -> Value:
         return self.start.function.at(self.start, offset, stored_type(self.spec.dtype))
 
+    def moved(self, offset: Integer) -> Operand:
+        start = self.start + offset if self.spec.is_position else self.pointer(offset)
+        return self._replace(start=start)
+
 
 Values = dict[int, Expr]  # by instruction
 
@@ -128,11 +132,16 @@ class Kernel:
 
     def shifted(self, offsets: Sequence[Value]) -> Kernel:
         """A view in which the program's operands, inputs first, start that much further on."""
+        pairs = zip(self.program_operands().items(), offsets, strict=True)
+        return self.viewing({name: x.moved(offset) for (name, x), offset in pairs})
+
+    def program_operands(self) -> dict[str, Operand]:
+        return {name: x for name, x in self.operands.items() if name.startswith(("in", "out"))}
+
+    def viewing(self, operands: dict[str, Operand]) -> Kernel:
+        """The same function, with these in the place of its operands."""
         view = copy.copy(self)
-        view.operands = dict(self.operands)
-        for (name, x), offset in zip(self.operands.items(), offsets, strict=False):
-            start = x.start + offset if x.spec.is_position else x.pointer(offset)
-            view.operands[name] = x._replace(start=start)
+        view.operands = self.operands | operands
         return view
 
     def numbers(self, name: str) -> list[Value]:
@@ -298,16 +307,26 @@ class Kernel:
             indexed.scatter(operand.start, offsets, stored, mask, keeps_max=step.value == "max")
 
     def evaluate(
-        self, at: Sequence[Integer], count: Value | None, accumulators: Value | None = None
+        self,
+        at: Sequence[Integer],
+        count: Value | None,
+        accumulators: Value | None = None,
+        known: Values | None = None,
     ) -> None:
         """Run a program with no reduction on the vector that starts at these coordinates."""
-        steps = self.program.instructions
-        known = {
-            i: as_expr(accumulators)
-            for i, step in enumerate(steps)
-            if accumulators and step.op == "accumulator"
-        }
-        values = self.compute(
-            range(len(steps)), known, lambda x: self.read(x, x.offset(at), -1, count)
-        )
+        steps, values = self.program.instructions, dict(known or {})
+        if accumulators:
+            values |= {
+                i: as_expr(accumulators) for i, x in enumerate(steps) if x.op == "accumulator"
+            }
+        values = self.compute_at(range(len(steps)), values, at, count)
         self.store(range(len(self.program.results)), values, at, -1, count)
+
+    def compute_at(
+        self, indices: Sequence[int], values: Values, at: Sequence[Integer], count: Value | None
+    ) -> Values:
+        """Those of these instructions that `values` lacks, for a vector along the last of `at`."""
+        missing = [index for index in indices if index not in values]
+        return self.compute(
+            missing, values, lambda x: self.read(x, x.offset(at), len(at) - 1, count)
+        )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
-from fuseplan.engines.cpu import gemm, gemm_kernel, machine
+from fuseplan.engines.cpu import gemm, gemm_kernel, gemm_tables, machine
 from fuseplan.engines.cpu.expressions import stored_type
 from fuseplan.engines.cpu.gemm_kernel import Block
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
@@ -83,6 +83,7 @@ class Planar(Engine):
         for tile in tiles_for(problem.accumulator, target):
             vectors = math.prod(matmul.batch) * matmul.n * matmul.k / tile.lanes
             packing = vectors * PACKING_CYCLES[found.view.a.mn.strides[-1] == 1]
+            packing *= gemm.row_blocks(matmul, tile, target)
             seconds = gemm.seconds(problem, tile.cycles(*sizes) + packing)
             configs.append(Config(tile.knobs(), seconds, copies=copies))
         return configs
@@ -117,7 +118,7 @@ class PlanarBlock(Block):
     """Its columns are positions. Tables hold their offsets and guarded coordinates."""
 
     def _entry(self, array: int, column: Integer) -> Value:
-        return self.f.at(self.scratch["columns"], column + array * gemm_kernel.MOST_N, "i64")
+        return self.f.at(self.scratch["columns"], column + array * gemm_tables.MOST_N, "i64")
 
     def _pack_b(self) -> None:
         kernel, f, lanes = self.kernel, self.f, self.kernel.lanes
@@ -217,19 +218,17 @@ class JoinedBlock(PlanarBlock):
         image = (self.left + column) // self.kernel.number("positions")
         self.f.store(image, self._entry(4, column))
 
-    def _end_vector(self, at: list[Value], column: Value, accumulators: Value) -> None:
-        """Each image's part of the vector in turn, moved down to lane 0."""
+    def _end_vectors(self, at: list[Value], rows: Value, column: Value, first: Value) -> None:
+        """Each image's part of them in turn."""
         kernel, f, positions = self.kernel, self.f, self.kernel.number("positions")
         image = Variable(f.load("i64", self._entry(4, column)))
         position = Variable(self.left + column - image.get() * positions)
-        left, part = Variable(f.min(self.block_n - column, kernel.lanes)), Variable(accumulators)
+        left, part = Variable(f.min(self.block_n - column, kernel.lanes)), Variable(first)
         with f.repeat_while(lambda: left.get() > 0):
             count = f.min(left.get(), positions - position.get())
             shifts = [image.get() * step for step in kernel.numbers("image_steps")]
-            kernel.shifted(shifts).evaluate([*at, position.get()], count, part.get())
+            self._evaluate(kernel.shifted(shifts), [*at, position.get()], rows, count, part.get())
             left.set(left.get() - count)
-            with f.when(left.get() > 0):
-                f.store(part.get(), self.scratch["spare"])
-                part.set(f.load(self.type, f.at(self.scratch["spare"], count, self.element)))
-                image.set(image.get() + 1)
-                position.set(f.constant(0))
+            part.set(f.at(part.get(), count, self.element))
+            image.set(image.get() + 1)
+            position.set(f.constant(0))

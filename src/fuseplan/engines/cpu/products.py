@@ -1,7 +1,7 @@
 """The register tile that every CPU contraction is built on: M rows times a panel of N columns."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from fuseplan.dtypes import DType
@@ -15,9 +15,13 @@ from fuseplan.runtime.steps import Target
 # Rows by vectors, for 16 and for 32 registers. Each row's pointer takes an integer register.
 TILES = {
     16: ((6, 2), (4, 3), (4, 2), (8, 1), (2, 4), (4, 1)),
-    32: ((6, 4), (8, 3), (8, 2), (4, 4), (8, 1), (2, 4), (4, 2)),
+    32: ((6, 4), (8, 3), (8, 2), (4, 4), (6, 2), (8, 1), (2, 4), (4, 2)),
 }
 UNROLL = 4
+LINE = 64  # bytes of a cache line
+TILES_A_PANEL = 8  # so many can prefetch a whole panel between them
+
+Offset = Callable[[Value], Value]
 
 
 class RegisterTile(NamedTuple):
@@ -44,34 +48,66 @@ def tiles_for(dtype: DType, target: Target) -> Iterator[RegisterTile]:
     return (RegisterTile(m, vectors, cpu.lanes(dtype.size)) for m, vectors in TILES[cpu.registers])
 
 
+class Stream(NamedTuple):
+    """Memory that is prefetched while a tile multiplies."""
+
+    next: Variable
+    pace: Value  # bytes for each element of K
+
+
+def lines_ahead(panel_bytes: int) -> int:
+    """That a turn of the main loop prefetches, given the bytes of a panel at one k."""
+    return ceil_div(panel_bytes * UNROLL, TILES_A_PANEL * LINE)
+
+
 class Accumulators:
     """A register tile's running totals, from zero. `dtype` is a compute type."""
 
-    def __init__(self, kernel: Kernel, tile: RegisterTile, dtype: DType) -> None:
-        self._f, self._tile, self._dtype = kernel.f, tile, dtype
-        self._type = vector(TYPES[dtype], tile.lanes)
+    def __init__(
+        self, kernel: Kernel, tile: RegisterTile, dtype: DType, ahead: Stream | None = None
+    ) -> None:
+        self._f, self._tile, self._dtype, self._ahead = kernel.f, tile, dtype, ahead
+        self._element = TYPES[dtype]
+        self._type = vector(self._element, tile.lanes)
         zero = kernel.f.constant("zeroinitializer", self._type)
         self.rows = [[Variable(zero) for _ in range(tile.vectors)] for _ in range(tile.m)]
 
-    def add(self, rows: Sequence[Value], step: int, panel: Value, k_size: Integer) -> None:
-        """A row's elements are `step` apart. A panel's columns lie together at each k."""
-        if isinstance(k_size, int):
-            for k in map(self._f.constant, range(k_size)):
-                self._add_one(rows, step, panel, k)
-            return
-        f, whole = self._f, k_size & -UNROLL
-        with f.loop(0, whole, UNROLL) as k:
-            for shift in range(UNROLL):
-                self._add_one(rows, step, panel, f.binary("add nsw", k, shift))
-        with f.loop(whole, k_size) as k:
-            self._add_one(rows, step, panel, k)
+    def add(
+        self, rows: Sequence[Value], panel: Value, k_size: Integer, offset: Offset = lambda k: k
+    ) -> None:
+        """For the tile's first rows. `offset` leads to a row's element k, and a panel's columns
+        lie together at each k."""
+        f, columns = self._f, Variable(panel)
 
-    def _add_one(self, rows: Sequence[Value], step: int, panel: Value, k: Value) -> None:
-        f, tile, element = self._f, self._tile, TYPES[self._dtype]
-        starts = (k * tile.n + j * tile.lanes for j in range(tile.vectors))
-        right = [f.load(self._type, f.at(panel, start, element)) for start in starts]
-        for row, totals in zip(rows, self.rows, strict=True):
-            left = f.spread(f.load(element, f.at(row, k * step, element)), tile.lanes)
+        def add_next(k: Value) -> None:
+            at = offset(k)
+            self._add_one([f.at(row, at, self._element) for row in rows], columns.get())
+            columns.set(f.at(columns.get(), self._tile.n, self._element))
+
+        if isinstance(k_size, int):
+            for k in map(f.constant, range(k_size)):
+                add_next(k)
+            return
+        whole = k_size & -UNROLL
+        with f.loop(0, whole, UNROLL, is_hot=True) as k:
+            self._prefetch()
+            for shift in range(UNROLL):
+                add_next(f.binary("add nsw", k, shift))
+        with f.loop(whole, k_size) as k:
+            add_next(k)
+
+    def _prefetch(self) -> None:
+        if self._ahead:
+            f, (place, pace) = self._f, self._ahead
+            for line in range(lines_ahead(self._tile.n * self._dtype.size)):
+                f.prefetch(f.at(place.get(), line * LINE), level=2)
+            place.set(f.at(place.get(), pace * UNROLL))
+
+    def _add_one(self, elements: Sequence[Value], columns: Value) -> None:
+        f, tile = self._f, self._tile
+        right = [f.load(self._type, f.at(columns, j, self._type)) for j in range(tile.vectors)]
+        for element, totals in zip(elements, self.rows, strict=False):
+            left = f.spread(f.load(self._element, element), tile.lanes)
             for b, total in zip(right, totals, strict=True):
                 if self._dtype.is_float:
                     total.set(f.intrinsic("fmuladd", left, b, total.get()))

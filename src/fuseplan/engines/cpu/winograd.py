@@ -221,7 +221,7 @@ class Task:
         rows = [self._patch(f.min(patch + i, self.count - 1), plane, 0) for i in range(tile.m)]
         accumulators = Accumulators(self.kernel, tile, self.b.spec.dtype)
         panel = self.b.pointer((column * PLANES + plane * tile.n) * self.channels)
-        accumulators.add(rows, 1, panel, self.channels)
+        accumulators.add(rows, panel, self.channels)
         for i, totals in enumerate(accumulators.rows):
             for j, total in enumerate(totals):
                 f.store(total.get(), self._accumulator(patch + i, plane, j * tile.lanes))

@@ -7,9 +7,8 @@ running statistics, and a tensor that was made under `inference_mode` has no ver
 import ctypes
 import functools
 import gc
-import operator
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -62,7 +61,9 @@ class Snapshot:
         self._frozen, self._weights = sorted(frozen), picker(sorted(frozen))
         self._copies: dict[int, NumPyArray] | None = None
         self.unwatched = len(weights) - len(watched) + len(statistics & set(watched) - {*witnesses})
-        self._witnesses = [witness for place, witness in witnesses.items() if place in frozen]
+        kept = [witness for place, witness in witnesses.items() if place in frozen]
+        self._counters = [each for each in kept if not isinstance(each, memoryview)]
+        self._memories = [each for each in kept if isinstance(each, memoryview)]
         self._stamps = self._read(args)
 
     def is_current(self, args: Sequence[Array]) -> bool:
@@ -78,17 +79,22 @@ class Snapshot:
         return self._copies
 
     def _read(self, args: Sequence[Array]) -> list[int | bytes]:
-        return [*map(version_of, self._weights(args)), *map(operator.call, self._witnesses)]
+        versions = map(version_of, (*self._weights(args), *self._counters))
+        return [*versions, b"".join(self._memories)]
 
 
-def _witnesses(statistics: dict[int, torch.Tensor]) -> dict[int, Callable[[], int | bytes]]:
+def _witnesses(statistics: dict[int, torch.Tensor]) -> dict[int, memoryview | torch.Tensor]:
     """For running statistics, what changes with them. Reading a GPU's would wait for the device."""
     if all(x.is_cpu and x.is_contiguous() for x in statistics.values()):
-        read = ctypes.string_at
-        return {at: functools.partial(read, x.data_ptr(), x.nbytes) for at, x in statistics.items()}
+        return {at: _memory_of(x) for at, x in statistics.items()}
     counters = batch_counters(list(statistics.values()))
     pairs = ((place, counters.get(id(x))) for place, x in statistics.items())
-    return {at: functools.partial(version_of, n) for at, n in pairs if n is not None}
+    return {at: counter for at, counter in pairs if counter is not None}
+
+
+def _memory_of(x: torch.Tensor) -> memoryview:
+    """It does not keep the tensor alive."""
+    return memoryview((ctypes.c_char * x.nbytes).from_address(x.data_ptr()))
 
 
 def batch_counters(statistics: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
