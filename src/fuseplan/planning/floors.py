@@ -32,7 +32,7 @@ from fuseplan.planning.planner import Planner
 from fuseplan.planning.vendors import Asking
 from fuseplan.runtime.devices import CPU, Device, target_of
 
-TRIALS = 9
+TRIALS = 40  # short ones, of which some are not disturbed
 ROW = 1024  # elements that are summed together
 MOST_BYTES = 256 << 20  # beyond any cache
 
@@ -95,7 +95,7 @@ def _byte_rate(size: int, device: Device) -> float:
 
 @functools.cache
 def _product_rate(dtype: DType, has_tf32: bool, device: Device) -> float:
-    size = 768 if device == CPU else 4096
+    size = 384 if device == CPU else 4096
 
     def product(graph: Graph) -> Tensor:
         x, w = (graph.input(name, (size, size), dtype) for name in "xw")

@@ -7,18 +7,7 @@ from fuseplan.engines.cpu.kernel import Kernel, Values
 
 # A loop would cost as much as a program of a few such ops does.
 LIGHT_OPS = frozenset(
-    [
-        "add",
-        "subtract",
-        "multiply",
-        "maximum",
-        "minimum",
-        "clip",
-        "relu",
-        "relu6",
-        "leaky_relu",
-        "cast",
-    ]
+    {"add", "subtract", "multiply", "maximum", "minimum", "clip", "relu", "relu6", "leaky_relu"}
 )
 LEAVES = frozenset({"accumulator", "load", "number", "reduce", "scalar"})
 MOST_LIGHT_OPS = 8

@@ -237,7 +237,7 @@ class Run(Taps):
         return operand.moved(self._offset(operand, tap))._replace(spec=spec)
 
     def _prefetch(self, operands: Iterable[Operand], axis: int) -> None:
-        """A run leaps from pixel to pixel. Only Intel's prefetcher follows, and at stride 1 alone."""
+        """A run leaps from pixel to pixel. Only Intel's prefetcher follows, at stride 1."""
         kernel, stride = self.kernel, self.slide.stride
         ahead = self.knobs.run * stride * (2 if kernel.machine.is_zen else 1)
         for x in operands if kernel.machine.is_zen or stride > 1 else ():
