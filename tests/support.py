@@ -22,6 +22,13 @@ SMALLEST = {"float16": 2.0**-24, "bfloat16": 2.0**-133, "float32": 2.0**-149, "f
 MARGIN = 256  # bytes of poison on both sides of every array
 POISON = 0xFF  # NaN in every float type
 VENDORS = ("cudnn", "cublaslt", "cub")
+X86 = {
+    "x86-64": "+sse2",
+    "haswell": "+avx2,+fma,+f16c",
+    "znver3": "+avx2,+fma,+f16c",
+    "znver4": "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq",
+    "skylake-avx512": "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq",
+}
 CHECKS_VENDORS = False  # set by --vendors
 CHECKED = Counter()  # in the running test: the checks that had results, and those that had nothing
 

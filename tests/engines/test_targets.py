@@ -1,28 +1,27 @@
 """Kernels for processors that this machine may not have: compiled for all, and run where it can."""
 
-import dataclasses
 import io
-import platform
 
 import numpy as np
 import pytest
 import torch.nn.functional as F
-from support import channels_last, check, exact, first_of_each_engine, hard_angles, normal, trace
+from support import (
+    X86,
+    channels_last,
+    check,
+    exact,
+    first_of_each_engine,
+    hard_angles,
+    normal,
+    trace,
+)
 
 import fuseplan as fp
-from fuseplan.runtime import devices
 from fuseplan.runtime.binaries import binary
 from fuseplan.runtime.cpu.compiler import LIBRARY_SYMBOLS
 from fuseplan.runtime.steps import Target
 
 GPUS = ("sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_110", "sm_120")
-X86 = {
-    "x86-64": "+sse2",
-    "haswell": "+avx2,+fma,+f16c",
-    "znver3": "+avx2,+fma,+f16c",
-    "znver4": "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq",
-    "skylake-avx512": "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq",
-}
 CPUS = {arch: ("x86_64", each) for arch, each in X86.items()} | {"generic": ("aarch64", "+neon")}
 
 
@@ -112,15 +111,6 @@ def test_cpu_kernels_compile_with_no_unresolved_symbol(arch, dtype):
             needed = {each.name for each in symbols if each["st_shndx"] == "SHN_UNDEF"}
             assert code["e_machine"] == f"EM_{family.upper()}"
             assert needed <= {"", *LIBRARY_SYMBOLS}
-
-
-@pytest.fixture(params=X86)
-def each_x86(request, monkeypatch):
-    arch, host = request.param, devices.target_of(devices.CPU)
-    if platform.machine() != "x86_64" or not all(host.has(f[1:]) for f in X86[arch].split(",")):
-        pytest.skip(f"this processor cannot run code for {arch}")
-    older = dataclasses.replace(host, arch=arch, features=X86[arch])
-    monkeypatch.setattr(devices, "_host", lambda: older)
 
 
 def test_angles_with_and_without_fma(each_x86):

@@ -217,13 +217,11 @@ def _task_size(
     height = _even(tiles, most_m // tile_m)
 
     batches = math.prod(problem.batch)
-    wanted = min(
-        6 * target.cores,
-        batches * problem.m * problem.n * problem.k // SMALLEST_TASK,
-    )
+    wanted = min(6 * target.cores, batches * problem.m * problem.n * problem.k // SMALLEST_TASK)
+    cost_of_b = 1 if "b" in problem.constants else 4  # if a task must pack it too
     while target.cores > 1 and batches * ceil_div(tiles, height) * ceil_div(panels, width) < wanted:
-        # A shorter task packs `b` more often, and a narrower one reads `a` more often.
-        if height > 1 and (width == 1 or height * tile_m > 4 * width * tile_n):
+        # A shorter task reads `b` more often, and a narrower one reads `a` more often.
+        if height > 1 and (width == 1 or height * tile_m > cost_of_b * width * tile_n):
             height = ceil_div(height, 2)
         elif width > 1:
             width = ceil_div(width, 2)
