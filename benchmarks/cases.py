@@ -34,6 +34,7 @@ class Case:
     cudnn: dict[str, Any] | None = None  # what the cuDNN peer needs to build the same graph
     cupy: bool = False  # `eager` takes CuPy arrays too
     reference: Callable[..., Any] | None = None  # in place of `eager`, for the expected result
+    bare: Callable[..., Any] | None = None  # `eager` without its epilogue
     allow: tuple[str, ...] = ()
     channels_last: bool = True  # of the arrays with 4 or 5 axes
 

@@ -31,6 +31,13 @@ def eager(case, sets, outputs):
     return functools.partial(_time_function, case.eager, case, sets)
 
 
+def bare(case, sets, outputs):
+    """The vendor's contraction, with none of the work that we fuse into it."""
+    if case.bare is None:
+        return None
+    return lambda expected: gpu_seconds([functools.partial(case.bare, **each) for each in sets])
+
+
 def compiled(case, sets, outputs):
     def measure(expected):  # it tunes as it compiles, so that must wait for a quiet GPU too
         torch._dynamo.reset()
@@ -154,17 +161,22 @@ def cpu_compiled(case, inputs):
 
 def cpu_onnx(case, inputs):
     """ONNX Runtime takes NCHW alone, and gets the weights as constants, which it packs once."""
-    import onnxruntime
 
     class Layer(torch.nn.Module):
         def forward(self, x):
             return case.eager(**inputs | {"x": x})
 
-    x, model = inputs["x"].contiguous(), io.BytesIO()
+    return onnx_call(Layer(), inputs["x"].contiguous())
+
+
+def onnx_call(module, x):
+    import onnxruntime
+
+    model = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         try:
             torch.onnx.export(
-                Layer(), (x,), model, input_names=["x"], opset_version=20, dynamo=False
+                module, (x,), model, input_names=["x"], opset_version=20, dynamo=False
             )
         except torch.onnx.errors.UnsupportedOperatorError:
             return None
@@ -175,5 +187,5 @@ def cpu_onnx(case, inputs):
     return lambda: torch.from_numpy(session.run(None, feed)[0])
 
 
-GPU = {"cudnn": cudnn_best, "eager": eager, "compiled": compiled, "cupy": cupy_sum}
+GPU = {"cudnn": cudnn_best, "eager": eager, "bare": bare, "compiled": compiled, "cupy": cupy_sum}
 CPU = {"eager": cpu_eager, "compiled": cpu_compiled, "onnx": cpu_onnx}

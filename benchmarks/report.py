@@ -75,7 +75,7 @@ def sections(paths):
     found = {}
     for path in paths:
         results = json.loads(Path(path).read_text())
-        section = f"{results['device']}-{'sweep' if results['sweep'] else 'suite'}"
+        section = f"{results['device']}-{results['sweep'] or 'suite'}"
         section = "vendors" if results.get("vendors") else section
         first = found.setdefault(section, results)
         if first["machine"] != results["machine"]:

@@ -3,6 +3,7 @@
 python benchmarks/run.py                          # the suite, on the GPU if there is one
 python benchmarks/run.py conv3x3-128-elu 'bert*' --peers cudnn
 python benchmarks/run.py --sweep --json sweep.json
+python benchmarks/run.py --layers --jobs 12         # or --held-out
 """
 
 import argparse
@@ -19,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import cases
+import layers
 import peers
 import sweep
 import timing
@@ -29,6 +31,11 @@ from fuseplan.planning import tuning
 
 OURS = ("untuned", "tuned", "winograd")
 VENDORS = ("cudnn", "cublaslt", "cub")
+SWEEPS = {
+    "sweep": "many ordinary layers, untuned",
+    "layers": "real networks' layers and gradients, untuned",
+    "held-out": "the same from other networks, to which nothing is fitted",
+}
 PEERS_NOTES = ("reduced_precision_reduction", "nondeterministic", "drops_nan", "winograd", "fft")
 
 
@@ -66,7 +73,10 @@ def on_gpu(case, options):
     sets = [case.inputs("cuda")]
     graph = graph_of(case, sets[0])
     filters = {"allow": case.allow, "exclude_engines": VENDORS}
-    untuned, tunes = graph.build("cuda", **filters), options.vendors or not options.sweep
+    untuned, tunes = (
+        graph.build("cuda", **filters),
+        options.vendors or options.tune or not options.sweep,
+    )
     if options.vendors:
         filters = {"allow": (*case.allow, *PEERS_NOTES)}
     if tunes:
@@ -116,6 +126,8 @@ def on_cpu(case, options):
 
 
 def suite_of(options):
+    if options.sweep in layers.FILES:
+        return layers.cases(options.sweep, options.device)
     if options.sweep:
         return sweep.cases(options.device)
     return cases.GPU if options.device == "cuda" else cases.CPU
@@ -184,7 +196,11 @@ def main():
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
     )
-    parser.add_argument("--sweep", action="store_true", help="many ordinary layers, untuned")
+    for name, meaning in SWEEPS.items():
+        parser.add_argument(
+            f"--{name}", dest="sweep", action="store_const", const=name, help=meaning
+        )
+    parser.add_argument("--tune", action="store_true", help="the GPU's sweeps too")
     parser.add_argument("--vendors", action="store_true", help="tune with their engines too")
     parser.add_argument("--peers", nargs="*", help="default: eager, and cudnn for the GPU's suite")
     parser.add_argument("--threads", type=int, default=2, help="for every side, on the CPU")
@@ -196,6 +212,8 @@ def main():
     options = parser.parse_args()
 
     known = peers.GPU if options.device == "cuda" else peers.CPU
+    if options.peers is None and options.sweep in layers.FILES and "bare" in known:
+        options.peers = ["bare"]
     if options.peers is None:
         has_cudnn = "cudnn" in known and (options.vendors or not options.sweep)
         options.peers = ["cudnn", "eager"] if has_cudnn else ["eager"]
@@ -210,6 +228,7 @@ def main():
     rows = in_jobs(names, options) if in_parallel else work(names, options)
     ratios = [ratio(row) for row in rows.values()]
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
+    print(f"{sum(each < 0.9 for each in ratios)} of {len(ratios)} are below 0.9x")
     if options.json:
         results = {
             "device": options.device,

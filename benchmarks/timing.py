@@ -34,11 +34,26 @@ def gpu_seconds(calls, replays=9, rest=0.02):
     return statistics.median(times)
 
 
-def host_seconds(contenders, rounds=15, turn=0.03):
-    """The median time of a call of each. They take turns, so that drift hits all alike."""
+def wall_seconds(call, calls=6, rounds=5):
+    """The same for plain calls on a GPU, in which the host's time counts too."""
+    times = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) / calls)
+    return statistics.median(times)
+
+
+def host_seconds(contenders, rounds=15, turn=0.03, pause=0):
+    """The median time of a call of each. They take turns, so that drift hits all alike. In a
+    pause, the threads of the one before stop spinning."""
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
+            time.sleep(pause)
             call()
             count, start = 0, time.perf_counter()
             while count < 3 or time.perf_counter() - start < turn:

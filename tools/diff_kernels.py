@@ -73,11 +73,13 @@ def each_case(pattern):
     """Its name, its graphs, the device and the filters."""
     sys.path.insert(0, str(ROOT / "benchmarks"))
     import cases
+    import layers
     import sweep
 
     import fuseplan as fp
 
     suites = {GPU: cases.GPU | sweep.cases("cuda"), "cpu": cases.CPU | sweep.cases("cpu")}
+    suites[GPU] |= layers.cases("layers", "cuda")
     for device, suite in suites.items():
         for name, case in suite.items():
             if re.search(pattern, f"{device}/{name}"):
