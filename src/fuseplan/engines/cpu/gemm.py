@@ -48,6 +48,8 @@ class Gemm(Engine):
             elements = math.prod(problem.batch) * problem.m * problem.k
             is_strided = any(window.stride > 1 for window in problem.windows)
             extra += elements * ceil_div(problem.n, 128) * (5 if is_strided else 1)
+        if _feed(problem) is Feed.LISTED:
+            extra += math.prod(problem.batch) * problem.m * problem.k / 2
         if 1 not in (problem.b.strides[-1], problem.b.strides[len(problem.batch)]):
             extra += 2 * problem.n * problem.k * ("b" not in problem.constants)
         found = []

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from fuseplan.engines.cpu import epilogue
 from fuseplan.engines.cpu.expressions import TYPES, Vectors, stored_type
 from fuseplan.engines.cpu.gemm_tables import ROW_LANES, ROW_PITCH, Tables
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
-from fuseplan.engines.cpu.kernel import Kernel, Spec, Values
+from fuseplan.engines.cpu.kernel import Kernel, Spec
 from fuseplan.engines.cpu.products import (
     LINE,
     UNROLL,
@@ -16,7 +17,6 @@ from fuseplan.engines.cpu.products import (
     Stream,
     lines_ahead,
 )
-from fuseplan.engines.cpu.rows import end_rows
 
 FEW_ROWS = 2  # a last tile with no more has a loop of its own
 
@@ -56,6 +56,7 @@ class Block(Tables):
         self.element = TYPES[self.dtype.compute]
         self.type = vector(self.element, kernel.lanes)
         self.panel = knobs.tile.n
+        self.instructions = range(len(kernel.program.instructions))
 
         self.m, n, self.all_taps, self.all_channels = kernel.numbers("sizes")
         height, width, self.most_taps, self.most_channels = kernel.numbers("block")
@@ -255,7 +256,8 @@ class Block(Tables):
         ahead = self._ahead(row, column) if self.knobs.is_packed else None
         accumulators = Accumulators(self.kernel, self.knobs.tile, self.dtype.compute, ahead)
         height = self.knobs.tile.m
-        if height <= FEW_ROWS * 2:
+        # If `b` must be packed, that costs a short matrix far more than its spare rows do.
+        if height <= FEW_ROWS * 2 or not self.knobs.is_packed:
             self._add_rows(accumulators, height, column)
         else:
             self.f.either(
@@ -302,7 +304,7 @@ class Block(Tables):
         is_first: Value,
         is_last: Value,
     ) -> None:
-        """Add the earlier blocks of K, and keep the accumulators for the next or the epilogue."""
+        """Add the earlier blocks of K; then keep the accumulators for the next, or end them."""
         f, flat = self.f, [total for totals in accumulators for total in totals]
         own = row * self.partial_pitch + column * self.knobs.tile.m
         # With one block of K, all tiles share a place, which stays in the L1 cache.
@@ -311,32 +313,65 @@ class Block(Tables):
             for i, total in enumerate(flat):
                 earlier = f.load(self.type, f.at(partial, i, self.type))
                 total.set(f.binary("fadd" if self.dtype.is_float else "add", earlier, total.get()))
-        for i, total in enumerate(flat):
-            f.store(total.get(), f.at(partial, i, self.type))
-        with f.when(is_last):
-            self._epilogue(partial, row, column)
+
+        def through_memory() -> None:
+            for i, total in enumerate(flat):
+                f.store(total.get(), f.at(partial, i, self.type))
+            with f.when(is_last):
+                self._epilogue(partial, row, column)
+
+        if not self._unrolls_epilogue():
+            return through_memory()
+        lead, height = self.kernel.numbers("lead"), self.knobs.tile.m
+        at = self.kernel.unflatten(self.batch * self.m + self.top + row, lead)
+        is_whole = (self.block_n - column >= self.panel) & (self.block_m - row >= height)
+        f.either(
+            is_last & is_whole & (lead[-1] - at[-1] >= height),
+            lambda: self._unrolled_epilogue(accumulators, [*at, self.left + column]),
+            through_memory,
+        )
+        return None
+
+    def _unrolls_epilogue(self) -> bool:
+        return epilogue.is_light(self.kernel, self.instructions, axis=-1)
+
+    def _unrolled_epilogue(self, accumulators: list[list[Variable]], first: list[Value]) -> None:
+        def end(spot: epilogue.Spot) -> None:
+            assert isinstance(spot.row, int)
+            sums = accumulators[spot.row][spot.number].get()
+            spot.view.evaluate([0] * len(first), None, sums, spot.shared)
+
+        tile = self.knobs.tile
+        epilogue.each_vector(self.kernel, self.instructions, first, tile.m, None, end, tile.vectors)
 
     def _epilogue(self, tile: Value, row: Value, column: Value) -> None:
+        """Column by column, in loops, so that a long program is written only twice."""
         kernel, f = self.kernel, self.f
         first = self.batch * self.m + self.top + row
         end = first + f.min(self.knobs.tile.m, self.block_m - row)
         done = Variable(tile)
         with kernel.runs(first, end, kernel.numbers("lead")) as (at, rows):
             with f.loop(0, f.min(self.panel, self.block_n - column), kernel.lanes) as shift:
-                self._end_vectors(at, rows, column + shift, f.at(done.get(), shift, self.element))
+                self._end_column(at, rows, column + shift, f.at(done.get(), shift, self.element))
             done.set(f.at(done.get(), rows * self.panel, self.element))
 
-    def _end_vectors(self, at: list[Value], rows: Value, column: Value, first: Value) -> None:
-        """One in each of these rows. `first` points to the accumulators of the top one."""
-        place, count = [*at, self.left + column], self.block_n - column
-        self._evaluate(self.kernel, place, rows, count, first)
+    def _end_column(self, at: list[Value], rows: Value, column: Value, first: Value) -> None:
+        """`first` points to the accumulators of its top vector."""
+        kernel, place, count = self.kernel, [*at, self.left + column], self.block_n - column
+        if self._unrolls_epilogue():  # so this is seldom reached
+            return self._evaluate(kernel, place, rows, count, first)
+        self.f.either(
+            count >= kernel.lanes,
+            lambda: self._evaluate(kernel, place, rows, None, first),
+            lambda: self._evaluate(kernel, place, rows, count, first),
+        )
+        return None
 
     def _evaluate(
-        self, kernel: Kernel, place: list[Value], rows: Value, count: Value, first: Value
+        self, kernel: Kernel, place: list[Value], rows: Value, count: Value | None, first: Value
     ) -> None:
-        def end(row: Integer, view: Kernel, shared: Values, count: Value | None) -> None:
-            sums = self.f.load(self.type, self.f.at(first, row * self.panel, self.element))
-            view.evaluate([0] * len(place), count, sums, shared)
+        def end(spot: epilogue.Spot) -> None:
+            sums = self.f.load(self.type, self.f.at(first, spot.row * self.panel, self.element))
+            spot.view.evaluate([0] * len(place), count, sums, spot.shared)
 
-        indices = range(len(kernel.program.instructions))
-        end_rows(kernel, indices, place, rows, count, end, self.knobs.tile.m)
+        epilogue.each_vector(kernel, self.instructions, place, rows, count, end)

@@ -148,6 +148,12 @@ class Function:
 
     def binary(self, op: str, a: Integer, b: Integer) -> Value:
         left, right = self.alike(a, b)
+        # Offsets are full of zeros and ones. LLVM would take far longer to remove them.
+        for kept, other in ((left, right), (right, left)):
+            if (op, other.name) in (("add", "0"), ("mul", "1")):
+                return kept
+            if (op, other.name) == ("mul", "0"):
+                return other
         result = left.type.replace(left.element, "i1") if "cmp" in op else left.type
         return self.emit(result, f"{op} {left}, {right.name}")
 
@@ -194,6 +200,8 @@ class Function:
 
     def at(self, pointer: Value, index: Integer, element: str = "i8") -> Value:
         index = self.integer(index)
+        if index.name == "0":
+            return pointer
         type = vector("ptr", index.lanes) if index.lanes else pointer.type
         return self.emit(type, f"getelementptr {element}, {pointer}, {index}")
 

@@ -83,7 +83,8 @@ class Planar(Engine):
         for tile in tiles_for(problem.accumulator, target):
             vectors = math.prod(matmul.batch) * matmul.n * matmul.k / tile.lanes
             packing = vectors * PACKING_CYCLES[found.view.a.mn.strides[-1] == 1]
-            packing *= gemm.row_blocks(matmul, tile, target)
+            if found.view.a.mn.strides[-1] not in STEPS:  # no cache makes a gather cheap again
+                packing *= gemm.row_blocks(matmul, tile, target)
             seconds = gemm.seconds(problem, tile.cycles(*sizes) + packing)
             configs.append(Config(tile.knobs(), seconds, copies=copies))
         return configs
@@ -218,7 +219,10 @@ class JoinedBlock(PlanarBlock):
         image = (self.left + column) // self.kernel.number("positions")
         self.f.store(image, self._entry(4, column))
 
-    def _end_vectors(self, at: list[Value], rows: Value, column: Value, first: Value) -> None:
+    def _unrolls_epilogue(self) -> bool:
+        return False
+
+    def _end_column(self, at: list[Value], rows: Value, column: Value, first: Value) -> None:
         """Each image's part of them in turn."""
         kernel, f, positions = self.kernel, self.f, self.kernel.number("positions")
         image = Variable(f.load("i64", self._entry(4, column)))

@@ -7,12 +7,11 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from fuseplan.engines import windows
-from fuseplan.engines.cpu import tiles
+from fuseplan.engines.cpu import epilogue, tiles
 from fuseplan.engines.cpu.expressions import as_expr, stored_type
 from fuseplan.engines.cpu.folds import Folds
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel, Operand, Spec, Values
-from fuseplan.engines.cpu.rows import end_rows
 from fuseplan.engines.programs import Sweeps
 
 LONGEST_UNROLLED = 8  # instructions for each tap; unrolling multiplies the code
@@ -251,13 +250,16 @@ class Run(Taps):
             f.store(state, f.at(kept, point, type))
         first = f.at(kept, self.due[-2] - self.at[-2], type)
 
-        def end(point: Integer, view: Kernel, shared: Values, count: Value | None) -> None:
-            state = (
-                states[point]
-                if isinstance(point, int)
-                else [f.load(type, f.at(first, point, type))]
-            )
-            self._store(view, shared | self.folds.results(state), [0] * len(self.at))
+        def end(spot: epilogue.Spot) -> None:
+            row = spot.row
+            state = states[row] if isinstance(row, int) else [f.load(type, f.at(first, row, type))]
+            self._store(spot.view, spot.shared | self.folds.results(state), [0] * len(self.at))
 
-        usual = self.knobs.run if self.count is None else 0
-        end_rows(self.kernel, self.ending, self.due, self.points, self.count, end, usual)
+        def each(points: Integer) -> None:
+            epilogue.each_vector(self.kernel, self.ending, self.due, points, self.count, end)
+
+        if self.count is None and epilogue.is_light(self.kernel, self.ending, len(self.at) - 1):
+            run = self.knobs.run
+            f.either(self.points.equals(run), lambda: each(run), lambda: each(self.points))
+        else:
+            each(self.points)

@@ -1,6 +1,7 @@
-"""Ends a register tile: the program on one vector in each of several rows."""
+"""Ends a register tile: the program on each of its vectors."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from fuseplan.engines.cpu.ir import Integer, Value, Variable
 from fuseplan.engines.cpu.kernel import Kernel, Values
@@ -12,51 +13,41 @@ LIGHT_OPS = frozenset(
 LEAVES = frozenset({"accumulator", "load", "number", "reduce", "scalar"})
 MOST_LIGHT_OPS = 8
 
-# Takes a row's number, a view whose origin is its vector, the values that all rows share, such as
-# a bias, and the count of lanes.
-Ending = Callable[[Integer, Kernel, Values, Value | None], None]
+
+class Spot(NamedTuple):
+    """One vector of a tile."""
+
+    row: Integer
+    number: int  # within the row
+    view: Kernel  # whose origin it is
+    shared: Values  # with the vectors above and below it, such as a bias
 
 
-def end_rows(
-    kernel: Kernel,
-    indices: Sequence[int],
-    first: Sequence[Value],
-    rows: Value,
-    count: Value | None,
-    end: Ending,
-    usual_rows: int = 0,
-) -> None:
-    """From the vector at `first` on. `end` computes the instructions `indices`, and stores. With
-    `usual_rows`, so many whole vectors get code of their own."""
-
-    def each(rows: Integer, count: Value | None) -> None:
-        _each_row(kernel, indices, first, rows, count, end)
-
-    is_whole = kernel.f.constant("true", "i1") if count is None else count >= kernel.lanes
-    if usual_rows and _is_light(kernel, indices, len(first) - 1):
-        is_usual = is_whole & rows.equals(usual_rows)
-        kernel.f.either(is_usual, lambda: each(usual_rows, None), lambda: each(rows, count))
-    elif usual_rows and count is not None:
-        kernel.f.either(is_whole, lambda: each(rows, None), lambda: each(rows, count))
-    else:
-        each(rows, count)
-
-
-def _each_row(
+def each_vector(
     kernel: Kernel,
     indices: Sequence[int],
     first: Sequence[Value],
     rows: Integer,
     count: Value | None,
-    end: Ending,
+    end: Callable[[Spot], None],
+    vectors: int = 1,
 ) -> None:
+    """Row by row, from the vector at `first` on; unrolled, if `rows` is known. `end` computes the
+    instructions `indices`, and stores."""
     axis, operands = len(first) - 2, kernel.program_operands()
-    shared = kernel.compute_at(_invariant(kernel, indices, axis), {}, first, count)
+    # Several vectors a row leave no registers for what each shares.
+    invariant = _invariant(kernel, indices, axis) if vectors == 1 else []
+    shared = kernel.compute_at(invariant, {}, first, count)
     starts = {name: Variable(x.moved(x.offset(first)).start) for name, x in operands.items()}
 
     def turn(row: Integer) -> None:
         here = {name: x._replace(start=starts[name].get()) for name, x in operands.items()}
-        end(row, kernel.viewing(here), shared, count)
+        for number in range(vectors):
+            moved = {
+                name: x.moved(x.strides[axis + 1] * (number * kernel.lanes))
+                for name, x in here.items()
+            }
+            end(Spot(row, number, kernel.viewing(moved), shared))
         for name, x in here.items():
             starts[name].set(x.moved(x.strides[axis]).start)
 
@@ -81,8 +72,8 @@ def _invariant(kernel: Kernel, indices: Sequence[int], axis: int) -> list[int]:
     return found
 
 
-def _is_light(kernel: Kernel, indices: Sequence[int], axis: int) -> bool:
-    """`axis` is the vectors'. Elements that lie apart on it take an instruction each."""
+def is_light(kernel: Kernel, indices: Sequence[int], axis: int) -> bool:
+    """Whether to unroll. `axis` is the vectors': elements apart on it take an instruction each."""
     if any(x.spec.strides[axis] is None for x in kernel.program_operands().values()):
         return False
     steps = (kernel.program.instructions[index] for index in indices)
