@@ -19,6 +19,7 @@ TILES = {
 }
 UNROLL = 4
 LINE = 64  # bytes of a cache line
+PANEL_AHEAD = 1024  # bytes
 TILES_A_PANEL = 8  # so many can prefetch a whole panel between them
 
 Offset = Callable[[Value], Value]
@@ -67,7 +68,7 @@ class Accumulators:
         self, kernel: Kernel, tile: RegisterTile, dtype: DType, ahead: Stream | None = None
     ) -> None:
         self._f, self._tile, self._dtype, self._ahead = kernel.f, tile, dtype, ahead
-        self._element = TYPES[dtype]
+        self._element, self._is_zen = TYPES[dtype], kernel.machine.is_zen
         self._type = vector(self._element, tile.lanes)
         zero = kernel.f.constant("zeroinitializer", self._type)
         self.rows = [[Variable(zero) for _ in range(tile.vectors)] for _ in range(tile.m)]
@@ -81,6 +82,7 @@ class Accumulators:
 
         def add_next(k: Value) -> None:
             at = offset(k)
+            self._prefetch_panel(columns.get())
             self._add_one([f.at(row, at, self._element) for row in rows], columns.get())
             columns.set(f.at(columns.get(), self._tile.n, self._element))
 
@@ -90,13 +92,19 @@ class Accumulators:
             return
         whole = k_size & -UNROLL
         with f.loop(0, whole, UNROLL, is_hot=True) as k:
-            self._prefetch()
+            self._prefetch_stream()
             for shift in range(UNROLL):
                 add_next(f.binary("add nsw", k, shift))
         with f.loop(whole, k_size) as k:
             add_next(k)
 
-    def _prefetch(self) -> None:
+    def _prefetch_panel(self, columns: Value) -> None:
+        """A panel outgrows the L1 cache. A Zen is left to its own prefetcher."""
+        if self._ahead and not self._is_zen:
+            for line in range(0, self._tile.n * self._dtype.size, LINE):
+                self._f.prefetch(self._f.at(columns, PANEL_AHEAD + line), level=1)
+
+    def _prefetch_stream(self) -> None:
         if self._ahead:
             f, (place, pace) = self._f, self._ahead
             for line in range(lines_ahead(self._tile.n * self._dtype.size)):
