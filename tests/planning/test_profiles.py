@@ -16,6 +16,7 @@ BYTE_RATE, PRODUCT_RATE = 1e9, 4e9
 def known_rates(monkeypatch):
     monkeypatch.setattr(floors, "_byte_rate", lambda *_: BYTE_RATE)
     monkeypatch.setattr(floors, "_product_rate", lambda *_: PRODUCT_RATE)
+    monkeypatch.setattr(trials.Stopwatch, "seconds", lambda _, run: run() or 1.0)
 
 
 def layers(rows=48):
@@ -31,7 +32,7 @@ def test_each_kernel_is_listed_once_and_the_largest_first(device):
 
     assert sorted(x.kernel.nodes for x in profile) == sorted(x.nodes for x in plan.kernels)
     assert all(a.seconds >= b.seconds for a, b in itertools.pairwise(profile))
-    assert all(x.seconds > 0 and x.floor > 0 for x in profile)
+    assert all(0 < x.floor <= x.seconds for x in profile)
     header, *rows, total = str(profile).splitlines()
     assert header.split() == ["time,", "us", "floor,", "us", "share", "engine", "nodes"]
     assert [row.split()[3] for row in rows] == [x.kernel.engine for x in profile]

@@ -73,7 +73,9 @@ def measure(
         rounds.append([watch.seconds(run) for run in runs])
 
     tasks = symbolic.evaluated(draft.fusion.work.tasks, sizes)
-    return Profile(
-        KernelTime(kernel, statistics.median(times), floors.floor(task, kernel.notes, device))
-        for kernel, task, times in zip(draft.kernels, tasks, zip(*rounds, strict=True), strict=True)
-    )
+    found = []
+    for kernel, task, times in zip(draft.kernels, tasks, zip(*rounds, strict=True), strict=True):
+        # A busy machine may have slowed the rates, but no floor lies above a time that was seen.
+        floor = min(floors.floor(task, kernel.notes, device), *times)
+        found.append(KernelTime(kernel, statistics.median(times), floor))
+    return Profile(found)
