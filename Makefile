@@ -33,6 +33,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable '.$(CUDA:%=[%])'
 	touch $@
 
+# The tests import a small part of what they install, so compiling it all would waste minutes.
 .venv/installed-for-tests: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$(TEST_CUDA:%=vendors-%,)test]'
+	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$(TEST_CUDA:%=vendors-%,)test]'
 	touch $@
