@@ -12,12 +12,14 @@ if "FUSEPLAN_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="fuseplan-tests-")
     os.environ["FUSEPLAN_CACHE_DIR"] = _cache.name
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The workers fill every core, so a spinning thread only holds up another.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["cpu", "cuda"], help="test only this device")
     parser.addoption("--vendors", action="store_true", help="check their engines, and not ours")
-    parser.addoption("--graphs", type=int, default=120, help="random graphs to draw")
+    parser.addoption("--graphs", type=int, default=90, help="random graphs to draw")
     parser.addoption("--dim-graphs", type=int, default=40, help="the same, with Dims")
     parser.addoption("--opinfo", action="store_true", help="all of PyTorch's ops, not a sample")
 

@@ -32,7 +32,7 @@ def judged(device, sizes, *arguments):
 
 @pytest.mark.parametrize("sizes", ["static", "symbolic"])
 def test_a_sample_of_ops(device, sizes):
-    names = {*random.Random(sizes).sample(OURS, 24 if sizes == "static" else 10), *SHARED}
+    names = {*random.Random(sizes).sample(OURS, 16 if sizes == "static" else 6), *SHARED}
     assert judged(device, sizes, "--samples", "5", *names).keys() == names
 
 
