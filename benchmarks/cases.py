@@ -93,6 +93,12 @@ def with_cudnn(case, options):
     return replace(case, cudnn=options) if case.dtype.itemsize == 2 else case
 
 
+def blank(shape, like):
+    """An operand of which a gradient op reads only the shape and the layout."""
+    kind = {"dtype": like.dtype, "device": like.device}
+    return torch.empty(shape, memory_format=torch.channels_last, **kind)
+
+
 def conv_gradient(n, c, size, k, of):
     x, w, dy = (n, c, size, size), (k, c, 3, 3), (n, k, size, size)
     operations = 2 * math.prod(dy) * c * 9
@@ -104,16 +110,11 @@ def conv_gradient(n, c, size, k, of):
         )
         return results[wanted.index(True)]
 
-    def like(shape, other):
-        return torch.empty(
-            shape, dtype=other.dtype, device=other.device, memory_format=torch.channels_last
-        )
-
     if of == "data":
         return Case(
             {"dy": dy, "w": w},
             lambda dy, w: fp.conv_dgrad(dy, w, x, padding=1),
-            lambda dy, w: backward(dy, like(x, dy), w),
+            lambda dy, w: backward(dy, blank(x, dy), w),
             torch.float16,
             operations,
             {"w": 0.05},
@@ -121,7 +122,7 @@ def conv_gradient(n, c, size, k, of):
     return Case(
         {"x": x, "dy": dy},
         lambda x, dy: fp.conv_wgrad(x, dy, w, padding=1),
-        lambda x, dy: backward(dy, x, like(w, x)),
+        lambda x, dy: backward(dy, x, blank(w, x)),
         torch.float16,
         operations,
         {"dy": 0.01},
@@ -148,11 +149,6 @@ def pool(kind, n, dtype):
 def pool_gradient(kind):
     shape, geometry, aten = (64, 64, 112, 112), ([3, 3], [2, 2], [1, 1]), torch.ops.aten
 
-    def blank(dy):
-        return torch.empty(
-            shape, dtype=dy.dtype, device=dy.device, memory_format=torch.channels_last
-        )
-
     def indices(device):
         return F.max_pool2d(
             pool("max", 64, torch.float16).inputs(device)["x"], *geometry, return_indices=True
@@ -167,7 +163,7 @@ def pool_gradient(kind):
         return Case(
             dy,
             lambda dy: fp.avg_pool_backward(dy, shape, *geometry),
-            lambda dy: aten.avg_pool2d_backward(dy, blank(dy), *geometry, False, True, None),
+            lambda dy: aten.avg_pool2d_backward(dy, blank(shape, dy), *geometry, False, True, None),
             torch.float16,
             reference=spread,
         )
@@ -175,7 +171,7 @@ def pool_gradient(kind):
         dy,
         lambda dy, at: fp.max_pool_backward(dy, at, shape, *geometry),
         lambda dy, at: aten.max_pool2d_with_indices_backward(
-            dy, blank(dy), *geometry, [1, 1], False, at
+            dy, blank(shape, dy), *geometry, [1, 1], False, at
         ),
         torch.float16,
         derived={"at": indices},

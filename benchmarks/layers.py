@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from cases import Case
+from cases import Case, blank
 
 import fuseplan as fp
 
@@ -31,10 +31,6 @@ def conv(n, c, h, w, k, r, s, stride, pad_h, pad_w, dilation, groups):
         return torch.ops.aten.convolution_backward(
             dy, x, w, None, *steps, False, [0, 0], groups, wanted
         )[which]
-
-    def blank(shape, like):
-        kind = {"dtype": like.dtype, "device": like.device}
-        return torch.empty(shape, memory_format=torch.channels_last, **kind)
 
     ours = {
         "forward": lambda x, w: fp.conv(x, w, **geometry),

@@ -73,10 +73,8 @@ def on_gpu(case, options):
     sets = [case.inputs("cuda")]
     graph = graph_of(case, sets[0])
     filters = {"allow": case.allow, "exclude_engines": VENDORS}
-    untuned, tunes = (
-        graph.build("cuda", **filters),
-        options.vendors or options.tune or not options.sweep,
-    )
+    untuned = graph.build("cuda", **filters)
+    tunes = options.vendors or options.tune or not options.sweep
     if options.vendors:
         filters = {"allow": (*case.allow, *PEERS_NOTES)}
     if tunes:
