@@ -66,6 +66,12 @@ class Engine(ABC):
         A matmul's M may have been rounded up, so each config must also serve a smaller M (but 1).
         """
 
+    def configs_like(
+        self, problem: Problem, target: Target, knobs: Mapping[str, int], /
+    ) -> list[Config] | str:
+        """The same, where knobs that were chosen at other sizes are all that is looked for."""
+        return self.configs(problem, target)
+
     @abstractmethod
     def steps(
         self, problem: Problem, config: Config, target: Target, workspace: int, /

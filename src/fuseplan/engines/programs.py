@@ -33,6 +33,8 @@ class Mode(StrEnum):
     CONTIGUOUS = "CONTIGUOUS"
     STRIDED = "STRIDED"
     TRANSPOSED = "TRANSPOSED"  # strided, but contiguous along the axis before it
+    PAIRED = "PAIRED"  # contiguous, and aligned to two elements only
+    UNALIGNED = "UNALIGNED"  # contiguous
 
 
 def number(step: Instruction) -> Expr:

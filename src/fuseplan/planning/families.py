@@ -77,7 +77,7 @@ class Family:
         if not isinstance(engine, Vendor):
             problem = ranking.with_m_rounded(problem)
         problem = problem if engine.is_symbolic else symbolic.specialized(problem)
-        offered = ranking.offers(engine, problem, self._target)
+        offered = ranking.offers(engine, problem, self._target, like=wanted)
         if isinstance(offered, str):
             return None
         allowed = [c for c in offered if (c.notes, c.variant) == (wanted.notes, wanted.variant)]

@@ -15,7 +15,8 @@ from fuseplan.planning.choices import Choice, Part, Ranking
 from fuseplan.planning.filters import NO_FILTERS, Filters
 from fuseplan.runtime.steps import Target
 
-M_BUCKETS = {False: (8, 64, 256, 512, 1024), True: (64, 128, 256, 512, 1024)}  # by "is 16-bit"
+# By "is 16-bit".
+M_BUCKETS = {False: (8, 64, 256, 512, 1024), True: (64, 128, 256, 384, 512, 640, 768, 1024)}
 
 
 class Room(NamedTuple):
@@ -104,10 +105,14 @@ def _choices(
     return [completed(main) for main in mains], left_out
 
 
-def offers(engine: Engine, problem: Problem, target: Target) -> list[Config] | str:
+def offers(
+    engine: Engine, problem: Problem, target: Target, like: Config | None = None
+) -> list[Config] | str:
     if lacking := problem.features - engine.features:
         return f"it does not take {' or '.join(sorted(lacking))}"
     try:
+        if like:
+            return engine.configs_like(problem, target, like.knobs)
         return engine.configs(problem, target)
     except DeviceError as error:  # a library is missing, is too old, or has failed
         return str(error)

@@ -1,10 +1,18 @@
 """Rates for estimating times, from an H100. Other GPUs scale by their multiprocessors."""
 
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
 from fuseplan.runtime.steps import Target
 
 LAUNCH = 2e-6  # seconds that one more kernel costs
 CLOCK = 1.7e9
 BYTES_PER_CORE = 3.0e12 / 132  # each second, from device memory
+
+# Each engine's own, which tools/fit_costs.py fits. Its estimate shows what they mean.
+RATES_FILE = Path(__file__).with_name("rates.json")
+RATES = {name: SimpleNamespace(**own) for name, own in json.loads(RATES_FILE.read_bytes()).items()}
 
 
 def memory_time(traffic: float, target: Target) -> float:

@@ -19,6 +19,7 @@ SHORTEST_SPLIT = 256  # elements of K
 # Roughly, the instructions that an op costs an element beyond the first.
 SLOW_OPS = {"gelu": 8, "elu": 7, "tanh": 7, "sigmoid": 7, "silu": 7, "exp": 3, "divide": 8}
 TRANSPOSED_COST, STRIDED_COST = 8, 60  # the same for an operand whose columns lie apart
+UNALIGNED_COST = 5  # and for rows that are no whole vectors
 
 
 def add_epilogue(
@@ -40,24 +41,31 @@ def add_epilogue(
 
     def mode(access: Access) -> Mode:
         across = mode_of(access, -1, width)
-        if across is Mode.CONTIGUOUS:
-            return Mode.STRIDED if problem.n % width else across
-        is_transposed = access.dtype.is_half and across is Mode.STRIDED
-        is_transposed = is_transposed and mode_of(access, -2, 8) is Mode.CONTIGUOUS
+        if across is Mode.BROADCAST or (across is Mode.CONTIGUOUS and problem.n % width == 0):
+            return across
+        if access.run_alignment(-1):
+            has_pairs = mode_of(access, -1, 2) is Mode.CONTIGUOUS and problem.n % 2 == 0
+            return Mode.PAIRED if has_pairs else Mode.UNALIGNED
+        is_transposed = access.dtype.is_half and mode_of(access, -2, 8) is Mode.CONTIGUOUS
         is_transposed = is_transposed and common_power_of_two(8, run, m_axes[-1]) == 8
-        return Mode.TRANSPOSED if is_transposed else across
+        return Mode.TRANSPOSED if is_transposed else Mode.STRIDED
 
     launch.body(body, (*m_axes, problem.n), [mode(access) for access in body.accesses])
 
 
-def add_fragments(launch: Launch, warp_n: int) -> None:
-    """The constant of fragment.cuh."""
-    launch.constants["EPILOGUE_WIDTH"] = math.gcd(warp_n, 64)
+def add_fragments(launch: Launch, problem: Contraction, warp_n: int) -> None:
+    """The constant of fragment.cuh. Statistics need fragments of one width."""
+    width = math.gcd(warp_n, 64) if problem.statistics else _widest_fragment(warp_n)
+    launch.constants["EPILOGUE_WIDTH"] = width
+
+
+def _widest_fragment(warp_n: int) -> int:
+    return next(width for width in (64, 32, 16) if width <= warp_n)
 
 
 def staging_bytes(warp_n: int) -> int:
     """The shared memory that each warp's fragments need."""
-    return 16 * math.gcd(warp_n, 64) * 2
+    return 16 * _widest_fragment(warp_n) * 2
 
 
 def instructions(problem: Contraction, run: int = 8) -> float:
@@ -69,13 +77,19 @@ def instructions(problem: Contraction, run: int = 8) -> float:
         if access.strides[-1] > 1 and any(access.strides[:-1]):
             is_transposed = run % 8 == 0 and access.strides[-1] % 8 == 0
             count += TRANSPOSED_COST if is_transposed else STRIDED_COST
-    return count
+    return count + UNALIGNED_COST * (problem.n % 8 > 0)
 
 
-def split_counts(problem: Contraction, tiles: int, slots: int) -> list[int]:
-    """The split-K factors worth trying: 1, and enough to fill the GPU."""
-    splits = min(slots // tiles, problem.k // SHORTEST_SPLIT)
+def split_counts(problem: Contraction, tiles: int, slots: int, parts: int = 1) -> list[int]:
+    """The split-K factors worth trying: 1, and enough to fill the GPU. K is in `parts` already."""
+    splits = min(slots // tiles, problem.k // (SHORTEST_SPLIT * parts))
+    splits = min(splits, most_splits(problem)) if splits > 1 else 1
     return [1, splits] if splits > 1 else [1]
+
+
+def most_splits(problem: Contraction) -> int:
+    """Their partial sums take no more memory than the problem's own tensors."""
+    return max(1, 2 * problem.traffic() // partial_bytes(problem, 2))
 
 
 def partial_bytes(problem: Contraction, splits: int) -> int:

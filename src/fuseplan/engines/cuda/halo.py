@@ -59,6 +59,8 @@ class Halo(Engine):
         if reason := hopper.objection(problem, target):
             return reason
         assert isinstance(problem, Contraction)
+        if problem.windows and problem.batch:
+            return "it takes no grouped convolution"
         if not problem.a.dtype.is_half:
             return f"it takes float16 and bfloat16, not {problem.a.dtype}"
         if len(problem.windows) != 2 or any(window.stride > 1 for window in problem.windows):
@@ -88,6 +90,8 @@ class Halo(Engine):
         vertical, horizontal = problem.windows
         stages, shared = tile.memory(problem, target)
         launch = Launch(
+            CONSUMERS=2,
+            THREADS=hopper.threads(2),
             DOWN=tile.down,
             ACROSS=tile.across,
             TILE_N=tile.n,
@@ -116,9 +120,10 @@ class Halo(Engine):
         )
         launch.divisors(n_tiles=n_tiles, tiles_down=down, tiles_across=across)
         epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2), run=horizontal.count)
-        epilogue.add_fragments(launch, tile.n)
+        epilogue.add_fragments(launch, problem, tile.n)
         summarizing = summary.add_summary(launch, problem, workspace)
         parts = (
+            "cluster.cuh",
             "hopper.cuh",
             hopper.wgmma(problem.a.dtype, tile.n),
             "Params",
@@ -127,7 +132,7 @@ class Halo(Engine):
             *summarizing,
             "halo.cuh",
         )
-        step = launch.step(self.name, parts, team * n_tiles, hopper.THREADS, shared)
+        step = launch.step(self.name, parts, team * n_tiles, hopper.threads(2), shared)
         return [step, *summary.joins(problem, team, workspace)]
 
 

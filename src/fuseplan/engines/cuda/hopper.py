@@ -8,10 +8,14 @@ from fuseplan.fusion.problems import Access, Contraction, Problem
 from fuseplan.layout import Shape, Strides, collapse, dense_strides, round_up
 from fuseplan.runtime.steps import Address, Target, TensorMap
 
-THREADS = 384
 ROW_BYTES = 128
 OVERHEAD = 1024 + 512  # bytes of shared memory: for aligning the tiles, and for barriers
 MAP_LIMIT = 2**31 - 256  # on any one size; coordinates are 32-bit, and a tile may overhang
+
+
+def threads(consumers: int) -> int:
+    """A warpgroup for each, and the producer."""
+    return 128 * consumers + (128 if consumers > 1 else 32)
 
 
 def objection(problem: Problem, target: Target) -> str | None:
@@ -20,8 +24,6 @@ def objection(problem: Problem, target: Target) -> str | None:
         return "it takes contractions only"
     if target.arch != "sm_90":
         return f"it needs sm_90, and the target is {target.arch}"
-    if problem.windows and problem.batch:
-        return "it takes no grouped convolution"
     if max(problem.m, problem.n, problem.k, *problem.operand("a")[1]) >= MAP_LIMIT:
         return "a size is too large for a tensor map"
     return None
@@ -66,20 +68,21 @@ def tensor_map(
 
 def filter_taps(problem: Contraction) -> tuple[int, int] | None:
     """A filter's taps as one axis, (size, stride), if they make one."""
-    sizes, (steps,) = collapse(tuple(w.taps for w in problem.windows), [problem.b.strides[1:-1]])
+    strides = problem.b.strides[len(problem.batch) + 1 : -1]
+    sizes, (steps,) = collapse(tuple(w.taps for w in problem.windows), [strides])
     return None if len(sizes) > 1 else (sizes[0], steps[0]) if sizes else (1, 0)
 
 
 def convolution_copies(problem: Contraction, filter_runs: tuple[int, ...]) -> dict[str, Strides]:
     """The copies that a convolution needs: channels last, and a filter that runs along one of
     these axes."""
-    copies = {}
-    if not is_mappable(*problem.operand("a"), run=-1):
-        copies["a"] = mappable_strides(*problem.operand("a"), run=-1)
+    copies, rank = {}, len(problem.batch)
+    if not is_mappable(*problem.operand("a"), -1, rank):
+        copies["a"] = mappable_strides(*problem.operand("a"), -1, rank)
     if not filter_taps(problem) or not any(
-        is_mappable(*problem.operand("b"), r) for r in filter_runs
+        is_mappable(*problem.operand("b"), run, rank) for run in filter_runs
     ):
-        copies["b"] = mappable_strides(*problem.operand("b"), run=-1)
+        copies["b"] = mappable_strides(*problem.operand("b"), -1, rank)
     return copies
 
 

@@ -25,6 +25,11 @@ def fast_divmod(size: int) -> Struct:
     return Struct("FastDivmod", divisor=[size], multiplier=[multiplier], shift=[shift])
 
 
+def cluster_dims(blocks: int) -> str:
+    """Defines the attribute of a kernel whose clusters have so many blocks."""
+    return f"#define CLUSTER_DIMS {f'__cluster_dims__({blocks})' if blocks > 1 else ''}\n"
+
+
 def mode_of(access: Access, axis: int, width: int) -> Mode:
     """How an operand can be moved in vectors of `width` elements along an axis."""
     if not access.strides[axis]:

@@ -100,7 +100,7 @@ class Stem(Engine):
         )
         launch.divisors(n_tiles=n_tiles, tiles_down=down, tiles_across=across)
         epilogue.add_epilogue(launch, problem, problem.body, (0, 1, 2), run=windows[1].count)
-        epilogue.add_fragments(launch, tile.n)
+        epilogue.add_fragments(launch, problem, tile.n)
         summarizing = summary.add_summary(launch, problem, workspace)
         parts = (
             f"using Stored = {STORED_TYPES[problem.a.dtype]};\n",

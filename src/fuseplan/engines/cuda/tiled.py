@@ -289,7 +289,7 @@ class Mma(Tiled):
         warp_n = 16 if tile.m == tile.n == 32 else min(32, tile.n)
         warps_m = tile.threads // 32 // (tile.n // warp_n)
         launch.constants.update(STAGES=self.STAGES, WARPS_M=warps_m)
-        epilogue.add_fragments(launch, warp_n)
+        epilogue.add_fragments(launch, problem, warp_n)
         # No less than either layout of `Staged` takes.
         size = problem.a.dtype.size
         pitch = tile.k * size + (32 if size == 8 else 16)

@@ -8,10 +8,11 @@ from fuseplan.engines.cuda import hopper
 from fuseplan.engines.cuda.hopper import is_mappable, mappable_strides, tensor_map
 from fuseplan.fusion.problems import Access, Contraction
 from fuseplan.graph.windows import Window
-from fuseplan.layout import Strides, ceil_div, collapse
+from fuseplan.layout import Strides, ceil_div, collapse, dense_strides, round_up
 from fuseplan.runtime.steps import TensorMap
 
 CORNER_BITS = {1: 16, 2: 8, 3: 5}  # of an im2col map's offsets, by the number of spatial axes
+FEWEST_GROUPED = 24  # channels; with fewer, a tile is mostly zeros
 
 
 class Kind(IntEnum):
@@ -24,12 +25,13 @@ class Kind(IntEnum):
 
 class WgmmaForm(NamedTuple):
     kind: Kind
-    windows: tuple[Window, ...]  # of the forward convolution
+    windows: tuple[Window, ...]  # those of the forward convolution, as the TMA sees them
     m: int  # for a filter gradient, with each tap's channels padded to whole slabs
     k_tiles: int  # of 128 bytes
     a_k_major: bool
     b_k_major: bool
     copies: dict[str, Strides]
+    group_step: int = 0  # from one group to the next, in a's pixels or a filter gradient's channels
 
 
 def tile_k(problem: Contraction) -> int:
@@ -43,20 +45,31 @@ def form_of(problem: Contraction) -> WgmmaForm | str:
     is_half = problem.a.dtype.is_half
     if is_half and (gradient := _gradient_form(problem)):
         return gradient
-    if not _fits_im2col(problem.windows):
+    rank, windows = len(problem.batch), problem.windows
+    is_grouped = any(problem.a.strides[:rank])
+    if is_grouped:
+        # Groups take the place of the images, which become a spatial axis. So channels past a
+        # group's last read as zero, and not as the next group's.
+        windows = (Window(problem.images, problem.images, 1), *windows)
+    if rank > (1 if is_grouped or problem.taps > 1 else 2) or len(windows) > 3:
+        return "its groups and windows have more axes than a tensor map"
+    if is_grouped and problem.channels < FEWEST_GROUPED:
+        return f"it takes groups of {FEWEST_GROUPED} channels or more"
+    if not _fits_im2col(windows) or math.prod(problem.batch) * problem.m >= hopper.MAP_LIMIT:
         return "the window, stride or padding is beyond what the TMA's im2col mode can address"
     rising = _rising_taps(problem)
-    copies = hopper.convolution_copies(rising, filter_runs=(-1, 0) if is_half else (-1,))
-    b_k_major = "b" in copies or is_mappable(*rising.operand("b"), run=-1)
+    copies = hopper.convolution_copies(rising, filter_runs=(-1, rank) if is_half else (-1,))
+    b_k_major = "b" in copies or is_mappable(*rising.operand("b"), -1, rank)
     k_tiles = problem.taps * ceil_div(problem.channels, tile_k(problem))
     return WgmmaForm(
         Kind.IMAGE,
-        problem.windows,
+        windows,
         problem.m,
         k_tiles,
         a_k_major=True,
         b_k_major=b_k_major,
         copies=copies,
+        group_step=problem.m if is_grouped else 0,
     )
 
 
@@ -70,9 +83,10 @@ def tap_order(problem: Contraction) -> tuple[int, int]:
 def _rising_taps(problem: Contraction) -> Contraction:
     if tap_order(problem)[1] > 0:
         return problem
-    column, *taps, channel = problem.b.strides
+    first = len(problem.batch) + 1
+    *taps, channel = problem.b.strides[first:]
     lowest = sum((w.taps - 1) * step for w, step in zip(problem.windows, taps, strict=True))
-    strides = [column, *(-step for step in taps), channel]
+    strides = [*problem.b.strides[:first], *(-step for step in taps), channel]
     return problem.with_operand("b", problem.b.moved(strides, by=lowest))
 
 
@@ -102,14 +116,24 @@ def _gradient_form(problem: Contraction) -> WgmmaForm | None:
     turned = tuple(window.turned() for window in problem.windows)
     if not _fits_im2col(turned):
         return None
-    copies = {}
-    if not is_mappable(*problem.operand("a"), run=0):
-        copies["a"] = mappable_strides(*problem.operand("a"), run=0)
-    if not is_mappable(*problem.operand("b"), run=0) or not _positions_step(problem):
+    copies, rank = {}, len(problem.batch)
+    if rank > 1 or (rank and (problem.images % 8 or problem.images < FEWEST_GROUPED)):
+        return None
+    a, shape = problem.operand("a")
+    if not is_mappable(a, shape, run=rank) or (rank and a.strides[0] != problem.images):
+        side_by_side = dense_strides(shape, (*range(2, len(shape)), 0, 1))
+        copies["a"] = side_by_side if rank else mappable_strides(a, shape, run=0)
+    if not is_mappable(*problem.operand("b"), rank, rank) or not _positions_step(problem):
         copies["b"] = _position_major(problem)
-    m, k_tiles = positions * ceil_div(problem.images, 64) * 64, ceil_div(problem.k, 64)
     return WgmmaForm(
-        Kind.FILTER_GRADIENT, turned, m, k_tiles, a_k_major=False, b_k_major=False, copies=copies
+        Kind.FILTER_GRADIENT,
+        turned,
+        m=positions * round_up(problem.images, 64),
+        k_tiles=ceil_div(problem.k, 64),
+        a_k_major=False,
+        b_k_major=False,
+        copies=copies,
+        group_step=problem.images,
     )
 
 
@@ -131,17 +155,17 @@ def _fits_im2col(windows: tuple[Window, ...]) -> bool:
 
 def _positions_step(problem: Contraction) -> int:
     """For a filter gradient: dy's stride over (image, positions...) as one axis, or 0."""
-    *taps, image = problem.b.strides[1:]
+    *taps, image = problem.b.strides[len(problem.batch) + 1 :]
     sizes = (problem.channels, *(window.taps for window in problem.windows))
     merged, (steps,) = collapse(sizes, [(image, *taps)])
     return steps[0] if len(merged) == 1 else 0
 
 
 def _position_major(problem: Contraction) -> Strides:
-    column, *taps, image = problem.operand("b")[1]
-    shape = (column, image, *taps)
-    column, image, *taps = mappable_strides(problem.b, shape, run=0)
-    return (column, *taps, image)
+    rank, shape = len(problem.batch), problem.operand("b")[1]
+    reordered = (*shape[: rank + 1], shape[-1], *shape[rank + 1 : -1])
+    strides = mappable_strides(problem.b, reordered, rank, rank)
+    return (*strides[: rank + 1], *strides[rank + 2 :], strides[rank + 1])
 
 
 def _matrix_map(
@@ -165,19 +189,24 @@ def tensor_maps(
     problem = _rising_taps(problem) if form.kind is Kind.IMAGE else problem
     a, b = (list(zip(shape, x.strides, strict=True)) for x, shape in map(problem.operand, "ab"))
     corners = tuple(_corners(window) for window in reversed(form.windows))
+    rank = len(problem.batch)
     if form.kind is Kind.MATRIX:
         a_map = _matrix_map(problem.a, a[-2:] + a[:-2][::-1], tile_m, form.a_k_major)
-        b_axes = b[-2:] + b[:-2][::-1]
+        b_axes = b[-2:]
     elif form.kind is Kind.IMAGE:
         box = (tile_k(problem), min(tile_m, problem.m))
-        a_map = tensor_map(problem.a, a[::-1], box, corners)
-        b_axes = [b[0], b[-1], hopper.filter_taps(problem) or (1, 0)]
+        a_map = tensor_map(problem.a, a[::-1][: len(corners) + 2], box, corners)
+        b_axes = [b[rank], b[-1]]
+        b_axes += [hopper.filter_taps(problem) or (1, 0)] if problem.taps > 1 else []
     else:
-        a_map = tensor_map(problem.a, [a[0], *a[-2:0:-1], a[-1]], (64, 64), corners)
-        b_axes = [b[0], (problem.k, _positions_step(problem))]
-    return a_map, _matrix_map(problem.b, b_axes, tile_n, form.b_k_major)
+        channels = (math.prod(problem.batch) * problem.images, 1)
+        a_map = tensor_map(problem.a, [channels, *a[-2:rank:-1], a[-1]], (64, 64), corners)
+        b_axes = [b[rank], (problem.k, _positions_step(problem))]
+    return a_map, _matrix_map(problem.b, b_axes + b[:rank][::-1], tile_n, form.b_k_major)
 
 
 def loaded_bytes(tensor: TensorMap, tile_mn: int, k_major: bool) -> int:
     """What arrives when a block loads a tile of this M or N."""
-    return math.prod(tensor.box) * tensor.width if k_major else tile_mn * hopper.ROW_BYTES
+    if k_major:
+        return math.prod(tensor.box) * tensor.width
+    return round_up(tile_mn, 64) * hopper.ROW_BYTES

@@ -4,6 +4,7 @@
 // Whole 16-bit tiles pass through a swizzled buffer in shared memory, so that global memory sees
 // 16 bytes a thread. CONTIGUOUS promises 16-byte alignment and a multiple of 8 columns. TRANSPOSED
 // promises the same of each eight rows, as in NCHW: then every 8 x 8 square is turned on its way.
+// PAIRED and UNALIGNED results take the same way in smaller units, so that a warp stores whole runs.
 //
 // A kernel calls `prefetch_epilogue` before its main loop and `run_epilogue` after, so that the
 // epilogue's operands travel meanwhile.
@@ -29,8 +30,21 @@ DEV u32 movmatrix_trans(u32 word) {
 }
 
 // `Rows` maps each of the 16 rows to its number in the epilogue's count, or to -1 past the edge.
-template <class Rows> struct Fragment {
-  static constexpr int WIDTH = EPILOGUE_WIDTH, COUNT = WIDTH / 2;
+template <class Rows, int WIDTH> struct Fragment;
+
+// Cuts a warp's COLUMNS into fragments, as wide as they come.
+template <int COLUMNS, int START = 0, int WIDTH = EPILOGUE_WIDTH, class Rows, class Visit>
+DEV void each_fragment(const Params& p, Rows rows, Index column, char* staging, Visit visit) {
+  if constexpr (START + WIDTH <= COLUMNS) {
+    visit(Fragment<Rows, WIDTH>{p, rows, column, START, staging});
+    each_fragment<COLUMNS, START + WIDTH, WIDTH>(p, rows, column, staging, visit);
+  } else if constexpr (START < COLUMNS) {
+    each_fragment<COLUMNS, START, WIDTH / 2>(p, rows, column, staging, visit);
+  }
+}
+
+template <class Rows, int WIDTH> struct Fragment {
+  static constexpr int COUNT = WIDTH / 2;
   static constexpr int VECTORS = WIDTH / 8;         // of 16 bytes, in a row
   static constexpr int ROWS_A_TURN = 32 / VECTORS;  // when each thread moves one vector
   static constexpr int TURNS = 16 / ROWS_A_TURN;
@@ -48,13 +62,21 @@ template <class Rows> struct Fragment {
 
   template <class X> static DEV constexpr bool has_rows() { return X::moves(0, RANK - 1); }
 
+  template <class X> static DEV constexpr bool has_pairs() {
+    return X::MODE == CONTIGUOUS || X::MODE == PAIRED;
+  }
+
+  template <class X> static DEV constexpr bool has_runs() {
+    return has_pairs<X>() || X::MODE == UNALIGNED;
+  }
+
   template <class X> static DEV constexpr bool is_staged() {
     const bool is_aligned = X::MODE == CONTIGUOUS || X::MODE == TRANSPOSED;
     return is_aligned && is_half<typename X::Stored> && has_rows<X>();
   }
 
   template <class X> static DEV constexpr bool is_bias() {
-    return X::MODE == CONTIGUOUS && sizeof(typename X::Stored) > 1 && !has_rows<X>();
+    return has_runs<X>() && sizeof(typename X::Stored) > 1 && !has_rows<X>();
   }
 
   DEV char* staged(int row, int vector) const {
@@ -65,7 +87,7 @@ template <class Rows> struct Fragment {
   DEV bool has_column(int shift) const { return first_column + start + shift < Index(p.n); }
 
   template <class X> DEV typename X::Stored* address(const X& x, Index row, int shift) const {
-    const Index step = X::MODE == CONTIGUOUS ? 1 : x.step(RANK - 1);
+    const Index step = has_runs<X>() ? 1 : x.step(RANK - 1);
     const Index offset = x.offset(unflatten(row, p.m_axes)) + first_column * step;
     return x.base + offset + (start + shift) * step;
   }
@@ -76,7 +98,7 @@ template <class Rows> struct Fragment {
       const Index row = BY_ROW ? rows(lane() / 4 + 8 * half) : 0;
       UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
         const int shift = 8 * vector + lane() % 4 * 2;
-        const int count = has_column(shift) + has_column(shift + (X::MODE != CONTIGUOUS));
+        const int count = has_column(shift) + has_column(shift + !has_pairs<X>());
         visit(4 * vector + 2 * half, address(x, row, shift), row >= 0 ? count : 0);
       }
     }
@@ -109,7 +131,7 @@ template <class Rows> struct Fragment {
     return vectors;
   }
 
-  template <class X> DEV Values<X> unstage(const Vectors& vectors) const {
+  template <class X> DEV Values<X> unstage(const Vector* vectors) const {
     __syncwarp();
     UNROLL for (int turn = 0; turn < TURNS; ++turn) staged_vector<X>(turn) = vectors[turn];
     __syncwarp();
@@ -133,18 +155,25 @@ template <class Rows> struct Fragment {
       Array<Pair, (COLUMNS + 63) / 64> pairs = {};
       UNROLL for (int first = 0; first < COLUMNS; first += 64) {
         const int shift = first + 2 * lane();
-        const Pair* pair = reinterpret_cast<Pair*>(address(x, 0, shift));
-        if (shift < COLUMNS && has_column(shift)) pairs[first / 64] = *pair;
+        if (shift >= COLUMNS || !has_column(shift)) continue;
+        if constexpr (has_pairs<X>()) {
+          pairs[first / 64] = *reinterpret_cast<const Pair*>(address(x, 0, shift));
+        } else {
+          typename X::Value values[2];
+          read_run<2, false>(address(x, 0, shift), 1, 1 + has_column(shift + 1), values);
+          pairs[first / 64].set(values);
+        }
       }
       return pairs;
     } else if constexpr (is_staged<X>() && HAS_ROOM) {
-      Array<Vectors, COLUMNS / WIDTH> all;
-      UNROLL for (int i = 0; i < COLUMNS / WIDTH; ++i) {
-        all[i] = Fragment{p, rows, first_column, i * WIDTH, staging}.read_vectors(x);
-      }
+      Array<Vector, COLUMNS / 16> all;
+      each_fragment<COLUMNS>(p, rows, first_column, staging, [&](const auto& fragment) {
+        const auto vectors = fragment.read_vectors(x);
+        UNROLL for (int i = 0; i < fragment.TURNS; ++i) all[fragment.start / 16 + i] = vectors[i];
+      });
       return all;
     } else {
-      if constexpr (X::MODE == CONTIGUOUS && has_rows<X>()) {
+      if constexpr (has_runs<X>() && has_rows<X>()) {
         constexpr int LINE = 128 / sizeof(typename X::Stored);
         const Index row = rows(lane() / 2);
         for (int shift = lane() % 2 * LINE; shift < COLUMNS; shift += 2 * LINE) {
@@ -167,19 +196,19 @@ template <class Rows> struct Fragment {
         UNROLL for (int i = 0; i < 4; ++i) values[4 * vector + i] = pair.get(i % 2);
       }
     } else if constexpr (!is_same<Fetched, Empty>) {
-      values = unstage<X>(fetched[start / WIDTH]);
+      values = unstage<X>(&fetched[start / 16]);
     } else if constexpr (is_staged<X>()) {
-      values = unstage<X>(read_vectors(x));
+      values = unstage<X>(read_vectors(x).items);
     } else {
       each_pair<has_rows<X>()>(x, [&](int first, const auto* address, int count) {
-        read_run<2, X::MODE == CONTIGUOUS>(address, x.step(RANK - 1), count, &values[first]);
+        read_run<2, has_pairs<X>()>(address, x.step(RANK - 1), count, &values[first]);
       });
     }
     return values;
   }
 
   template <class X> DEV void store(const X& x, const Values<X>& values) const {
-    if constexpr (is_staged<X>()) {
+    if constexpr (is_staged<X>() || (has_runs<X>() && is_half<typename X::Stored>)) {
       u32 words[COUNT / 2];
       UNROLL for (int i = 0; i < COUNT / 2; ++i) {
         words[i] = pack_pair<typename X::Stored>(values[2 * i], values[2 * i + 1]);
@@ -188,13 +217,30 @@ template <class Rows> struct Fragment {
       __syncwarp();
       stage(words);
       __syncwarp();
-      Vectors vectors;
-      UNROLL for (int turn = 0; turn < TURNS; ++turn) vectors[turn] = staged_vector<X>(turn);
-      each_vector(x, [&](int turn, Vector& global) { global = vectors[turn]; });
+      if constexpr (is_staged<X>()) {
+        Vectors vectors;
+        UNROLL for (int turn = 0; turn < TURNS; ++turn) vectors[turn] = staged_vector<X>(turn);
+        each_vector(x, [&](int turn, Vector& global) { global = vectors[turn]; });
+      } else {
+        store_staged<Either<has_pairs<X>(), u32, u16>>(x);
+      }
     } else {
       each_pair<true>(x, [&](int first, auto* address, int count) {
-        write_run<2, X::MODE == CONTIGUOUS>(address, x.step(RANK - 1), count, &values[first]);
+        write_run<2, has_pairs<X>()>(address, x.step(RANK - 1), count, &values[first]);
       });
+    }
+  }
+
+  template <class Unit, class X> DEV void store_staged(const X& x) const {
+    constexpr int ELEMENTS = sizeof(Unit) / 2, LANES = math::min(32, WIDTH / ELEMENTS);
+    _Pragma("unroll 4") for (int first = 0; first < 16; first += 32 / LANES) {
+      const int i = first + lane() / LANES;
+      const Index row = rows(i);
+      UNROLL for (int left = 0; left < WIDTH; left += LANES * ELEMENTS) {
+        const int shift = left + lane() % LANES * ELEMENTS;
+        const Unit unit = *reinterpret_cast<const Unit*>(staged(i, shift / 8) + shift % 8 * 2);
+        if (row >= 0 && has_column(shift)) *reinterpret_cast<Unit*>(address(x, row, shift)) = unit;
+      }
     }
   }
 
@@ -217,7 +263,7 @@ template <class Rows> struct Fragment {
 // `HAS_ROOM` says that whole tiles of operands fit in registers beside the accumulators.
 template <int COLUMNS, bool HAS_ROOM, class Rows>
 DEV auto prefetch_epilogue(const Params& p, Rows rows, Index column) {
-  const Fragment<Rows> first{p, rows, column, 0, nullptr};
+  const Fragment<Rows, EPILOGUE_WIDTH> first{p, rows, column, 0, nullptr};
   return fetch_inputs(p, [&](const auto& x) { return first.template fetch<COLUMNS, HAS_ROOM>(x); });
 }
 
@@ -229,16 +275,17 @@ struct Nothing {
 template <int COLUMNS, class Rows, class Accum, class Fetched, class After = Nothing>
 DEV void run_epilogue(const Params& p, Rows rows, Index column, const Accum* accum,
                       const Fetched& fetched, char* staging, After&& after = {}) {
-  UNROLL for (int start = 0; start < COLUMNS; start += EPILOGUE_WIDTH) {
-    const Fragment<Rows> fragment{p, rows, column, start, staging};
-    evaluate(p, fragment, accum + start / 2, fetched);
+  each_fragment<COLUMNS>(p, rows, column, staging, [&](const auto& fragment) {
+    evaluate(p, fragment, accum + fragment.start / 2, fetched);
     after(fragment);
-  }
+  });
 }
 
 // Sixteen consecutive rows of a matrix, of which those from `begin` to `end` are wanted.
 struct MatrixRows {
   Index rows_before, first, end, begin = 0;
+
+  DEV bool is_empty() const { return first >= end || first + 16 <= begin; }
 
   DEV Index operator()(int i) const {
     const Index row = first + i;

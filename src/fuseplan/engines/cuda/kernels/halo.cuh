@@ -116,7 +116,7 @@ DEV void consume(const Params& p, const Share& share, u32 stages, Pipeline<STAGE
   summary.write<4 * CONSUMERS>(p, Share(p, 0).first, share.n, staging);
 }
 
-extern "C" __global__ __launch_bounds__(384, 1) void kernel(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS, 1) void kernel(const __grid_constant__ Params p) {
   char* const memory = aligned_shared_memory();
   char* const staging = memory + FILTER_BYTES + CONSUMERS * STAGES * STAGE_BYTES;
   const u32 filters = shared_address(memory);

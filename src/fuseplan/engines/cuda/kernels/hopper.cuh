@@ -1,13 +1,12 @@
 // Hopper's building blocks: barriers, the tensor memory accelerator (TMA) and warpgroup MMA.
 //
-// Both Hopper kernels have three warpgroups. One issues TMA loads into a pipeline of stages; the
-// other two multiply and run the epilogue. Tiles are rows of 128 bytes, in TMA's swizzle.
+// In a Hopper kernel, the first CONSUMERS warpgroups multiply and run the epilogue. The producer,
+// after them, issues TMA loads into a pipeline of stages. Tiles are rows of 128 bytes, swizzled.
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
 constexpr int ROW_BYTES = 128;
 constexpr int SLAB_BYTES = 64 * ROW_BYTES;  // 64 rows: one MMA's share of a
-constexpr int CONSUMERS = 2;
 
 // An mbarrier: it lies in shared memory, counts arrivals and bytes, and has two phases in turn.
 struct Barrier {
@@ -24,8 +23,7 @@ struct Barrier {
 
   // The barrier at the same address in a block of this cluster.
   DEV void arrive_in_block(int rank) const {
-    u32 remote;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address), "r"(rank));
+    const u32 remote = address_in_block(address, rank);
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(remote) : "memory");
   }
 
@@ -95,8 +93,17 @@ DEV char* aligned_shared_memory() {
 
 // The shuffle tells the compiler that a whole warp takes the same branch.
 DEV int warpgroup() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
-DEV void become_producer() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-DEV void become_consumer() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+
+// A lone consumer's producer is one warp, which has no registers to give.
+DEV void become_producer() {
+  if constexpr (CONSUMERS == 2) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+  if constexpr (CONSUMERS == 3) asm volatile("setmaxnreg.dec.sync.aligned.u32 32;");
+}
+
+DEV void become_consumer() {
+  if constexpr (CONSUMERS == 2) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+  if constexpr (CONSUMERS == 3) asm volatile("setmaxnreg.inc.sync.aligned.u32 160;");
+}
 
 DEV void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" :: "l"(&map) : "memory");

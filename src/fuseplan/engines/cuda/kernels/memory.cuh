@@ -27,7 +27,8 @@ template <int AXES> DEV Array<Index, AXES> unflatten(Index flat, const FastDivmo
 }
 
 // How an operand moves along the vector axis. CONTIGUOUS and TRANSPOSED promise alignment too.
-enum Mode { BROADCAST, CONTIGUOUS, STRIDED, TRANSPOSED };
+// PAIRED and UNALIGNED have no gaps either, but only the former has aligned pairs.
+enum Mode { BROADCAST, CONTIGUOUS, STRIDED, TRANSPOSED, PAIRED, UNALIGNED };
 
 // MOVES has a bit for each axis whose stride is not 0, so that a bias costs no arithmetic.
 template <class T, Mode MODE_, u64 MOVES> struct Operand {

@@ -11,7 +11,7 @@ template <int COLUMNS, class Stored = Summarized> struct Summary {
 
   static DEV int pair() { return threadIdx.x % (WIDTH / 2); }
 
-  template <class Rows> DEV void operator()(const Fragment<Rows>& fragment) {
+  template <class Rows> DEV void operator()(const Fragment<Rows, WIDTH>& fragment) {
     const u32 present = __ballot_sync(~0u, fragment.rows(threadIdx.x % 16) >= 0) & 0xFFFF;
     if (!present) return;
     const auto word = [&](int row) {

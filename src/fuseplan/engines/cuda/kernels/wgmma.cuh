@@ -2,8 +2,10 @@
 // as scheduler.cuh deals them out, TILE_K elements of K a step.
 //
 // PING_PONG: the consumers take alternate tiles, so one's epilogue hides behind the other's
-// main loop. Otherwise each takes half the rows of every tile.
+// main loop. Otherwise they share out the rows of every tile. Blocks with one consumer are small
+// enough to share a multiprocessor, which also lets the next kernel start early.
 // CLUSTER blocks take tiles one above another. Each loads its share of `b` for all of them.
+// Or CLUSTER_K blocks split the K of a single tile, and add their sums through shared memory.
 // KIND says what `a` is: a MATRIX; an IMAGE, whose rows are window positions; or the image of a
 // FILTER_GRADIENT, whose K is the positions, and whose slabs are 64 channels under one tap.
 // A K_MAJOR operand is contiguous along K; an MN-major one is transposed by wgmma.
@@ -11,7 +13,9 @@
 enum Kind { MATRIX, IMAGE, FILTER_GRADIENT };
 
 constexpr int SLABS = TILE_M / 64 / (PING_PONG ? 1 : CONSUMERS);  // of each consumer
-constexpr int A_BYTES = TILE_M * ROW_BYTES, STAGE_BYTES = A_BYTES + TILE_N * ROW_BYTES;
+constexpr int A_BYTES = TILE_M * ROW_BYTES;
+constexpr int STAGE_BYTES = A_BYTES + (B_K_MAJOR ? TILE_N : (TILE_N + 63) & ~63) * ROW_BYTES;
+constexpr int OWN_N = TILE_N / CLUSTER_K;  // the columns that this block finishes
 
 // A window position as the TMA wants it.
 struct Pixel {
@@ -35,7 +39,7 @@ DEV Array<u16, SPATIAL> tap_shift(const Params& p, Index tap) {
 }
 
 // This block's share of a tile that MULTICAST blocks need. `outer` holds the two slowest
-// coordinates: batch axes for a matrix, or a filter's tap.
+// coordinates: batch axes, or a filter's tap and its group.
 template <int TILE_MN, bool K_MAJOR, int MULTICAST>
 DEV void load_matrix(u32 target, const TensorMap& map, Barrier done, int mn, int k,
                      const Array<int, 2>& outer) {
@@ -55,10 +59,12 @@ template <int KIND> DEV void produce(const Params& p, u32 stages, Pipeline<STAGE
     const Array<int, 2> a_batch{inner * int(p.a_batched[0]), int(outer) * int(p.a_batched[1])};
     const Array<int, 2> b_batch{inner * int(p.b_batched[0]), int(outer) * int(p.b_batched[1])};
     const Index row = tile.m;
-    const Pixel first_pixel(p, row);
+    // An image's groups lie one after another; those of a filter gradient, side by side.
+    const Index group_start = tile.batch * Index(p.group_step);
+    const Pixel first_pixel(p, group_start + row);
 
-    const Index first_k_tile = tile.split * Index(p.k_tiles), end = first_k_tile + Index(p.k_tiles);
-    ROLLED for (Index k_tile = first_k_tile; k_tile < end; ++k_tile, pipeline.advance()) {
+    const Index end = tile.first_k_tile + Index(p.k_tiles);
+    ROLLED for (Index k_tile = tile.first_k_tile; k_tile < end; ++k_tile, pipeline.advance()) {
       const u32 a = stages + pipeline.stage * STAGE_BYTES;
       const Barrier done = pipeline.full();
       int k = TILE_K * k_tile;
@@ -70,13 +76,13 @@ template <int KIND> DEV void produce(const Params& p, u32 stages, Pipeline<STAGE
       } else if constexpr (KIND == IMAGE) {
         Index tap = k_tile;
         k = TILE_K * p.channel_blocks.divmod(tap);
-        b_outer = {int(p.tap_order[0]) + int(tap) * int(p.tap_order[1]), 0};
+        b_outer[0] += int(p.tap_order[0]) + int(tap) * int(p.tap_order[1]);
         tma_load_im2col(a, p.a, done, k, first_pixel.corner, first_pixel.image, tap_shift(p, tap));
       } else {
         const Pixel pixel(p, k);
         UNROLL for (int i = 0; i < TILE_M / 64; ++i) {
           Index tap = math::min(row / 64 + i, Index(p.slabs) - 1);
-          const int channel = 64 * p.channel_blocks.divmod(tap);
+          const int channel = group_start + 64 * p.channel_blocks.divmod(tap);
           const u32 slab = a + i * SLAB_BYTES;
           tma_load_im2col(slab, p.a, done, channel, pixel.corner, pixel.image, tap_shift(p, tap));
         }
@@ -145,7 +151,36 @@ DEV Barrier mainloop(float (&accum)[SLABS][TILE_N / 2], int k_tiles, u32 a_first
   return last_used;
 }
 
-DEV void consume(const Params& p, int consumer, u32 stages, Pipeline<STAGES> pipeline,
+// Leaves the cluster's totals of this block's own columns at the start of `accum`. The sums lie
+// in the stages meanwhile, and are added in the order of K.
+template <class Rows>
+DEV void sum_over_cluster(float (&accum)[SLABS][TILE_N / 2], char* stages, Rows rows) {
+  using Four = Bits<float, 4>;
+  const auto slot = [&](int slab, int number) -> Four& {
+    const int row = slab * TILE_N / 8 + number;
+    return reinterpret_cast<Four*>(stages)[row * CONSUMERS * 128 + threadIdx.x];
+  };
+  asm volatile("bar.sync 1, %0;" :: "n"(CONSUMERS * 128) : "memory");  // the stages are free
+  UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+    if (rows(slab).is_empty()) continue;
+    UNROLL for (int i = 0; i < TILE_N / 8; ++i) slot(slab, i).set(&accum[slab][4 * i]);
+  }
+  cluster_arrive();
+  cluster_wait();
+  UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+    if (rows(slab).is_empty()) continue;
+    UNROLL for (int rank = 0; rank < CLUSTER_K; ++rank) {
+      UNROLL for (int i = 0; i < OWN_N / 8; ++i) {
+        const Four part = read_in_block(slot(slab, cluster_k_rank() * OWN_N / 8 + i), rank);
+        float* const total = &accum[slab][4 * i];
+        UNROLL for (int j = 0; j < 4; ++j) total[j] = rank ? total[j] + part.get(j) : part.get(j);
+      }
+    }
+  }
+  cluster_arrive();
+}
+
+DEV void consume(const Params& p, int consumer, char* stages, Pipeline<STAGES> pipeline,
                  char* staging) {
   constexpr bool HAS_ROOM = SLABS * TILE_N <= 128;
   const int k_tiles = p.k_tiles, first_row = PING_PONG ? 0 : consumer * SLABS * 64;
@@ -160,30 +195,34 @@ DEV void consume(const Params& p, int consumer, u32 stages, Pipeline<STAGES> pip
     const auto rows = [&](int slab) {
       return warp_rows(p, tile, tile.m + first_row + 64 * slab);
     };
-    decltype(prefetch_epilogue<TILE_N, HAS_ROOM>(p, rows(0), 0)) fetched[SLABS];
+    const Index column = tile.n + cluster_k_rank() * OWN_N;
+    decltype(prefetch_epilogue<OWN_N, HAS_ROOM>(p, rows(0), 0)) fetched[SLABS];
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      fetched[slab] = prefetch_epilogue<TILE_N, HAS_ROOM>(p, rows(slab), tile.n);
+      fetched[slab] = prefetch_epilogue<OWN_N, HAS_ROOM>(p, rows(slab), column);
     }
 
     if (PING_PONG && flat != first_tile()) wait_for_turn(consumer);
-    const u32 a = stages + first_row * ROW_BYTES;
-    const Barrier last_used = mainloop(accum, k_tiles, a, stages + A_BYTES, pipeline);
+    const u32 a = shared_address(stages) + first_row * ROW_BYTES;
+    const u32 b = shared_address(stages) + A_BYTES;
+    const Barrier last_used = mainloop(accum, k_tiles, a, b, pipeline);
     if (PING_PONG && flat + clusters() < tiles) pass_turn(consumer);
     wgmma_wait_group<0>();
     fence_operands(accum);
     release(last_used);
     if (PING_PONG) pipeline.skip(k_tiles);
+    if constexpr (CLUSTER_K > 1) sum_over_cluster(accum, stages, rows);
 
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      run_epilogue<TILE_N>(p, rows(slab), tile.n, accum[slab], fetched[slab], staging, summary);
+      run_epilogue<OWN_N>(p, rows(slab), column, accum[slab], fetched[slab], staging, summary);
     }
+    if constexpr (CLUSTER_K > 1) return cluster_wait();
   }
   // With statistics, all of a block's tiles lie below its first.
   const WorkTile own(p, first_tile());
   summary.write<4 * CONSUMERS>(p, own.own_m / TILE_M, own.n, staging);
 }
 
-extern "C" __global__ __launch_bounds__(384, 1) CLUSTER_DIMS
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) CLUSTER_DIMS
 void kernel(const __grid_constant__ Params p) {
   char* const stages = aligned_shared_memory();
   char* const staging = stages + STAGES * STAGE_BYTES;
@@ -202,6 +241,6 @@ void kernel(const __grid_constant__ Params p) {
     if (threadIdx.x % 128 == 0) produce<KIND>(p, shared_address(stages), pipeline);
   } else {
     become_consumer();
-    consume(p, role, shared_address(stages), pipeline, staging + threadIdx.x / 32 * STAGING_BYTES);
+    consume(p, role, stages, pipeline, staging + threadIdx.x / 32 * STAGING_BYTES);
   }
 }

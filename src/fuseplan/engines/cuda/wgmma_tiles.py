@@ -1,0 +1,140 @@
+"""The tiles that cuda.wgmma offers: a few for any problem, and others cut to fill its last wave."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Self
+
+from fuseplan.engines.cuda import epilogue, hopper
+from fuseplan.engines.cuda.wgmma_forms import Kind, WgmmaForm
+from fuseplan.fusion.problems import Contraction
+from fuseplan.layout import ceil_div, round_up
+from fuseplan.runtime.steps import Target
+
+MOST_STAGES = 8
+BLOCK_RESERVE = 1024  # bytes of shared memory that the hardware takes for each block
+
+
+class WgmmaTile(NamedTuple):
+    """See wgmma.cuh."""
+
+    m: int
+    n: int
+    ping_pong: bool = False
+    cluster: int = 1
+    consumers: int = 2
+    blocks: int = 1  # on a multiprocessor
+    cluster_k: int = 1
+
+    @classmethod
+    def from_knobs(cls, knobs: Mapping[str, int]) -> Self:
+        others = {name: knobs[name] for name in cls._fields[3:] if name in knobs}
+        return cls(knobs["rows"], knobs["columns"], bool(knobs["ping_pong"]), **others)
+
+    def knobs(self) -> dict[str, int]:
+        """The later ones are left out at their defaults, so released names still hold."""
+        knobs = {"rows": self.m, "columns": self.n}
+        knobs |= {"ping_pong": int(self.ping_pong), "cluster": self.cluster}
+        for name, value in zip(self._fields[4:], self[4:], strict=True):
+            if value != self._field_defaults[name]:
+                knobs[name] = value
+        return knobs
+
+    def counts(self, problem: Contraction, form: WgmmaForm) -> tuple[int, int]:
+        """Of a cluster's tiles, down and across one matrix."""
+        return ceil_div(form.m, self.m * self.cluster), ceil_div(problem.n, self.n)
+
+    def suits(self, problem: Contraction, form: WgmmaForm, target: Target) -> bool:
+        """It can run, and is not mostly empty."""
+        if self.n >= 2 * max(problem.n, 32 if form.b_k_major else 64):
+            return False
+        if self.m * self.cluster >= 2 * max(form.m, 64):
+            return False
+        if not form.b_k_major and self.cluster > 1 and self.n // self.cluster % 64:
+            return False
+        if self.cluster_k > 1:
+            divides = form.kind is not Kind.IMAGE or form.k_tiles % self.cluster_k == 0
+            holds_sums = self.stages(form, target) * self.stage_bytes(form) >= 4 * self.m * self.n
+            return divides and holds_sums and form.k_tiles >= 2 * self.cluster_k
+        return self.blocks == 1 or self.stages(form, target) > 1
+
+    @property
+    def accumulators(self) -> int:
+        """That each thread of a consumer holds."""
+        return self.m * self.n // 128 // (1 if self.ping_pong else self.consumers)
+
+    def stage_bytes(self, form: WgmmaForm) -> int:
+        return (self.m + (self.n if form.b_k_major else round_up(self.n, 64))) * hopper.ROW_BYTES
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The shared memory besides the stages."""
+        staging = epilogue.staging_bytes(self.n // self.cluster_k)
+        return hopper.OVERHEAD + 4 * self.consumers * staging
+
+    def stages(self, form: WgmmaForm, target: Target) -> int:
+        room = (target.shared_memory + BLOCK_RESERVE) // self.blocks - BLOCK_RESERVE
+        return min(MOST_STAGES, (room - self.fixed_bytes) // self.stage_bytes(form))
+
+    def cores(self, target: Target) -> int:
+        """A cluster lies within one GPC, so large clusters leave some multiprocessors idle."""
+        return target.cores * 10 // 11 if self.cluster_k > 2 else target.cores
+
+
+STANDARD = (
+    WgmmaTile(m=128, n=256),
+    WgmmaTile(m=128, n=256, cluster=2),
+    WgmmaTile(m=256, n=128),
+    WgmmaTile(m=128, n=192),
+    WgmmaTile(m=128, n=96),
+    WgmmaTile(m=192, n=128, ping_pong=True),
+    WgmmaTile(m=128, n=128, ping_pong=True),
+    WgmmaTile(m=64, n=256, ping_pong=True),
+    WgmmaTile(m=256, n=64, ping_pong=True),
+    WgmmaTile(m=64, n=128, ping_pong=True),
+    WgmmaTile(m=128, n=64, ping_pong=True),
+    WgmmaTile(m=64, n=64, ping_pong=True),
+    WgmmaTile(m=256, n=32, ping_pong=True),
+    WgmmaTile(m=64, n=32, ping_pong=True),
+)
+# The widest of each kind that is cut to fit, as its registers allow.
+WIDEST = (
+    WgmmaTile(m=128, n=256),
+    WgmmaTile(m=128, n=256, cluster=2),
+    WgmmaTile(m=256, n=192),
+    WgmmaTile(m=256, n=192, cluster=2),
+    WgmmaTile(m=192, n=192, consumers=3),
+    WgmmaTile(m=128, n=192, ping_pong=True),
+    WgmmaTile(m=128, n=192, ping_pong=True, cluster=2),
+    WgmmaTile(m=64, n=256, ping_pong=True),
+    WgmmaTile(m=128, n=128, consumers=1, blocks=2),
+    WgmmaTile(m=64, n=192, consumers=1, blocks=2),
+    WgmmaTile(m=64, n=128, consumers=1, blocks=3),
+    *(WgmmaTile(m=128, n=256, cluster_k=size) for size in (2, 4)),
+    *(WgmmaTile(m=64, n=192, consumers=1, blocks=2, cluster_k=size) for size in (2, 3, 4)),
+    WgmmaTile(m=64, n=128, consumers=1, blocks=2, cluster_k=8),
+)
+
+
+def tiles_for(problem: Contraction, form: WgmmaForm, target: Target) -> list[WgmmaTile]:
+    cut = (tile for widest in WIDEST for tile in _cut(widest, problem, form, target))
+    return [tile for tile in dict.fromkeys((*STANDARD, *cut)) if tile.suits(problem, form, target)]
+
+
+def _cut(
+    widest: WgmmaTile, problem: Contraction, form: WgmmaForm, target: Target
+) -> Iterator[WgmmaTile]:
+    """The narrowest tiles that take the fewest waves, and one wave more. Or, if K is to be split,
+    the narrowest that take one wave, and the widest."""
+    down, fewest = widest.counts(problem, form)
+    down *= math.prod(problem.batch) * widest.cluster * widest.cluster_k
+    cores = widest.cores(target)
+    waves = ceil_div(down * fewest, cores)
+    counts = [waves * cores // down]
+    if widest.cluster_k > 1 and waves > 1:
+        return
+    if waves == 1 and form.k_tiles >= 8 and counts[0] >= 2 * fewest:
+        counts.append(fewest)
+    elif widest.cluster_k == 1:
+        counts.append(max(counts[0] + 1, (waves + 1) * cores // down))
+    for across in counts:
+        yield widest._replace(n=round_up(ceil_div(problem.n, across), 16 * widest.cluster_k))
