@@ -3,6 +3,8 @@
 Arguments are packed through `structs`, so that a kernel which would misread them does not compile.
 """
 
+from fuseplan.engines.cuda.depthwise import Depthwise
+from fuseplan.engines.cuda.grouped import Grouped
 from fuseplan.engines.cuda.halo import Halo
 from fuseplan.engines.cuda.map import Map
 from fuseplan.engines.cuda.reduce import Reduce
@@ -11,4 +13,15 @@ from fuseplan.engines.cuda.tiled import Mma, Simt
 from fuseplan.engines.cuda.wgmma import Wgmma
 from fuseplan.engines.cuda.window import Window
 
-ENGINES = (Wgmma(), Halo(), Stem(), Mma(), Simt(), Map(), Reduce(), Window())
+ENGINES = (
+    Wgmma(),
+    Halo(),
+    Stem(),
+    Grouped(),
+    Depthwise(),
+    Mma(),
+    Simt(),
+    Map(),
+    Reduce(),
+    Window(),
+)

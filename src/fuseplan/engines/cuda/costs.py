@@ -24,7 +24,8 @@ def smooth_max(a: float, b: float, sharpness: int = 4) -> float:
     return float((a**sharpness + b**sharpness) ** (1 / sharpness))
 
 
-def streaming_time(busy: float, traffic: float, target: Target) -> float:
-    """Of a kernel that computes for `busy` seconds, with its loads running ahead."""
-    floor = memory_time(traffic, target)
-    return LAUNCH + max(busy, floor) + 0.1 * min(busy, floor)
+def streaming_time(engine: str, cycles: float, traffic: float, target: Target) -> float:
+    """Of a kernel that computes for about so many cycles, with its loads running ahead."""
+    rates = RATES[engine]
+    busy, floor = rates.busy * cycles / CLOCK, rates.memory * memory_time(traffic, target)
+    return float(rates.launch * 1e-6 + smooth_max(busy, floor))

@@ -15,6 +15,8 @@ from fuseplan.runtime.steps import Step, Target
 
 TENSOR_CORE = frozenset({"tensor_core"})
 SHORTEST_SPLIT = 256  # elements of K
+# Tensor cores truncate as they add, so that so many positive terms lose about one float16 rounding.
+LONGEST_SUM = 1 << 18
 
 # Roughly, the instructions that an op costs an element beyond the first.
 SLOW_OPS = {"gelu": 8, "elu": 7, "tanh": 7, "sigmoid": 7, "silu": 7, "exp": 3, "divide": 8}

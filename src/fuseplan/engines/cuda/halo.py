@@ -154,5 +154,4 @@ def _seconds(problem: Contraction, tile: HaloTile, target: Target) -> float:
     waiting = 0 if tile.memory(problem, target)[0] > 1 else blocks * 1000
     turns = ceil_div(problem.images * down * across, team) * ceil_div(n_tiles, target.cores)
     each = max(main, loading, (main + ending + waiting) / 2) + 0.1 * loading
-    busy = (turns * each + ending + 1500) / costs.CLOCK
-    return costs.streaming_time(busy, problem.traffic(), target)
+    return costs.streaming_time(Halo.name, turns * each + ending, problem.traffic(), target)

@@ -51,5 +51,5 @@ class Map(Engine):
         launch.numbers(threads=threads, rows=shape[-2] if rows > 1 else 1, columns=shape[-1])
         launch.divisors(patches=patches)
         launch.body(body, shape, modes)
-        parts = ("Params", evaluate.pointwise(body.program), "map.cuh")
+        parts = ("Params", evaluate.pointwise(body.program), "rectangle.cuh", "map.cuh")
         return [launch.step(self.name, parts, ceil_div(threads, THREADS), THREADS)]

@@ -15,6 +15,8 @@ from fuseplan.runtime.steps import Argument, Step
 # Kernels index with 32 bits below this. The margin covers tiles that hang over an edge.
 NARROW_LIMIT = 2**31 - 2**27
 
+BLOCK_RESERVE = 1024  # bytes of shared memory that the hardware takes for each block
+
 NOTES = frozenset({"runtime_compilation", "graph_capture"})
 
 

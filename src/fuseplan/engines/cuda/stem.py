@@ -129,5 +129,5 @@ def _seconds(problem: Contraction, tile: StemTile, target: Target) -> float:
     turns = ceil_div(_tiles(problem) * ceil_div(problem.n, tile.n), target.cores)
     main = ceil_div(problem.taps, 4) * tile.n * (3.2 + 1 / tile.rows)
     ending = 2 * tile.n * (epilogue.instructions(problem, problem.windows[1].count) + 2)
-    busy = (turns * (main + ending + math.prod(_patch(problem)) / 4) + 4000) / costs.CLOCK
-    return costs.streaming_time(busy, problem.traffic(), target)
+    cycles = turns * (main + ending + math.prod(_patch(problem)) / 4)
+    return costs.streaming_time(Stem.name, cycles, problem.traffic(), target)

@@ -80,7 +80,7 @@ class Tiled(Engine):
     ) -> list[Config]:
         view = implicit_gemm(problem)
         widths = self.vector(view.a).width, self.vector(view.b).width
-        floor = costs.memory_time(problem.traffic(), target)
+        traffic = problem.traffic()
         finishing = epilogue.instructions(problem) / 64
         notes, k = self.tile_notes(problem.a.dtype), problem.k
         found = []
@@ -96,7 +96,7 @@ class Tiled(Engine):
                 latency = ceil_div(turns, tile.blocks_per_sm) * 500
                 cycles = k_per_split // tile.k * max(turns * step, latency) + 2 * latency
                 cycles += turns * tile.m * tile.n * finishing
-                seconds = costs.LAUNCH + costs.smooth_max(cycles / costs.CLOCK, 1.1 * floor)
+                seconds = costs.streaming_time(self.name, cycles, traffic, target)
                 seconds += epilogue.join_time(problem, splits, target)
                 knobs = {"rows": tile.m, "columns": tile.n, SPLITS: splits}
                 knobs |= {"copy": 1} if copies else {}
@@ -296,4 +296,4 @@ class Mma(Tiled):
         stage = sum(
             max(mn * pitch, tile.k * (mn * size + 32) * (size > 1)) for mn in (tile.m, tile.n)
         )
-        return ("fragment.cuh", "mma_sync.cuh", "mma.cuh"), self.STAGES * stage
+        return ("cp_async.cuh", "fragment.cuh", "mma_sync.cuh", "mma.cuh"), self.STAGES * stage

@@ -23,8 +23,6 @@ from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import Step, Target
 
 SWIZZLE_GROUP = 8  # rows of tiles that are finished together
-# Tensor cores truncate as they add, so that so many positive terms lose about one float16 rounding.
-LONGEST_SUM = 1 << 18
 
 
 class Wgmma(Engine):
@@ -54,7 +52,7 @@ class Wgmma(Engine):
         found = []
         for tile in tiles:
             for splits in estimate.split_counts(tile):
-                if problem.k > splits * tile.cluster_k * LONGEST_SUM:
+                if problem.k > splits * tile.cluster_k * epilogue.LONGEST_SUM:
                     continue
                 seconds = estimate.seconds(tile, splits)
                 size = epilogue.partial_bytes(problem, splits)
@@ -63,7 +61,7 @@ class Wgmma(Engine):
                     found.append(config)
                 elif splits == tile.cluster == tile.cluster_k == 1 and tile.n % 32 == 0:
                     found += _with_statistics(problem, form, tile, config, target)
-        return found or f"it adds at most {LONGEST_SUM:,} products in one accumulator"
+        return found or f"it adds at most {epilogue.LONGEST_SUM:,} products in one accumulator"
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Contraction)
@@ -141,7 +139,7 @@ class Estimate:
         is_roomy = tile.accumulators <= 64 or not self.has_residual
         floor = self.floor * (1 if is_roomy else 1.1) * (1 + rates.idle * max(0, 1 - count / cores))
         joining = rates.join * epilogue.join_time(self.problem, splits, self.target)
-        return rates.launch * 1e-6 + costs.smooth_max(cycles / costs.CLOCK, floor) + joining
+        return float(rates.launch * 1e-6 + costs.smooth_max(cycles / costs.CLOCK, floor) + joining)
 
     def _main(self, tile: WgmmaTile, splits: int, busy: float) -> float:
         """Of a tile's main loop, when this share of the multiprocessors is loading."""

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
 from fuseplan.engines.cuda import epilogue, hopper
+from fuseplan.engines.cuda.source import BLOCK_RESERVE
 from fuseplan.engines.cuda.wgmma_forms import Kind, WgmmaForm
 from fuseplan.fusion.problems import Contraction
 from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import Target
 
 MOST_STAGES = 8
-BLOCK_RESERVE = 1024  # bytes of shared memory that the hardware takes for each block
 
 
 class WgmmaTile(NamedTuple):

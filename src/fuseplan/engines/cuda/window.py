@@ -23,7 +23,7 @@ class Window(windows.WindowEngine):
         threads = math.prod(problem.shape) / _width(problem)
         cycles = turns * max(threads / (4 * target.cores), 100)
         moved = problem.body.traffic(problem.space)
-        return costs.LAUNCH + max(cycles / costs.CLOCK, costs.memory_time(moved, target))
+        return costs.streaming_time(self.name, cycles, moved, target)
 
     def reduction_step(self, problem: Reduction, target: Target) -> Step:
         return reduction_step(problem, target)

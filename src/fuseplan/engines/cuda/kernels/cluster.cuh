@@ -1,4 +1,4 @@
-// Thread block clusters, from Hopper on: blocks that run together and read each other's shared memory.
+// Thread block clusters, from Hopper on: they run together and read each other's shared memory.
 
 // The same place in the shared memory of another block of this cluster.
 DEV u32 address_in_block(u32 address, int rank) {

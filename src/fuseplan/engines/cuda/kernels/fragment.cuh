@@ -11,19 +11,6 @@
 
 constexpr int STAGING_BYTES = 16 * EPILOGUE_WIDTH * 2;  // of each warp
 
-// Four 8 x 8 matrices of 16-bit elements. Each lane gives the address of one row.
-DEV void ldmatrix(u32 address, u32* words, bool transposed = false) {
-  if (transposed) {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address) : "memory");
-  } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(address) : "memory");
-  }
-}
-
 DEV u32 movmatrix_trans(u32 word) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
   return word;

@@ -134,6 +134,19 @@ DEV void write(const X& x, Index offset, int axis, const typename X::Value* valu
 
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
+// Four 8 x 8 matrices of 16-bit elements. Each lane gives the address of one row.
+DEV void ldmatrix(u32 address, u32* words, bool transposed = false) {
+  if (transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(address) : "memory");
+  }
+}
+
 // Programmatic dependent launch: from Hopper on, a kernel starts while the one before it runs.
 // Every thread calls this before it touches global memory. It also lets the next kernel get ready.
 DEV void grid_dependency_sync() {

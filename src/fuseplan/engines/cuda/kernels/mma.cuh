@@ -65,15 +65,8 @@ template <int WIDTH, class Loader, class Shared>
 DEV void copy_tile(const Loader& loader, Shared tile, Index begin, Index end) {
   if constexpr (WIDTH * SIZE >= 4) {
     loader.fetch(begin, end, [&](int, int mn, int k, const Stored* address, bool exists) {
-      const u32 target = shared_address(tile.at(mn, k));
-      const int bytes = exists ? WIDTH * SIZE : 0;  // the rest is filled with zeros
-      if constexpr (WIDTH * SIZE == 16 && !INTERLEAVED) {  // those need the L1 cache for their taps
-        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                     :: "r"(target), "l"(address), "r"(bytes) : "memory");
-      } else {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;"
-                     :: "r"(target), "l"(address), "n"(WIDTH * SIZE), "r"(bytes) : "memory");
-      }
+      // Interleaved taps need the L1 cache.
+      cp_async<WIDTH * SIZE, INTERLEAVED>(tile.at(mn, k), address, exists);
     });
   } else {
     // Too narrow for cp.async. All loads are issued before the first store waits for one.
@@ -104,7 +97,7 @@ void kernel(const __grid_constant__ Params p) {
   grid_dependency_sync();
   // Step s is copied STAGES - 1 turns before it is multiplied.
   ROLLED for (int step = 1 - STAGES; step < steps; ++step) {
-    asm volatile("cp.async.wait_group %0;" :: "n"(STAGES - 2) : "memory");
+    cp_async_wait<STAGES - 2>();
     __syncthreads();
     const int ahead = step + STAGES - 1;
     if (ahead < steps) {
@@ -113,7 +106,7 @@ void kernel(const __grid_constant__ Params p) {
       copy_tile<A_WIDTH>(a_loader, StagedA{stage}, begin, tile.k_end);
       copy_tile<B_WIDTH>(b_loader, StagedB{stage + StagedA::BYTES}, begin, tile.k_end);
     }
-    asm volatile("cp.async.commit_group;" ::: "memory");
+    cp_async_commit();
     if (step < 0) continue;
 
     const StagedA a{shared + step % STAGES * STAGE_BYTES};
