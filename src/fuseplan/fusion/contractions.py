@@ -48,7 +48,7 @@ def contractions(node: Node, a: Access, b: Access, body: Body) -> list[Problem]:
     body = body.remap(lambda access: arranged(access, node.shape, 0, 1, split=1))
     sizes = (left[0], node.shape[1] // groups, left[1] // groups)
     problem = Contraction((groups,), *sizes, windows, a, b, body)
-    return [_simplified(problem)] if node.op is CONV else _phases(problem)
+    return [_simplified(problem)] if node.op is CONV else _patchwise(problem) or _phases(problem)
 
 
 def _matmul(node: Node, a: Access, b: Access, body: Body) -> Contraction:
@@ -57,6 +57,32 @@ def _matmul(node: Node, a: Access, b: Access, body: Body) -> Contraction:
     b = b.moved([*b.strides[:-2], b.strides[-1], b.strides[-2]])
     *batch, rows, columns = node.shape
     return Contraction(tuple(batch), rows, columns, node.inputs[0].shape[-1], (), a, b, body)
+
+
+def _patchwise(gradient: Contraction) -> list[Problem]:
+    """The data gradient of windows that tile the image, as one matmul for each tap. The last
+    axis's taps join the columns if they lie beside them, as in channels-last memory."""
+    windows, a, b, body = gradient.windows, gradient.a, gradient.b, gradient.body
+    is_tiling = all(w.size == w.count * w.taps and w[3:] == (w.taps, 1, 0) for w in windows)
+    if not is_tiling or gradient.taps == 1:
+        return []
+
+    def by_taps(access: Access) -> Access:
+        group, image, *spatial, column = access.strides
+        positions = (w.stride * step for w, step in zip(windows, spatial, strict=True))
+        return access.moved([group, *spatial, image, *positions, column])
+
+    count, batch = len(windows), (*gradient.batch, *(w.taps for w in windows))
+    a = a.moved([a.strides[0], *(0,) * count, *a.strides[1:]])
+    group, column, *taps, channel = b.strides
+    b = b.moved([group, *taps, column, *(0,) * count, channel])
+    body, columns = body.remap(by_taps), gradient.columns
+    steps = [(taps[-1], column), *((x.strides[count], x.strides[-1]) for x in body.accesses)]
+    if all(tap == columns * step for tap, step in steps):
+        batch, columns = (*batch[:-1], 1), columns * batch[-1]
+    positions = tuple(Window(w.count, w.count, 1) for w in windows)
+    sizes = gradient.images, columns, gradient.channels
+    return [_simplified(Contraction(batch, *sizes, positions, a, b, body))]
 
 
 def _phases(gradient: Contraction) -> list[Problem]:

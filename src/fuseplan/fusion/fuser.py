@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from fuseplan.dtypes import BOOL
 from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor, WindowAnchor
-from fuseplan.fusion.groups import Group, Value, made_by, row_major
+from fuseplan.fusion.assembler import Assembler
+from fuseplan.fusion.groups import Group, Value, made_by, row_major, short_run
 from fuseplan.fusion.indexer import Indexer
 from fuseplan.fusion.layouts import Layouts, natural_order
 from fuseplan.fusion.overlaps import extra_reads
@@ -32,13 +33,14 @@ from fuseplan.graph.node import (
 )
 from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
-from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE
-from fuseplan.layout import Order, Shape, dense_strides, restride
+from fuseplan.graph.ops.views import BROADCAST, RESHAPE, SLICE
+from fuseplan.layout import Order, Shape, dense_strides
 from fuseplan.lazy import cached_property
 from fuseplan.symbolic import dims_in
 
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
 TRIP_TERMS = 12  # computing this many costs about as much as a store and a load
+LEAST_SPREAD = 1 << 16  # elements; fewer are copied as fast as their operands are
 
 
 def slot_names(graph: Graph) -> list[str]:
@@ -53,7 +55,7 @@ class Fuser:
         self.schedule = Schedule(len(self.slots), {self.slots[name] for name in graph.constants})
         self.terms = self.schedule.terms
         self.values: dict[Node, Value] = {}
-        self.folded: dict[Node, Value] = {}
+        self._folds: dict[Node, Value] = {}
         self.unwritten: dict[Node, list[Access]] = {}  # outputs
         self.written: dict[Node, Access] = {}
         for port in graph.outputs.values():
@@ -67,11 +69,12 @@ class Fuser:
         return Layouts(self.nodes, {port.node: port.order for port in ports}).orders
 
     def run(self) -> Schedule:
-        lower = {
+        assembler = Assembler(self)
+        lower: dict[Kind, Callable[[Node], Value | None]] = {
             Kind.SOURCE: self._source,
-            Kind.POINTWISE: self._pointwise,
+            Kind.POINTWISE: self.pointwise,
             Kind.VIEW: self._view,
-            Kind.ASSEMBLY: self._assembly,
+            Kind.ASSEMBLY: assembler.lower,
             Kind.CONTRACTION: self._contraction,
             Kind.REDUCTION: self._reduction,
             Kind.WINDOW: self._window,
@@ -79,7 +82,12 @@ class Fuser:
         }
         rereads = extra_reads(self.nodes)
         for node in self.nodes:
-            value = self._filled(node, 0) if 0 in node.shape else lower[node.op.kind](node)
+            if assembler.apart and not assembler.apart.keys().isdisjoint(node.inputs):
+                value = assembler.pointwise(node)
+            else:
+                value = self._filled(node, 0) if 0 in node.shape else lower[node.op.kind](node)
+            if value is None:
+                continue
             self.values[node] = value
             for target in self.unwritten.pop(node, []):
                 self.schedule.write(value, target)
@@ -139,7 +147,7 @@ class Fuser:
         if moved is not None:
             return made_by(node, moved)
         if node.op is RESHAPE:
-            return self._copy_reshaped(node, value)
+            return self._spread_reshaped(node, value) or self._copy_reshaped(node, value)
         moved = self._seen_through(self.free(source), node.op, node.shape, node.attrs)
         assert moved is not None
         return made_by(node, moved)
@@ -186,6 +194,26 @@ class Fuser:
         order = self.orders[node] if fits(wanted) else None
         return self.schedule.allocate(node.shape, node.dtype, order, *parts)
 
+    def _spread_reshaped(self, node: Node, value: Value) -> Value | None:
+        """If only small operands stand in the way, those are copied, and spread over one more
+        axis. So a group's statistics become each of its channels'."""
+        if value.group or math.prod(value.shape) < LEAST_SPREAD:
+            return None
+        move = _mover(RESHAPE, value.shape, node.shape, node.attrs)
+        stuck = [t for t in walk([value.term]) if t.op == "load" and move(t.value) is None]
+        shapes = [_spread_shape(load.value, value.shape, move) for load in stuck]
+        if None in shapes:
+            return None
+        for load, shape in zip(stuck, filter(None, shapes), strict=True):
+            small = self.schedule.load(load.value, shape)
+            target = self.schedule.allocate(shape, load.dtype, None, small)
+            self.schedule.write(made_by(node, small), target)
+            copy = self.schedule.load(target, shape)
+            term = self.terms.swap(value.term, load, copy.term)
+            value = value._replace(term=term, after=max(value.after, copy.after))
+        moved = self._seen_through(value, RESHAPE, node.shape, node.attrs)
+        return moved and made_by(node, moved)
+
     def _copy_reshaped(self, node: Node, value: Value) -> Value:
         back = _mover(RESHAPE, node.shape, value.shape, {"shape": value.shape})
         target = self.destination(node, [value], lambda access: back(access) is not None)
@@ -194,40 +222,13 @@ class Fuser:
         self.schedule.write(made_by(node, value), through)
         return self.schedule.load(target, node.shape)
 
-    def _assembly(self, node: Node) -> Value:
-        target = self.destination(node, [self.values[x] for x in node.inputs])
-        if node.op is CONCATENATE:
-            axis, start = node.attrs["axis"], 0
-            for part in node.inputs:
-                window = target.moved(target.strides, by=start * target.strides[axis])
-                self.schedule.write(made_by(node, self.values[part]), window)
-                start += part.shape[axis]
-        else:
-            self._repeat(node, target)
-        return self.schedule.load(target, node.shape)
-
-    def _repeat(self, node: Node, target: Access) -> None:
-        """Split each axis into (element, copy), and write the source with no step over copies."""
-        value = self.free(node.inputs[0])
-        split = tuple(
-            n for pair in zip(value.shape, node.attrs["scale"], strict=True) for n in pair
-        )
-        term = self.terms.move(
-            value.term, lambda access: access.moved([n for s in access.strides for n in (s, 0)])
-        )
-        strides = restride(node.shape, target.strides, split)
-        assert term is not None and strides is not None
-        self.schedule.write(
-            made_by(node, value._replace(term=term, shape=split)), target.moved(strides)
-        )
-
     # Pointwise ops
 
-    def _folded(self, node: Node) -> Value:
-        if node not in self.folded:
+    def folded(self, node: Node) -> Value:
+        if node not in self._folds:
             folded = self.schedule.fold(self.free(node), self.orders[node])
-            self.folded[node] = folded._replace(after=-1)
-        return self.folded[node]
+            self._folds[node] = folded._replace(after=-1)
+        return self._folds[node]
 
     def _operands(self, node: Node) -> list[Value]:
         """Where work on constants meets what varies, it is cut off, to be done just once."""
@@ -236,9 +237,9 @@ class Fuser:
         if all(fixed) or not any(fixed):
             return values
         triples = zip(node.inputs, values, fixed, strict=True)
-        return [self._folded(x) if is_fixed else value for x, value, is_fixed in triples]
+        return [self.folded(x) if is_fixed else value for x, value, is_fixed in triples]
 
-    def _pointwise(self, node: Node) -> Value:
+    def pointwise(self, node: Node) -> Value:
         operands = self._operands(node)
         values = [self._broadcast(value, node.shape) for value in operands]
         bound = [(value.group.index, value) for value in values if value and value.group]
@@ -250,8 +251,11 @@ class Fuser:
             value if value and not value.group else self.free_broadcast(given, x, node.shape)
             for x, given, value in zip(node.inputs, operands, values, strict=True)
         ]
+        return self.applied(node, free, node.shape)
+
+    def applied(self, node: Node, free: Sequence[Value], shape: Shape) -> Value:
         term = self._apply(node, [value.term for value in free])
-        return made_by(node, Value(term, node.shape), *free)
+        return made_by(node, Value(term, shape), *free)
 
     def _join(
         self, node: Node, operands: list[Value], values: list[Value | None], host: Value
@@ -326,10 +330,21 @@ class Fuser:
         )
         if not stays:
             values = [self.free(operand) for operand in node.inputs]
+            if len(values) == 1 and (short := short_run(values[0], axes)):
+                values = [self._reduced_across(node, values[0], set(axes) - set(short))]
+                shape, axes = values[0].shape, short
             group = self._place(fold(values), values, shape, ReductionAnchor(axes))
         place = row_major(node.shape)
         value = Value(fold(values), node.shape, group=group, place=place, space=node.shape)
         return made_by(node, value, *values)
+
+    def _reduced_across(self, node: Node, value: Value, axes: set[int]) -> Value:
+        """A first stage of the node, stored in full precision."""
+        term = self.terms.make("reduce", node.dtype.compute, (value.term,), node.attrs["combiner"])
+        group = self._place(term, [value], value.shape, ReductionAnchor(tuple(sorted(axes))))
+        kept = group.kept
+        partial = Value(term, kept, group=group, place=row_major(kept), space=kept)
+        return self.schedule.store(made_by(node, partial, value), None)
 
     def _window(self, node: Node) -> Value:
         if 0 in node.inputs[0].shape:
@@ -364,6 +379,16 @@ def _is_worth_storing(term: Term, extra_reads: float) -> bool:
     """Ten steps of a stencil in one formula would compute the first of them hundreds of times."""
     count = len(walk([term]))
     return count > MAX_FREE_TERMS or count * extra_reads > TRIP_TERMS
+
+
+def _spread_shape(
+    load: Access, whole: Shape, move: Callable[[Access], Access | None]
+) -> Shape | None:
+    for spread in range(len(whole)):
+        shape = tuple(n if load.strides[a] or a == spread else 1 for a, n in enumerate(whole))
+        if 16 * math.prod(shape) <= math.prod(whole) and move(row_major(shape)):
+            return shape
+    return None
 
 
 def _mover(

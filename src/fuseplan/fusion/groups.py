@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -9,7 +10,8 @@ from typing import NamedTuple
 
 from fuseplan.dtypes import INT64
 from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor
-from fuseplan.fusion.problems import POSITION, Access
+from fuseplan.fusion.describe import outermost_first
+from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
 from fuseplan.fusion.terms import Term, tables, tidy, walk
 from fuseplan.graph.node import Call, Node
 from fuseplan.layout import Order, Shape, dense_strides, restride
@@ -157,6 +159,20 @@ class Value(NamedTuple):
         if strides is None:
             return None
         return tidy(access.moved([strides[order.index(a)] for a in range(len(order))]), self.shape)
+
+
+def short_run(value: Value, axes: tuple[int, ...]) -> tuple[int, ...]:
+    """Of the axes that a large value is reduced along, the innermost, if they are too short for a
+    kernel to follow, as a group's channels are in channels-last memory. They are reduced last."""
+    shape = value.shape
+    if len(axes) < 2 or math.prod(shape) < 2**21:
+        return ()
+    loads = [term.value for term in walk([value.term]) if term.op == "load"]
+    lead = max(loads, key=lambda load: distinct_bytes(load, shape), default=row_major(shape))
+    inner_first = (a for a in reversed(outermost_first(range(len(shape)), lead)) if shape[a] > 1)
+    run = tuple(sorted(itertools.takewhile(axes.__contains__, inner_first)))
+    length, others = math.prod(shape[a] for a in run), (shape[a] for a in axes if a not in run)
+    return run if length * lead.dtype.size < 128 and math.prod(others) >= 256 else ()
 
 
 def made_by(node: Node, value: Value, *operands: Value) -> Value:

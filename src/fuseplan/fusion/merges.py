@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fuseplan.dtypes import DType
 from fuseplan.fusion import describe
 from fuseplan.fusion.alternatives import Alternative
+from fuseplan.fusion.column_sums import with_column_sums
 from fuseplan.fusion.groups import MAX_TERMS
 from fuseplan.fusion.problems import Access, Body, Contraction, Pointwise, Problem
 from fuseplan.fusion.statistics import MOST_FOLLOWERS, statistics_of
@@ -45,8 +46,8 @@ class Merger:
         self._temporaries, self._in_place = temporaries, in_place
 
     def merged(self, first: Pending, then: Pending) -> Pending | None:
-        if with_statistics := _with_statistics(first, then):
-            return with_statistics
+        if with_sums := _with_statistics(first, then) or _with_column_sums(first, then):
+            return with_sums
         # No engine takes the rest but for a product with a vector.
         earlier, product = first.whole, then.whole
         if earlier is None or not _is_plain_matrix_vector(product):
@@ -105,6 +106,18 @@ def _with_statistics(first: Pending, then: Pending) -> Pending | None:
     apart = Alternative(head, after=tuple(followers))
     together = Alternative(head._replace(statistics=statistics), knobs=(("statistics", 1),))
     return _joined(first, then, [apart, together])
+
+
+def _with_column_sums(first: Pending, then: Pending) -> Pending | None:
+    """If the second sums the columns of what the first one's rows read or store."""
+    head, *followers = first.alternatives[0].problems + then.alternatives[0].problems
+    if then.reads.keys().isdisjoint([*first.reads, *first.writes]):
+        return None
+    whole = with_column_sums(head, *followers)
+    if whole is None or _instructions(whole) > MAX_TERMS:
+        return None
+    apart = Alternative(head, after=tuple(followers))
+    return _joined(first, then, [apart, Alternative(whole, knobs=(("column_sums", 1),))])
 
 
 def _as_one(first: Pending, then: Pending, whole: Contraction, unused: tuple[int, ...]) -> Pending:

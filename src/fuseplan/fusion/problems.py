@@ -205,6 +205,16 @@ class Reduction(_OneBody):
     reduced: Shape
     body: Body
     along_rows: bool  # that densest axis is a reduced one
+    # The body's last outputs, one for each part, are then summed over each split of the rows.
+    sums: Statistics | None = None
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.body.features.union(["column sums"] if self.sums else [])
+
+    def renumbered(self, number: Numbering) -> Self:
+        sums = self.sums and self.sums.renumbered(number)
+        return replace(self, body=self.body.renumbered(number), sums=sums)
 
     @property
     def rows(self) -> int:
@@ -261,17 +271,22 @@ class Windowed(_OneBody):
 
 
 class Statistics(NamedTuple):
-    """Sums over the rows of a contraction's last output, in terms of summaries of it.
+    """Sums over a problem's rows, in terms of summaries of them.
 
-    An engine may cut the rows into any number of splits, and write each split's count, sum and
-    sum of squared deviations, for each column, as float32 in that order.
+    An engine may cut the rows into any number of splits, and write each split's parts one after
+    another, as a float32 for each column. A contraction's are the count, the sum and the sum of
+    squared deviations of its last output.
     """
 
     columns: int
     body: Body  # over (column, split); it reads the buffer SUMMARIES
+    parts: int = 3
 
     def size(self, splits: int) -> int:
-        return 12 * self.columns * splits
+        return 4 * self.parts * self.columns * splits
+
+    def renumbered(self, number: Numbering) -> Statistics:
+        return self._replace(body=self.body.renumbered(number))
 
     def join(self, splits: int, buffer: int) -> Reduction:
         body = self.body.remap(lambda x: x._replace(buffer=buffer) if x.buffer == SUMMARIES else x)
@@ -332,7 +347,7 @@ class Contraction(NamedTuple):
     def renumbered(self, number: Numbering) -> Contraction:
         a, b = self.a.renumbered(number), self.b.renumbered(number)
         body, statistics = self.body.renumbered(number), self.statistics
-        statistics = statistics and statistics._replace(body=statistics.body.renumbered(number))
+        statistics = statistics and statistics.renumbered(number)
         origin = self.origin and self.origin.renumbered(number)
         return self._replace(
             a=a,

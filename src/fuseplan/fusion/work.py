@@ -175,17 +175,21 @@ def _in_place(
     pairs: set[tuple[int, int]] = set()
     for group, task in zip(groups, tasks, strict=True):
         is_update = isinstance(group.anchor, UpdateAnchor)
-        whole = (
-            to
-            for _, to in group.stores
-            if task.is_copy or (writers[to.buffer] == 1 and not is_update)
-        )
-        targets = [to for to in whole if to.buffer < outputs]
-        for buffer, (load, *others) in task.reads.items():
+        places = defaultdict(set)
+        for _, to in group.stores:
+            places[to.buffer].add((to.offset, to.strides))
+        targets = [
+            buffer
+            for buffer, own in places.items()
+            if buffer < outputs
+            and (task.is_copy or (writers[buffer] == len(own) and not is_update))
+        ]
+        for buffer, loads in task.reads.items():
             is_last_use = buffer < inputs and last_reader[buffer] is task
-            if is_last_use and not others and load not in group.unswept:
-                place = (load.offset, load.strides)
-                pairs.update(
-                    (buffer, to.buffer) for to in targets if (to.offset, to.strides) == place
-                )
+            if not is_last_use or any(load in group.unswept for load in loads):
+                continue
+            # Only pointwise work loads all the parts of a concatenation before it stores any.
+            read = {(load.offset, load.strides) for load in loads}
+            fitting = (to for to in targets if group.anchor is None or len(places[to]) == 1)
+            pairs.update((buffer, to) for to in fitting if places[to] == read)
     return frozenset(pairs)

@@ -96,7 +96,7 @@ def _choices(
         found, why = _parts(problem, (), engines_for(target.kind), target, rules, room)
         if not found:
             return [], why | left_out
-        others.append(found)
+        others.append(found if is_phase else found[:1])
 
     def completed(main: Part) -> Choice:
         alike = (next((p for p in found if p.name == main.name), found[0]) for found in others)

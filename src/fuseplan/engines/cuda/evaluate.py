@@ -73,13 +73,18 @@ class Loop:
         name = self.code.value(value)
         self.code.lines.append(f"{array}[i] = {name};")
 
-    def store(self, outputs: Sequence[int], site: str = "site") -> None:
+    def store(self, outputs: Sequence[int], site: str = "site", sums: int = 0) -> None:
+        """The program's last `sums` outputs are added to the site's sums instead."""
         for output in outputs:
             result = self.program.results[output]
-            step = self.program.instructions[result]
+            step, part = (
+                self.program.instructions[result],
+                output + sums - len(self.program.results),
+            )
             if step.op != "scatter":
                 self.collect(f"out{output}", result)
-                self.after.append(f"{site}.store(p.out{output}, out{output});")
+                call = f"store(p.out{output}" if part < 0 else f"add_to_sum({part}"
+                self.after.append(f"{site}.{call}, out{output});")
                 continue
             arrays = [f"{role}{output}" for role in ("out", "index", "is_kept")]
             for array, arg in zip(arrays, step.args, strict=True):
@@ -130,7 +135,7 @@ def epilogue(program: Program) -> str:
 
 
 @functools.lru_cache(256)
-def folding(program: Program, plan: Sweeps) -> str:
+def folding(program: Program, plan: Sweeps, sums: int = 0) -> str:
     """For a program with reductions: outer values, and a sweep between each two lots of them."""
     steps = program.instructions
     inner_loads = sorted(
@@ -152,7 +157,7 @@ def folding(program: Program, plan: Sweeps) -> str:
             f"const auto total{number} = site.template sweep<State{number}>("
             "[&](const auto& spot, auto& states) {"
         )
-        lines += [*_indented(_sweep_body(program, sweep, known)), "});"]
+        lines += [*_indented(_sweep_body(program, sweep, known, sums)), "});"]
         for index in sweep.folds:
             state = programs.identity(program, index)
             field = variable(
@@ -172,7 +177,7 @@ def _field(index: int, part: int) -> str:
     return f"fold{index}_{part}"
 
 
-def _sweep_body(program: Program, sweep: Sweep, known: dict[int, Expr]) -> list[str]:
+def _sweep_body(program: Program, sweep: Sweep, known: dict[int, Expr], sums: int) -> list[str]:
     loop = Loop(program, "Site::INNER", known, owner="spot.owner(i)")
     loop.compute(sweep.inner, load="spot.load(p.in{0}, kept{0})")
     if factors := programs.summed_factors(program, sweep):
@@ -183,7 +188,7 @@ def _sweep_body(program: Program, sweep: Sweep, known: dict[int, Expr]) -> list[
         args = [arg for index in sweep.folds for arg in program.instructions[index].args]
         names = [loop.code.value(loop.values[arg]) for arg in args]
         loop.code.lines.append(f"states[owner].merge({{{', '.join(names)}}});")
-    loop.store(sweep.stores, site="spot")
+    loop.store(sweep.stores, site="spot", sums=sums)
     return loop.lines()
 
 

@@ -7,11 +7,12 @@ from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
 from fuseplan.engines.programs import Mode
-from fuseplan.fusion.problems import Pointwise, Problem
-from fuseplan.layout import ceil_div, next_power_of_two
+from fuseplan.fusion.problems import POSITION, Access, Pointwise, Problem
+from fuseplan.layout import Shape, ceil_div, next_power_of_two
 from fuseplan.runtime.steps import Step, Target
 
 THREADS = 256
+STACK = 8  # patches of a transpose that lie one above another
 
 
 class Map(Engine):
@@ -30,13 +31,15 @@ class Map(Engine):
         shape, body = problem.shape, problem.body
         output = body.outputs[0]
         width = widest_vector(body, -1)
+        if not transposes and _runs_over_rows(problem, width):
+            return [self._flat_step(problem, width)]
         rows = width if transposes else 1
         if len(shape) > 1:
             # Strided stores cost most, so the output's alignment sets the width.
             aligned = output.run_alignment(-1) // output.dtype.size
             width = max(1, min(width, aligned, next_power_of_two(shape[-1])))
             rows = max(rows, 4 // width)
-        stack = 2 if transposes else 1
+        stack = min(STACK, max(2, next_power_of_two(shape[-2] // rows))) if transposes else 1
 
         modes = [mode_of(access, -1, width) for access in body.accesses]
         for number, access in enumerate(body.inputs if transposes else ()):
@@ -53,3 +56,31 @@ class Map(Engine):
         launch.body(body, shape, modes)
         parts = ("Params", evaluate.pointwise(body.program), "rectangle.cuh", "map.cuh")
         return [launch.step(self.name, parts, ceil_div(threads, THREADS), THREADS)]
+
+    def _flat_step(self, problem: Pointwise, width: int) -> Step:
+        shape, body = problem.shape, problem.body
+        threads = math.prod(shape) // width
+        launch = Launch(THREADS=THREADS, WIDTH=width)
+        launch.numbers(threads=threads)
+        launch.divisors(sizes=shape)
+        launch.covers(math.prod(shape))
+        launch.body(body, shape, [_flat_mode(access, shape, width) for access in body.accesses])
+        parts = ("Params", evaluate.pointwise(body.program), "map_flat.cuh")
+        return launch.step(self.name, parts, ceil_div(threads, THREADS), THREADS)
+
+
+def _flat_mode(access: Access, shape: Shape, width: int) -> Mode:
+    """Over the last two axes as one."""
+    *outer, row, column = access.strides
+    if row != shape[-1] * column:
+        return Mode.STRIDED
+    return mode_of(access.moved([*outer, column]), -1, width)
+
+
+def _runs_over_rows(problem: Pointwise, width: int) -> bool:
+    """Whether rows are no whole vectors, and only small operands keep them from making one run."""
+    shape, body = problem.shape, problem.body
+    if len(shape) < 2 or shape[-1] % width == 0 or shape[-2] * shape[-1] % width or body.features:
+        return False
+    large = (*body.outputs, *(x for x in body.inputs if all(x.strides) and x.buffer != POSITION))
+    return all(_flat_mode(access, shape, width) is Mode.CONTIGUOUS for access in large)

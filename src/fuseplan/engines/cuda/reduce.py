@@ -5,11 +5,11 @@ from typing import NamedTuple
 from fuseplan.engines import programs
 from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import costs, evaluate
-from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
-from fuseplan.fusion.problems import Problem, Reduction
+from fuseplan.engines.cuda.source import NOTES, Launch, cluster_dims, mode_of, widest_vector
+from fuseplan.fusion.problems import Body, Problem, Reduction
 from fuseplan.fusion.rewrite import as_reduction, in_two_stages, split_reduction
 from fuseplan.layout import ceil_div, common_power_of_two, next_power_of_two, round_up
-from fuseplan.runtime.steps import Step, Target
+from fuseplan.runtime.steps import Address, Step, Target
 
 THREADS = 256
 IN_FLIGHT = 4  # vectors that a thread loads at once
@@ -17,6 +17,9 @@ MOST_KEPT = 32  # elements of a row that one thread holds in registers, for each
 LONG_SHARE = 2048  # positions of a row for one thread; more are summed in three levels
 MOST_SHARED = 48 << 10
 BUSY_THREADS = 1024  # on each multiprocessor: enough loads in flight to fill the memory bus
+CLUSTER_TIME = 1e-6  # seconds that its barriers cost
+# With column sums: the threads of a multiprocessor, and the values that each then has room for.
+SUMMING_THREADS, MOST_HELD = 512, 80
 
 
 class Shape(NamedTuple):
@@ -29,11 +32,12 @@ class Shape(NamedTuple):
     threads: int
     chunks: int
     in_flight: int = 0  # if not the usual number
+    cluster: int = 1
 
 
 class Reduce(Engine):
     name, device, general, notes = "cuda.reduce", "cuda", True, NOTES
-    features = programs.FEATURES | {"accumulators", "prologues"}
+    features = programs.FEATURES | {"accumulators", "prologues", "column sums"}
     is_symbolic = True
 
     def configs(self, given: Problem, target: Target) -> list[Config] | str:
@@ -41,19 +45,25 @@ class Reduce(Engine):
         if problem is None:
             return "it takes reductions and products with a vector only"
         floor = costs.memory_time(problem.body.traffic(problem.kept + problem.reduced), target)
+        if problem.sums:
+            return _summing_configs(problem, floor, target)
         shape, plain = _shape(problem, 1, target), _plain_shape(problem)
 
         def unsplit(shape: Shape, slowdown: float) -> float:
-            busy = shape.rows * shape.lanes / (BUSY_THREADS * target.cores)
+            busy = shape.rows * shape.lanes * shape.cluster / (BUSY_THREADS * target.cores)
             return costs.LAUNCH + slowdown * floor / min(1, 2 * busy)
 
-        slowdown = 1.3 * len(programs.row_sweeps(problem).sweeps)
-        seconds = max(unsplit(plain, slowdown), 1.05 * unsplit(shape, 1))
+        sweeps = len(programs.row_sweeps(problem).sweeps)
+        rereads = problem.along_rows and sweeps > 1 and not shape.chunks
+        seconds = unsplit(shape, 1.5 if rereads else 1)
         found = [
-            Config({SPLITS: 1}, unsplit(shape, 1), is_steady=False),
-            Config({"lanes": plain.lanes}, seconds),
+            Config({SPLITS: 1}, seconds, is_steady=False),
+            Config({"lanes": plain.lanes}, max(unsplit(plain, 1.3 * sweeps), 1.05 * seconds)),
         ]
         if not programs.can_split(programs.row_sweeps(problem)):
+            for each in _clustered_shapes(problem, target):
+                knobs = {"cluster": each.cluster, "lanes": each.lanes}
+                found.append(Config(knobs, unsplit(each, 1) + CLUSTER_TIME, is_steady=False))
             return found
         lanes = min(shape.lanes, THREADS)
         filling = BUSY_THREADS * target.cores // (shape.rows * lanes)
@@ -68,6 +78,11 @@ class Reduce(Engine):
     def steps(self, given: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         problem = as_reduction(given)
         assert problem is not None
+        if problem.sums:
+            return _summing_steps(problem, target, workspace)
+        if "cluster" in config.knobs:
+            shape = _clustered(problem, config.knobs["cluster"], config.knobs["lanes"])
+            return [_step(problem, shape, 1, shape.length > LONG_SHARE * shape.lanes)]
         if "lanes" in config.knobs:
             return [_step(problem, _plain_shape(problem), splits=1, is_long=True)]
         splits = config.knobs[SPLITS]
@@ -92,6 +107,12 @@ def _vector_axis(problem: Reduction) -> int:
     return len(problem.kept) - 1 + (len(problem.reduced) if problem.along_rows else 0)
 
 
+def _stored(problem: Reduction) -> Body:
+    """Without the outputs that are summed."""
+    body = problem.body
+    return body._replace(outputs=body.outputs[: -problem.sums.parts]) if problem.sums else body
+
+
 def _state_bytes(problem: Reduction) -> int:
     """No less than the largest State that is generated."""
     steps = problem.body.program.instructions
@@ -102,7 +123,7 @@ def _plain_shape(problem: Reduction) -> Shape:
     """The same at any size: a warp along each row, or eight lanes across rows."""
     axis = _vector_axis(problem)
     width = common_power_of_two(
-        widest_vector(problem.body, axis), (problem.kept + problem.reduced)[axis]
+        widest_vector(_stored(problem), axis), (problem.kept + problem.reduced)[axis]
     )
     if problem.along_rows:
         length = problem.length // width
@@ -141,6 +162,63 @@ def _shape(problem: Reduction, splits: int, target: Target) -> Shape:
     return Shape(width, rows, length, lanes, max(lanes, THREADS), chunks if stays else 0)
 
 
+def _clustered(problem: Reduction, cluster: int, lanes: int) -> Shape:
+    plain = _plain_shape(problem)
+    chunks = next_power_of_two(ceil_div(plain.length, cluster * lanes))
+    chunks = chunks if chunks * plain.width <= MOST_KEPT else 0
+    return plain._replace(lanes=lanes, threads=lanes, chunks=chunks, cluster=cluster)
+
+
+def _clustered_shapes(problem: Reduction, target: Target) -> list[Shape]:
+    """For rows that one block cannot keep."""
+    if target.capability != 90 or not problem.along_rows or problem.length <= 512 * MOST_KEPT:
+        return []
+    return [_clustered(problem, c, n) for c in (8, 4, 2) for n in (512, 256, 1024)]
+
+
+def _summing_shape(problem: Reduction) -> Shape | None:
+    """Each thread keeps its share of a row, and the sums of those columns."""
+    assert problem.sums is not None
+    plain = _plain_shape(problem)
+    held = problem.sums.parts + sum(
+        x.strides[-1] != 0 and any(x.strides[:-1]) for x in problem.body.inputs
+    )
+    most = max(1, min(4, MOST_HELD // (held * plain.width)))
+    lanes = next_power_of_two(ceil_div(plain.length, most))
+    if lanes > SUMMING_THREADS:
+        return None
+    chunks = int(ceil_div(plain.length, lanes))
+    return plain._replace(lanes=lanes, threads=max(lanes, THREADS), chunks=chunks)
+
+
+def _summing_blocks(shape: Shape, target: Target) -> int:
+    """As many as fit, unless their sums would be a large part of the traffic."""
+    wanted = ceil_div(shape.rows, max(8, shape.threads // shape.lanes))
+    return max(2, min(wanted, target.cores * SUMMING_THREADS // shape.threads))
+
+
+def _summing_configs(problem: Reduction, floor: float, target: Target) -> list[Config] | str:
+    assert problem.sums is not None
+    shape = _summing_shape(problem)
+    if shape is None:
+        return "its rows are too long for a block to keep their columns' sums"
+    blocks = _summing_blocks(shape, target)
+    if shape.rows * shape.lanes > LONG_SHARE * blocks * shape.threads:
+        return "it has too many rows for a thread to sum its share accurately"
+    size = problem.sums.size(blocks)
+    busy = blocks * shape.threads / (SUMMING_THREADS * target.cores)
+    seconds = 2 * costs.LAUNCH + 1.1 * floor / busy + costs.memory_time(size, target)
+    return [Config({}, seconds, workspace=size, is_steady=False)]
+
+
+def _summing_steps(problem: Reduction, target: Target, workspace: int) -> list[Step]:
+    shape = _summing_shape(problem)
+    assert shape is not None and problem.sums is not None
+    blocks = _summing_blocks(shape, target)
+    first = _step(problem, shape, splits=1, is_long=False, workspace=workspace)
+    return [first._replace(blocks=blocks), short_step(problem.sums.join(blocks, workspace))]
+
+
 def reduction_step(problem: Reduction, target: Target, splits: int = 1) -> Step:
     """With several splits, the first kept axis numbers them."""
     shape = _shape(problem, splits, target)
@@ -155,8 +233,8 @@ def short_step(problem: Reduction) -> Step:
     return _step(problem, shape, splits=1, is_long=False)
 
 
-def _step(problem: Reduction, shape: Shape, splits: int, is_long: bool) -> Step:
-    body = problem.body
+def _step(problem: Reduction, shape: Shape, splits: int, is_long: bool, workspace: int = 0) -> Step:
+    sums, body = problem.sums.parts if problem.sums else 0, _stored(problem)
     axis, space = _vector_axis(problem), problem.kept + problem.reduced
     vectors = [size // shape.width if a == axis else size for a, size in enumerate(space)]
     launch = Launch(
@@ -169,14 +247,23 @@ def _step(problem: Reduction, shape: Shape, splits: int, is_long: bool) -> Step:
         ALONG_ROWS=problem.along_rows,
         SPLIT=splits > 1,
         LONG=is_long,
+        CLUSTER=shape.cluster,
+        SUMS=sums,
     )
+    if sums:
+        launch.field("float*", "summaries", Address(workspace))
     launch.numbers(rows=shape.rows, length=shape.length, span=_span(shape.length, splits))
     launch.divisors(kept=vectors[: len(problem.kept)], reduced=vectors[len(problem.kept) :])
     launch.body(body, space, [mode_of(access, axis, shape.width) for access in body.accesses])
 
     entries = shape.threads // 32 if problem.along_rows else shape.threads * shape.width
     shared = entries * _state_bytes(problem) if shape.lanes > 1 else 0
-    program = evaluate.folding(body.program, programs.row_sweeps(problem))
-    blocks = ceil_div(shape.rows, shape.threads // shape.lanes)
-    parts = ("states.cuh", "Params", program, "reduce.cuh")
+    shared = max(shared, 4 * shape.threads * shape.chunks * shape.width if sums else 0)
+    program = evaluate.folding(body.program, programs.row_sweeps(problem), sums)
+    blocks = ceil_div(shape.rows, shape.threads // shape.lanes) * shape.cluster
+    bounds = f", {SUMMING_THREADS // shape.threads}" if sums else ""
+    macros = (
+        f"{cluster_dims(shape.cluster)}#define LAUNCH_BOUNDS __launch_bounds__(THREADS{bounds})"
+    )
+    parts = (macros, "cluster.cuh", "states.cuh", "Params", program, "reduce.cuh")
     return launch.step(Reduce.name, parts, blocks, shape.threads, shared)

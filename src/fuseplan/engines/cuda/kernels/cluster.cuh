@@ -6,8 +6,12 @@ DEV u32 address_in_block(u32 address, int rank) {
   return address;
 }
 
-template <class T> DEV T read_in_block(const T& own, int rank) {
-  return *static_cast<const T*>(__cluster_map_shared_rank(&own, rank));
+template <class T> DEV T& in_block(T& own, int rank) {
+#if __CUDA_ARCH__ >= 900
+  return *static_cast<T*>(__cluster_map_shared_rank(&own, rank));
+#else
+  return own;
+#endif
 }
 
 // What a thread did before it arrived is visible to those that have waited. The barrier does not

@@ -4,6 +4,8 @@
 // Otherwise a vector spans WIDTH rows, and neighbouring threads take the next rows.
 // With CHUNKS > 0, a row is at most CHUNKS vectors a lane, and stays in registers between sweeps.
 // With SPLIT, the first kept axis numbers the splits of a row, each `span` positions long.
+// The blocks of a CLUSTER share one row, and its lanes are all their threads.
+// With SUMS, a block goes through many rows, and sums so many values down each column.
 
 constexpr int VECTOR_AXIS = ALONG_ROWS ? RANK - 1 : KEPT - 1;
 constexpr int ROW_THREADS = THREADS / LANES;
@@ -11,6 +13,9 @@ constexpr int LANE_STEP = ALONG_ROWS ? 1 : ROW_THREADS;  // between the lanes of
 // Sums stay accurate because positions are summed in blocks. If a lane's share may be LONG, blocks
 // are summed in batches too, which costs registers.
 constexpr int BLOCKED = 32, BATCHED = 64;
+constexpr int ALL_LANES = LANES * CLUSTER;
+
+using ColumnSums = Array<Array<Array<float, WIDTH>, CHUNKS>, SUMS>;
 
 template <class T> DEV T shuffle_xor(const T& value, int distance) {
   u32 words[(sizeof(T) + 3) / 4];
@@ -43,12 +48,26 @@ template <class States> DEV void merge_lanes(States& states) {
   }
 }
 
+// The same for the blocks of a cluster. Each sends its state to all, so none must outlive another.
+template <class States> DEV void merge_blocks(States& states) {
+  __shared__ __align__(16) char room[CLUSTER * sizeof(States)];  // each sweep has its own
+  States* received = reinterpret_cast<States*>(room);
+  if (threadIdx.x < CLUSTER) in_block(received[blockIdx.x % CLUSTER], threadIdx.x) = states;
+  cluster_arrive();
+  cluster_wait();
+  states = received[threadIdx.x % CLUSTER];
+  UNROLL for (int distance = 1; distance < CLUSTER; distance *= 2) {
+    states.merge(shuffle_xor(states, distance));
+  }
+}
+
 // One vector of a sweep.
 struct Spot {
   Array<Index, KEPT> row;
   Array<Index, RANK - KEPT> at;
   int chunk;
   bool may_write;
+  ColumnSums& sums;
 
   DEV int owner(int i) const { return ALONG_ROWS ? 0 : i; }
 
@@ -68,6 +87,10 @@ struct Spot {
   DEV void store(const X& x, const Array<typename X::Value, WIDTH>& values) const {
     if (may_write) write<WIDTH>(x, offset(x), VECTOR_AXIS, values.items);
   }
+
+  DEV void add_to_sum(int part, const Array<float, WIDTH>& values) const {
+    UNROLL for (int i = 0; i < WIDTH; ++i) sums[part][chunk][i] += may_write ? values[i] : 0;
+  }
 };
 
 struct Row {
@@ -77,6 +100,8 @@ struct Row {
   Array<Index, KEPT> at;
   Index begin, end;  // this lane's first position, and the row's end
   bool exists, leads;
+  ColumnSums& sums;
+  const Array<Index, KEPT>& upcoming;  // with SUMS, this thread's next row
 
   template <class X> DEV auto load(const X& x) const {
     return read<COUNT>(x, x.offset(at), VECTOR_AXIS);
@@ -88,7 +113,7 @@ struct Row {
   }
 
   DEV Spot spot(Index flat, int chunk = 0) const {
-    Spot found{at, unflatten(flat, p.reduced), chunk, exists};
+    Spot found{at, unflatten(flat, p.reduced), chunk, exists, sums};
     if constexpr (ALONG_ROWS) found.at[RANK - KEPT - 1] *= WIDTH;
     return found;
   }
@@ -98,7 +123,12 @@ struct Row {
     if constexpr (CHUNKS > 0 && X::moves(0, KEPT)) {
       Array<Array<typename X::Value, WIDTH>, CHUNKS> kept;
       UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-        kept[chunk] = spot(math::min(begin + chunk * LANES, end - 1)).load(x, Empty{});
+        Spot each = spot(math::min(begin + chunk * ALL_LANES, end - 1));
+        kept[chunk] = each.load(x, Empty{});
+        if constexpr (SUMS > 0 && X::MODE == CONTIGUOUS) {
+          each.row = upcoming;  // few blocks fit, so their loads alone would leave the bus idle
+          asm volatile("prefetch.global.L2 [%0];" :: "l"(x.base + each.offset(x)));
+        }
       }
       return kept;
     } else {
@@ -109,11 +139,11 @@ struct Row {
   // Folds this lane's next block of positions, and moves past it.
   template <class State, class Body> DEV States<State, COUNT> block(Index& next, Body body) const {
     States<State, COUNT> folded;
-    const Index stop = math::min(next + BLOCKED * LANES, end);
-    ROLLED for (; next + (IN_FLIGHT - 1) * LANES < stop; next += IN_FLIGHT * LANES) {
-      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) body(spot(next + i * LANES), folded);
+    const Index stop = math::min(next + BLOCKED * ALL_LANES, end);
+    ROLLED for (; next + (IN_FLIGHT - 1) * ALL_LANES < stop; next += IN_FLIGHT * ALL_LANES) {
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) body(spot(next + i * ALL_LANES), folded);
     }
-    ROLLED for (; next < stop; next += LANES) body(spot(next), folded);
+    ROLLED for (; next < stop; next += ALL_LANES) body(spot(next), folded);
     return folded;
   }
 
@@ -121,7 +151,7 @@ struct Row {
     States<State, COUNT> total;
     if constexpr (CHUNKS > 0) {
       UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
-        if (begin + chunk * LANES < end) body(spot(begin + chunk * LANES, chunk), total);
+        if (begin + chunk * ALL_LANES < end) body(spot(begin + chunk * ALL_LANES, chunk), total);
       }
     } else if constexpr (!LONG) {
       ROLLED for (Index next = begin; next < end;) total.merge(block<State>(next, body));
@@ -135,20 +165,61 @@ struct Row {
       }
     }
     if constexpr (State::FOLDS > 0) merge_lanes(total);
+    if constexpr (State::FOLDS > 0 && CLUSTER > 1) merge_blocks(total);
     return total;
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
+// A thread past the last row repeats it without writing, so that it reaches every barrier.
+DEV Array<Index, KEPT> row_at(const Params& p, Index row) {
+  Array<Index, KEPT> at = unflatten(math::min(row, Index(p.rows) - 1), p.kept);
+  at[KEPT - 1] *= Row::COUNT;
+  return at;
+}
+
+DEV void evaluate_row(const Params& p, Index row, int lane, ColumnSums& sums) {
+  const auto at = row_at(p, row), upcoming = row_at(p, row + Index(gridDim.x) * ROW_THREADS);
+  const Index begin = SPLIT ? at[0] * Index(p.span) : 0;
+  const Index end = math::min(begin + Index(p.span), Index(p.length));
+  evaluate(p, Row{p, at, begin + lane, end, row < Index(p.rows), lane == 0, sums, upcoming});
+}
+
+// Adds up the sums of the block's rows of threads, and stores them as the block's split.
+template <class P> DEV void store_sums(const P& p, const ColumnSums& sums, int lane, int place) {
+  extern __shared__ __align__(16) char shared[];
+  const auto all = reinterpret_cast<float(*)[LANES * CHUNKS * WIDTH]>(shared);
+  const int columns = Index(p.length) * WIDTH;
+  UNROLL for (int part = 0; part < SUMS; ++part) {
+    __syncthreads();
+    UNROLL for (int chunk = 0; chunk < CHUNKS; ++chunk) {
+      float* own = &all[place][(chunk * LANES + lane) * WIDTH];
+      write_run<WIDTH, true>(own, 1, WIDTH, sums[part][chunk].items);
+    }
+    __syncthreads();
+    for (int column = threadIdx.x; column < columns; column += THREADS) {
+      float sum = 0;
+      _Pragma("unroll 8") for (int each = 0; each < ROW_THREADS; ++each) sum += all[each][column];
+      p.summaries[(blockIdx.x * SUMS + part) * columns + column] = sum;
+    }
+  }
+}
+
+extern "C" __global__ CLUSTER_DIMS LAUNCH_BOUNDS void kernel(const __grid_constant__ Params p) {
+  if constexpr (CLUSTER > 1) {  // a block must have started before another writes to it
+    cluster_arrive();
+    cluster_wait();
+  }
   grid_dependency_sync();
   const int lane = ALONG_ROWS ? threadIdx.x % LANES : threadIdx.x / ROW_THREADS;
   const int place = ALONG_ROWS ? threadIdx.x / LANES : threadIdx.x % ROW_THREADS;
-  const Index row = Index(blockIdx.x) * ROW_THREADS + place;
-
-  // A thread past the last row repeats it without writing, so that it reaches every barrier.
-  Array<Index, KEPT> at = unflatten(math::min(row, Index(p.rows) - 1), p.kept);
-  const Index begin = SPLIT ? at[0] * Index(p.span) : 0;
-  const Index end = math::min(begin + Index(p.span), Index(p.length));
-  at[KEPT - 1] *= Row::COUNT;
-  evaluate(p, Row{p, at, begin + lane, end, row < Index(p.rows), lane == 0});
+  Index first = Index(blockIdx.x / CLUSTER) * ROW_THREADS;
+  ColumnSums sums = {};
+  if constexpr (SUMS == 0) {
+    evaluate_row(p, first + place, blockIdx.x % CLUSTER * LANES + lane, sums);
+  } else {
+    ROLLED for (; first < Index(p.rows); first += Index(gridDim.x) * ROW_THREADS) {
+      evaluate_row(p, first + place, lane, sums);
+    }
+    store_sums(p, sums, lane, place);
+  }
 }

@@ -171,7 +171,7 @@ DEV void sum_over_cluster(float (&accum)[SLABS][TILE_N / 2], char* stages, Rows 
     if (rows(slab).is_empty()) continue;
     UNROLL for (int rank = 0; rank < CLUSTER_K; ++rank) {
       UNROLL for (int i = 0; i < OWN_N / 8; ++i) {
-        const Four part = read_in_block(slot(slab, cluster_k_rank() * OWN_N / 8 + i), rank);
+        const Four part = in_block(slot(slab, cluster_k_rank() * OWN_N / 8 + i), rank);
         float* const total = &accum[slab][4 * i];
         UNROLL for (int j = 0; j < 4; ++j) total[j] = rank ? total[j] + part.get(j) : part.get(j);
       }
