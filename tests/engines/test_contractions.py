@@ -75,6 +75,15 @@ def test_many_tiles_for_each_block(device):
     )
 
 
+@pytest.mark.parametrize(
+    "m, k, n", [(200, 2056, 328), (1500, 520, 1100), (48, 4100, 196), (650, 1024, 401)]
+)
+def test_tiles_that_are_cut_to_fit(gpu, m, k, n):
+    """With K shared within clusters, and rows of results that are no whole vectors."""
+    a, b = normal((m, k), "bfloat16"), column_major(normal((k, n), "bfloat16", seed=1))
+    check_matmul("cuda", a, b, every=True, filters={"engines": ["cuda.wgmma"]})
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize(
     "a, b",
@@ -214,11 +223,13 @@ CONVOLUTIONS = {  # input, filter, and the geometry
     ),
     "deep": ((1, 320, 5, 5), (72, 320, 3, 3), {"padding": 1}),
     "patches": ((2, 8, 24, 24), (16, 8, 12, 12), {"stride": 12}),
+    "patches of a picture": ((3, 3, 16, 24), (40, 3, 4, 8), {"stride": (4, 8)}),
     "1-D": ((3, 32, 131), (48, 32, 5), {"padding": [(4, 0)], "stride": 2}),
     "3-D": ((2, 16, 5, 7, 9), (24, 16, 3, 2, 3), {"padding": (1, 0, 1), "stride": (1, 2, 1)}),
     "grouped": ((2, 32, 10, 11), (48, 8, 3, 3), {"padding": 1, "groups": 4}),
     "groups of 2": ((2, 32, 9, 7), (32, 2, 3, 3), {"padding": 1, "groups": 16, "stride": 2}),
     "groups of 4": ((1, 48, 5, 200), (48, 4, 1, 99), {"padding": (0, 9), "groups": 12}),
+    "groups of 40": ((3, 120, 10, 11), (72, 40, 3, 3), {"padding": 1, "groups": 3}),
     "groups of 8": ((3, 32, 10, 11), (32, 8, 3, 3), {"padding": 1, "groups": 4}),
     "depthwise": ((2, 40, 14, 15), (40, 1, 3, 3), {"padding": 1, "groups": 40}),
     "depthwise, wide": ((1, 20, 17, 19), (20, 1, 9, 11), {"padding": (4, 3), "groups": 20}),

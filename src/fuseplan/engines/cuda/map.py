@@ -30,7 +30,8 @@ class Map(Engine):
         problem, transposes = problem.with_runs_beside_last()
         shape, body = problem.shape, problem.body
         output = body.outputs[0]
-        width = widest_vector(body, -1)
+        large = tuple(access for access in body.inputs if _is_large(access))
+        width = widest_vector(body._replace(inputs=large), -1)
         if not transposes and _runs_over_rows(problem, width):
             return [self._flat_step(problem, width)]
         rows = width if transposes else 1
@@ -69,6 +70,11 @@ class Map(Engine):
         return launch.step(self.name, parts, ceil_div(threads, THREADS), THREADS)
 
 
+def _is_large(access: Access) -> bool:
+    """Whether it comes from memory. What is broadcast comes from a cache."""
+    return access.buffer != POSITION and all(access.strides)
+
+
 def _flat_mode(access: Access, shape: Shape, width: int) -> Mode:
     """Over the last two axes as one."""
     *outer, row, column = access.strides
@@ -82,5 +88,5 @@ def _runs_over_rows(problem: Pointwise, width: int) -> bool:
     shape, body = problem.shape, problem.body
     if len(shape) < 2 or shape[-1] % width == 0 or shape[-2] * shape[-1] % width or body.features:
         return False
-    large = (*body.outputs, *(x for x in body.inputs if all(x.strides) and x.buffer != POSITION))
+    large = (*body.outputs, *(access for access in body.inputs if _is_large(access)))
     return all(_flat_mode(access, shape, width) is Mode.CONTIGUOUS for access in large)
