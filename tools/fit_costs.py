@@ -62,7 +62,8 @@ def contenders(found, count):
         part = choice.parts[0]
         kind = tuple((k, v > 1 if k == "pieces" else v) for k, v in part.config.knobs.items())
         kind = part.engine.name, tuple(pair for pair in kind if pair[0] != "columns")
-        if choice.seconds <= REACH * found[0]._chosen[0].seconds:
+        reach = REACH if seen[part.engine.name] else REACH**2
+        if choice.seconds <= reach * found[0]._chosen[0].seconds:
             ordered.append((seen[part.engine.name] > 1, seen[kind], candidate.rank))
         seen.update([kind, part.engine.name])
     return [found[rank] for *_, rank in sorted(ordered)[:count]]
@@ -148,7 +149,8 @@ class Sample:
         for part, problem in self.parts:
             knobs = part.config.knobs
             configs = part.engine.configs_like(problem, self.target, knobs)
-            config = next(each for each in configs if each.knobs.items() <= knobs.items())
+            alike = (each for each in configs if each.knobs.items() <= knobs.items())
+            config = max(alike, key=lambda each: len(each.knobs))
             total += config.seconds + part.seconds - part.config.seconds  # with its copies
         return total
 

@@ -84,6 +84,13 @@ def test_tiles_that_are_cut_to_fit(gpu, m, k, n):
     check_matmul("cuda", a, b, every=True, filters={"engines": ["cuda.wgmma"]})
 
 
+@pytest.mark.parametrize("k, n", [(40, 72), (184, 256), (376, 136)])
+@pytest.mark.parametrize("lay_out", [np.asarray, column_major])
+def test_a_short_b_stays_in_its_stages(gpu, k, n, lay_out):
+    a, b = normal((20000, k), "float16"), lay_out(normal((k, n), "float16", seed=1))
+    check_matmul("cuda", a, b, every=True, filters={"engines": ["cuda.wgmma"]})
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 @pytest.mark.parametrize(
     "a, b",

@@ -46,6 +46,8 @@ def test_every_cuda_engine_compiles(arch, dtype):
     expected = {"cuda.simt", "cuda.map", "cuda.reduce", "cuda.window"}
     if arch in (GPUS[1:] if dtype == "bfloat16" else ("sm_80", "sm_90", "sm_100")):
         expected |= {"cuda.mma"}
+    if arch in GPUS[1:] and dtype == "bfloat16":
+        expected |= {"cuda.grouped"}
     if (arch, dtype) == ("sm_90", "bfloat16"):
         expected |= {"cuda.wgmma", "cuda.halo"}
     assert engines == expected

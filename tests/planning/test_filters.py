@@ -43,14 +43,14 @@ def test_each_later_candidate_changes_one_group():
 @pytest.mark.parametrize(
     "filters, expected",
     [
-        ({}, {"cuda.halo", "cuda.wgmma", "cuda.mma", "cuda.simt"}),
-        ({"require": ["tensor_core"]}, {"cuda.halo", "cuda.wgmma", "cuda.mma"}),
+        ({}, {"cuda.halo", "cuda.wgmma", "cuda.grouped", "cuda.mma", "cuda.simt"}),
+        ({"require": ["tensor_core"]}, {"cuda.halo", "cuda.wgmma", "cuda.grouped", "cuda.mma"}),
         ({"exclude": ["tensor_core"]}, {"cuda.simt"}),
         ({"heuristic": "fallback"}, {"cuda.simt"}),
         ({"engines": ["cuda.halo", "cuda.simt"]}, {"cuda.halo", "cuda.simt"}),
         (
             {"engines": "cuda", "exclude_engines": ["cuda.halo", "cuda.mma"]},
-            {"cuda.wgmma", "cuda.simt"},
+            {"cuda.wgmma", "cuda.grouped", "cuda.simt"},
         ),
     ],
 )

@@ -41,7 +41,7 @@ def contractions(node: Node, a: Access, b: Access, body: Body) -> list[Problem]:
         a, b = arranged(a, left, 1, 0, split=1), arranged(b, right, 1, 0, split=1)
         body = body.remap(lambda access: arranged(access, node.shape, 1, 0, split=0))
         sizes = (left[1] // groups, right[1] // groups, left[0])
-        return [_simplified(Contraction((groups,), *sizes, turned, a, b, body))]
+        return [_along_columns(_simplified(Contraction((groups,), *sizes, turned, a, b, body)))]
 
     a = arranged(a, left, 0, 1, split=1)
     b = arranged(b, right, *((0, 1) if node.op is CONV else (1, 0)), split=0)
@@ -57,6 +57,16 @@ def _matmul(node: Node, a: Access, b: Access, body: Body) -> Contraction:
     b = b.moved([*b.strides[:-2], b.strides[-1], b.strides[-2]])
     *batch, rows, columns = node.shape
     return Contraction(tuple(batch), rows, columns, node.inputs[0].shape[-1], (), a, b, body)
+
+
+def _along_columns(problem: Contraction) -> Contraction:
+    """A matmul whose result runs down its rows, with its operands exchanged."""
+    *_, row, column = problem.body.outputs[0].strides
+    if problem.windows or row != 1 or column <= 1:
+        return problem
+    body = problem.body.remap(lambda x: x.moved([*x.strides[:-2], x.strides[-1], x.strides[-2]]))
+    sizes = problem.columns, problem.images, problem.channels
+    return Contraction(problem.batch, *sizes, (), problem.b, problem.a, body)
 
 
 def _patchwise(gradient: Contraction) -> list[Problem]:

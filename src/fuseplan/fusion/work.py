@@ -145,14 +145,17 @@ def _of_contraction(
 ) -> list[Alternative]:
     """A strided data gradient is a problem for each phase, or one for a library."""
     node, a, b = anchor.node, anchor.a, anchor.b
-    operands = zip("ab", (a, b), node.inputs, strict=True)
-    fixed = tuple(
-        name
-        for name, access, operand in operands
-        if access.buffer in constants and not dims_in((*operand.shape, access.offset))
+    operands = zip((a, b), node.inputs, strict=True)
+    fixed = constants.intersection((a.buffer, b.buffer)).difference(
+        access.buffer for access, operand in operands if dims_in((*operand.shape, access.offset))
     )
+
+    def with_constants(problem: Contraction) -> Contraction:
+        names = (name for name in "ab" if problem.operand(name)[0].buffer in fixed)
+        return problem._replace(constants=tuple(names))
+
     first, *phases = (
-        problem._replace(constants=fixed) if isinstance(problem, Contraction) else problem
+        with_constants(problem) if isinstance(problem, Contraction) else problem
         for problem in contractions(node, a, b, body)
     )
     if not isinstance(first, Contraction):

@@ -16,7 +16,7 @@ from fuseplan.planning.filters import NO_FILTERS, Filters
 from fuseplan.runtime.steps import Target
 
 # By "is 16-bit".
-M_BUCKETS = {False: (8, 64, 256, 512, 1024), True: (64, 128, 256, 384, 512, 640, 768, 1024)}
+M_BUCKETS = {False: (8, 64, 256, 512, 1024), True: (64, 128, 256, 512, 640, 768, 1024)}
 
 
 class Room(NamedTuple):

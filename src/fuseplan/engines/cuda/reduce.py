@@ -47,6 +47,9 @@ class Reduce(Engine):
         floor = costs.memory_time(problem.body.traffic(problem.kept + problem.reduced), target)
         if problem.sums:
             return _summing_configs(problem, floor, target)
+        if problem is not given:  # it competes with the other contraction engines
+            rates = costs.RATES[self.name]
+            floor *= rates.along if problem.along_rows else rates.across
         shape, plain = _shape(problem, 1, target), _plain_shape(problem)
 
         def unsplit(shape: Shape, slowdown: float) -> float:
@@ -55,7 +58,7 @@ class Reduce(Engine):
 
         sweeps = len(programs.row_sweeps(problem).sweeps)
         rereads = problem.along_rows and sweeps > 1 and not shape.chunks
-        seconds = unsplit(shape, 1.5 if rereads else 1)
+        seconds = unsplit(shape, 1.7 if rereads else 1)
         found = [
             Config({SPLITS: 1}, seconds, is_steady=False),
             Config({"lanes": plain.lanes}, max(unsplit(plain, 1.3 * sweeps), 1.05 * seconds)),
@@ -63,7 +66,11 @@ class Reduce(Engine):
         if not programs.can_split(programs.row_sweeps(problem)):
             for each in _clustered_shapes(problem, target):
                 knobs = {"cluster": each.cluster, "lanes": each.lanes}
-                found.append(Config(knobs, unsplit(each, 1) + CLUSTER_TIME, is_steady=False))
+                # A small share leaves a block mostly at barriers. A large one leaves the L2 cache.
+                share = float(each.length) / (each.cluster * each.lanes)
+                slowdown = 1 + each.lanes / THREADS / share + 0.02 * share * (not each.chunks)
+                seconds = unsplit(each, slowdown) + CLUSTER_TIME
+                found.append(Config(knobs, seconds, is_steady=False))
             return found
         lanes = min(shape.lanes, THREADS)
         filling = BUSY_THREADS * target.cores // (shape.rows * lanes)
@@ -173,7 +180,8 @@ def _clustered_shapes(problem: Reduction, target: Target) -> list[Shape]:
     """For rows that one block cannot keep."""
     if target.capability != 90 or not problem.along_rows or problem.length <= 512 * MOST_KEPT:
         return []
-    return [_clustered(problem, c, n) for c in (8, 4, 2) for n in (512, 256, 1024)]
+    kept = [shape for size in (4, 8) if (shape := _clustered(problem, size, THREADS)).chunks]
+    return kept[:1] + [_clustered(problem, size, 2 * THREADS) for size in (4, 8)]
 
 
 def _summing_shape(problem: Reduction) -> Shape | None:

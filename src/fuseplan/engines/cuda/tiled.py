@@ -40,7 +40,6 @@ class Vector(NamedTuple):
 class Tiled(Engine):
     device, notes = "cuda", NOTES
     features, is_symbolic = programs.FEATURES, True
-    load_cycles = 0.16  # of a multiprocessor, for each vector
 
     @abstractmethod
     def tiles(self, dtype: DType, target: Target) -> list[BlockTile] | str: ...
@@ -80,22 +79,22 @@ class Tiled(Engine):
     ) -> list[Config]:
         view = implicit_gemm(problem)
         widths = self.vector(view.a).width, self.vector(view.b).width
-        traffic = problem.traffic()
-        finishing = epilogue.instructions(problem) / 64
+        traffic, rates = problem.traffic(), costs.RATES[self.name]
+        finishing = (rates.store + rates.instruction * epilogue.instructions(problem)) / 64
         notes, k = self.tile_notes(problem.a.dtype), problem.k
         found = []
         for tile in tiles:
             count = _tile_count(problem, tile)
             # Cycles for one step along K: the products, and the instructions of each load.
             loads = tile.k * (tile.m / widths[0] + tile.n / widths[1])
-            step = tile.m * tile.n * tile.k / tile.rate + loads * self.load_cycles
+            step = tile.m * tile.n * tile.k / tile.rate + loads * rates.load
             for wanted in epilogue.split_counts(problem, count, target.cores * tile.blocks_per_sm):
                 k_per_split = round_up(ceil_div(k, wanted), tile.k)
                 splits = ceil_div(k, k_per_split)
                 turns = ceil_div(count * splits, target.cores)
-                latency = ceil_div(turns, tile.blocks_per_sm) * 500
-                cycles = k_per_split // tile.k * max(turns * step, latency) + 2 * latency
-                cycles += turns * tile.m * tile.n * finishing
+                waves = ceil_div(turns, tile.blocks_per_sm)
+                cycles = k_per_split // tile.k * max(turns * step, waves * rates.latency)
+                cycles += turns * tile.m * tile.n * finishing + waves * rates.wave
                 seconds = costs.streaming_time(self.name, cycles, traffic, target)
                 seconds += epilogue.join_time(problem, splits, target)
                 knobs = {"rows": tile.m, "columns": tile.n, SPLITS: splits}
@@ -249,7 +248,6 @@ class Mma(Tiled):
     """Tensor cores from compute capability 8.0 on."""
 
     name = "cuda.mma"
-    load_cycles = 0.4
     STAGES = 3
 
     def tiles(self, dtype: DType, target: Target) -> list[BlockTile] | str:

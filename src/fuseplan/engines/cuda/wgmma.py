@@ -6,8 +6,9 @@ from collections.abc import Mapping
 
 from fuseplan.dtypes import FLOAT32
 from fuseplan.engines.contract import SPLITS, Config, Engine
-from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper, summary
+from fuseplan.engines.cuda import epilogue, evaluate, hopper, summary
 from fuseplan.engines.cuda.source import NOTES, Launch, cluster_dims
+from fuseplan.engines.cuda.wgmma_costs import Estimate
 from fuseplan.engines.cuda.wgmma_forms import (
     Kind,
     WgmmaForm,
@@ -19,10 +20,11 @@ from fuseplan.engines.cuda.wgmma_forms import (
 )
 from fuseplan.engines.cuda.wgmma_tiles import WgmmaTile, tiles_for
 from fuseplan.fusion.problems import Body, Contraction, Problem
-from fuseplan.layout import ceil_div, round_up
+from fuseplan.layout import ceil_div
 from fuseplan.runtime.steps import Step, Target
 
 SWIZZLE_GROUP = 8  # rows of tiles that are finished together
+PREFETCHED_ROWS = 256  # of the operands; any more would hold up the first loads
 
 
 class Wgmma(Engine):
@@ -59,7 +61,7 @@ class Wgmma(Engine):
                 config = Config(tile.knobs() | {SPLITS: splits}, seconds, notes, size, form.copies)
                 if not problem.statistics:
                     found.append(config)
-                elif splits == tile.cluster == tile.cluster_k == 1 and tile.n % 32 == 0:
+                elif splits == tile.cluster_size == 1 and tile.n % 32 == 0:
                     found += _with_statistics(problem, form, tile, config, target)
         return found or f"it adds at most {epilogue.LONGEST_SUM:,} products in one accumulator"
 
@@ -82,92 +84,6 @@ def _with_statistics(
     return summary.offered(problem, config, team, slowdown)
 
 
-class Estimate:
-    """In cycles, but for the last step."""
-
-    def __init__(self, problem: Contraction, form: WgmmaForm, target: Target) -> None:
-        self.problem, self.form, self.target = problem, form, target
-        self.rates = rates = costs.RATES[Wgmma.name]
-        self.batches = math.prod(problem.batch)
-        self.floor = rates.memory * costs.memory_time(problem.traffic(), target)
-        self.finishing = epilogue.instructions(problem)
-        self.has_residual = any(any(x.strides[:-1]) for x in problem.body.inputs)
-        self.m, self.k_tiles = float(form.m), float(form.k_tiles)
-
-        # The TMA is slow to fill missing channels with zeros, and on rows that straddle lines.
-        channels = problem.images if form.kind is Kind.FILTER_GRADIENT else problem.channels
-        missing = 1 - channels / round_up(channels, tile_k(problem))
-        a_run = channels if form.a_k_major or form.windows else form.m
-        b_run = problem.channels if form.b_k_major else problem.n
-        a_row = rates.pixel if form.windows else rates.row
-        self.a_row = a_row * (1 + rates.missing * missing + rates.straddling * _straddles(a_run))
-        self.b_row = rates.row * (
-            1 + rates.missing * missing + rates.straddling * _straddles(b_run)
-        )
-
-    def tiles(self, tile: WgmmaTile) -> int:
-        down, across = tile.counts(self.problem, self.form)
-        return self.batches * down * across * tile.cluster * tile.cluster_k
-
-    def split_counts(self, tile: WgmmaTile) -> set[int]:
-        """Splits are equal. K tiles past the end read zeros, but not in an image."""
-        slots = tile.cores(self.target)
-        wanted = epilogue.split_counts(self.problem, self.tiles(tile), slots, tile.cluster_k)[-1]
-        if wanted == 1:
-            return {1}
-        k_tiles = ceil_div(self.form.k_tiles, tile.cluster_k)
-        if self.form.kind is Kind.IMAGE:
-            return {1, max(splits for splits in range(1, wanted + 1) if k_tiles % splits == 0)}
-        return {1, ceil_div(k_tiles, ceil_div(k_tiles, wanted))}
-
-    def seconds(self, tile: WgmmaTile, splits: int) -> float:
-        rates, count = self.rates, float(self.tiles(tile) * splits)
-        cores = tile.cores(self.target)
-        turns = math.ceil(count / cores)
-        main, ending = self._main(tile, splits, min(1, count / cores)), self._ending(tile, splits)
-        if tile.ping_pong or tile.blocks > 1:
-            hidden = (main + ending) * (rates.pair if tile.blocks < 3 else rates.trio)
-            cycles = main + (turns - 1) * costs.smooth_max(main, hidden, 6) + ending
-        else:
-            cycles = turns * (main + ending)
-        cycles += rates.start * (tile.blocks == 1) + rates.start_small * (tile.blocks > 1)
-        cycles += rates.start_cluster * (tile.cluster > 1)
-        if tile.cluster_k > 1:
-            exchanged = min(tile.m, self.m) * tile.n
-            cycles += rates.start_cluster_k + rates.rank * tile.cluster_k
-            cycles += rates.exchange * exchanged
-        is_roomy = tile.accumulators <= 64 or not self.has_residual
-        floor = self.floor * (1 if is_roomy else 1.1) * (1 + rates.idle * max(0, 1 - count / cores))
-        joining = rates.join * epilogue.join_time(self.problem, splits, self.target)
-        return float(rates.launch * 1e-6 + costs.smooth_max(cycles / costs.CLOCK, floor) + joining)
-
-    def _main(self, tile: WgmmaTile, splits: int, busy: float) -> float:
-        """Of a tile's main loop, when this share of the multiprocessors is loading."""
-        rates, stage = self.rates, tile.stage_bytes(self.form) / hopper.ROW_BYTES
-        multiplying = tile.m / 16 * (rates.column * tile.n + rates.wgmma)
-        a_rows = min(tile.m, self.m) if self.form.a_k_major else tile.m
-        b_rows = (stage - tile.m) * (rates.multicast if tile.cluster > 1 else 1)
-        loading = (a_rows * self.a_row + b_rows * self.b_row) * (1 + rates.contention * busy)
-        waiting = rates.latency / tile.stages(self.form, self.target)
-        each = (multiplying**4 + (loading + rates.step) ** 4 + waiting**4) ** 0.25
-        return float(math.ceil(self.k_tiles / splits / tile.cluster_k) * each)
-
-    def _ending(self, tile: WgmmaTile, splits: int) -> float:
-        rates = self.rates
-        work = rates.store + rates.instruction * self.finishing if splits == 1 else rates.partial
-        warps = 1 if tile.ping_pong else tile.consumers  # on each scheduler
-        elements = tile.m * tile.n / tile.cluster_k / 128
-        # With most registers taken by accumulators, it has few left to overlap its work.
-        crowding = 1 + rates.crowding * (tile.accumulators > 128)
-        return float(elements * work * crowding * (1 + rates.stall / warps) + rates.tile)
-
-
-def _straddles(run: int) -> float:
-    """Whether rows of this many 16-bit elements start off a line, and off a sector too."""
-    length = float(run)
-    return (length > 64 and length % 64 > 0) * (1 if length % 16 else 0.5)
-
-
 def _batch_axes(problem: Contraction, form: WgmmaForm) -> tuple[int, list[int], list[int]]:
     """The size of the inner batch axis, and whether `a` and `b` move along it and the outer one.
     A filter's taps take the inner one's place."""
@@ -184,7 +100,9 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
     form = form_of(problem)
     assert isinstance(form, WgmmaForm) and not form.copies
     stages, threads = tile.stages(form, target), hopper.threads(tile.consumers)
-    group = 1 if problem.statistics else SWIZZLE_GROUP
+    keeps_b = splits == 1 and tile.keeps_b(problem, form, target)
+    keeps_column = keeps_b or problem.statistics is not None
+    group = 1 if keeps_column else SWIZZLE_GROUP
     launch = Launch(
         KIND=form.kind.value,
         SPATIAL=len(form.windows),
@@ -195,15 +113,15 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         CONSUMERS=tile.consumers,
         THREADS=threads,
         BLOCKS_PER_SM=tile.blocks,
-        CLUSTER=tile.cluster,
+        CLUSTER_M=tile.cluster,
+        CLUSTER_N=tile.cluster_n,
         CLUSTER_K=tile.cluster_k,
-        SWIZZLE_GROUP=group,
         STAGES=stages,
         A_K_MAJOR=form.a_k_major,
         B_K_MAJOR=form.b_k_major,
     )
-    share = tile.n // tile.cluster
-    a, b = tensor_maps(problem, form, tile.m, share)
+    a_share, b_share = tile.m // tile.cluster_n, tile.n // tile.cluster
+    a, b = tensor_maps(problem, form, a_share, b_share)
     launch.field("TensorMap", "a", a)
     launch.field("TensorMap", "b", b)
 
@@ -212,8 +130,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
     down, across = tile.counts(problem, form)
     tiles = math.prod(problem.batch) * down * across * splits
     padded_m = down * tile.cluster * tile.m
-    a_bytes = loaded_bytes(a, tile.m, form.a_k_major)
-    b_bytes = loaded_bytes(b, share, form.b_k_major)
+    k_tiles = ceil_div(form.k_tiles, splits * tile.cluster_k)
     inner_batch, a_moves, b_moves = _batch_axes(problem, form)
     launch.covers(math.prod(problem.batch) * form.group_step)
     launch.numbers(
@@ -224,8 +141,13 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         tap_order=tap_order(problem),
         slabs=ceil_div(form.m, 64),
         channels=channels,
-        k_tiles=ceil_div(form.k_tiles, splits * tile.cluster_k),
-        stage_bytes=a_bytes + b_bytes * tile.cluster,
+        swizzle_group=group,
+        k_tiles=k_tiles,
+        prefetched=min(k_tiles, PREFETCHED_ROWS // (a_share + b_share)),
+        keeps_b=int(keeps_b),
+        stages=stages - stages % k_tiles if keeps_b else stages,
+        a_bytes=loaded_bytes(a, a_share, form.a_k_major) * tile.cluster_n,
+        b_bytes=loaded_bytes(b, b_share, form.b_k_major) * tile.cluster,
         a_batched=a_moves,
         b_batched=b_moves,
         group_step=form.group_step,
@@ -249,9 +171,8 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
     )
     epilogue.add_fragments(launch, problem, tile.n // tile.cluster_k)
     summarizing = summary.add_summary(launch, problem, workspace)
-    cluster = tile.cluster * tile.cluster_k
     parts = (
-        cluster_dims(cluster),
+        cluster_dims(tile.cluster_size),
         "cluster.cuh",
         "hopper.cuh",
         hopper.wgmma(problem.a.dtype, tile.n, form.a_k_major, form.b_k_major),
@@ -262,8 +183,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         "scheduler.cuh",
         "wgmma.cuh",
     )
-    slots = tiles if tile.cluster_k > 1 else target.cores * tile.blocks // cluster
-    blocks = min(tiles, slots) * cluster
-    blocks -= blocks % across if problem.statistics else 0
+    clusters = tiles if tile.cluster_k > 1 else min(tiles, tile.slots(target))
+    blocks = (clusters - clusters % across if keeps_column else clusters) * tile.cluster_size
     shared = tile.fixed_bytes + stages * tile.stage_bytes(form)
     return launch.step(Wgmma.name, parts, blocks, threads, shared)

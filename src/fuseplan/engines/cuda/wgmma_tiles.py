@@ -20,10 +20,11 @@ class WgmmaTile(NamedTuple):
     m: int
     n: int
     ping_pong: bool = False
-    cluster: int = 1
+    cluster: int = 1  # blocks along M
     consumers: int = 2
     blocks: int = 1  # on a multiprocessor
     cluster_k: int = 1
+    cluster_n: int = 1
 
     @classmethod
     def from_knobs(cls, knobs: Mapping[str, int]) -> Self:
@@ -41,16 +42,23 @@ class WgmmaTile(NamedTuple):
 
     def counts(self, problem: Contraction, form: WgmmaForm) -> tuple[int, int]:
         """Of a cluster's tiles, down and across one matrix."""
-        return ceil_div(form.m, self.m * self.cluster), ceil_div(problem.n, self.n)
+        return ceil_div(form.m, self.m * self.cluster), ceil_div(problem.n, self.n * self.cluster_n)
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster * self.cluster_n * self.cluster_k
 
     def suits(self, problem: Contraction, form: WgmmaForm, target: Target) -> bool:
         """It can run, and is not mostly empty."""
-        if self.n >= 2 * max(problem.n, 32 if form.b_k_major else 64):
+        if self.n * self.cluster_n >= 2 * max(problem.n, 32 if form.b_k_major else 64):
             return False
         if self.m * self.cluster >= 2 * max(form.m, 64):
             return False
         if not form.b_k_major and self.cluster > 1 and self.n // self.cluster % 64:
             return False
+        if self.cluster_n > 1:
+            is_divisible = form.a_k_major or self.m // self.cluster_n % 64 == 0
+            return form.kind is Kind.MATRIX and is_divisible
         if self.cluster_k > 1:
             divides = form.kind is not Kind.IMAGE or form.k_tiles % self.cluster_k == 0
             holds_sums = self.stages(form, target) * self.stage_bytes(form) >= 4 * self.m * self.n
@@ -75,9 +83,22 @@ class WgmmaTile(NamedTuple):
         room = (target.shared_memory + BLOCK_RESERVE) // self.blocks - BLOCK_RESERVE
         return min(MOST_STAGES, (room - self.fixed_bytes) // self.stage_bytes(form))
 
+    def keeps_b(self, problem: Contraction, form: WgmmaForm, target: Target) -> bool:
+        """Whether each block, unless K is split, keeps to one column and loads its `b` once."""
+        stages, slots = self.stages(form, target), self.slots(target)
+        if stages < 4 or form.k_tiles > stages or problem.batch or self.cluster_k > 1:
+            return False
+        down, across = self.counts(problem, form)
+        wastes_little = 3 * (stages % form.k_tiles) <= stages and 32 * (slots % across) <= slots
+        return wastes_little and down * across > slots
+
+    def slots(self, target: Target) -> int:
+        """The clusters that run at once."""
+        return self.cores(target) * self.blocks // self.cluster_size
+
     def cores(self, target: Target) -> int:
         """A cluster lies within one GPC, so large clusters leave some multiprocessors idle."""
-        return target.cores * 10 // 11 if self.cluster_k > 2 else target.cores
+        return target.cores * 10 // 11 if self.cluster_size > 2 else target.cores
 
 
 STANDARD = (
@@ -106,12 +127,14 @@ WIDEST = (
     WgmmaTile(m=128, n=192, ping_pong=True),
     WgmmaTile(m=128, n=192, ping_pong=True, cluster=2),
     WgmmaTile(m=64, n=256, ping_pong=True),
-    WgmmaTile(m=128, n=128, consumers=1, blocks=2),
     WgmmaTile(m=64, n=192, consumers=1, blocks=2),
-    WgmmaTile(m=64, n=128, consumers=1, blocks=3),
     *(WgmmaTile(m=128, n=256, cluster_k=size) for size in (2, 4)),
-    *(WgmmaTile(m=64, n=192, consumers=1, blocks=2, cluster_k=size) for size in (2, 3, 4)),
-    WgmmaTile(m=64, n=128, consumers=1, blocks=2, cluster_k=8),
+    *(WgmmaTile(m=64, n=192, consumers=1, blocks=2, cluster_k=size) for size in (2, 4)),
+    WgmmaTile(m=128, n=256, cluster_n=2),
+    WgmmaTile(m=128, n=256, cluster=2, cluster_n=2),
+    WgmmaTile(m=192, n=192, consumers=3, cluster_n=2),
+    WgmmaTile(m=128, n=192, ping_pong=True, cluster_n=2),
+    WgmmaTile(m=64, n=256, ping_pong=True, cluster=2),
 )
 
 
@@ -126,7 +149,7 @@ def _cut(
     """The narrowest tiles that take the fewest waves, and one wave more. Or, if K is to be split,
     the narrowest that take one wave, and the widest."""
     down, fewest = widest.counts(problem, form)
-    down *= math.prod(problem.batch) * widest.cluster * widest.cluster_k
+    down *= math.prod(problem.batch) * widest.cluster_size
     cores = widest.cores(target)
     waves = ceil_div(down * fewest, cores)
     counts = [waves * cores // down]
@@ -137,4 +160,6 @@ def _cut(
     elif widest.cluster_k == 1:
         counts.append(max(counts[0] + 1, (waves + 1) * cores // down))
     for across in counts:
-        yield widest._replace(n=round_up(ceil_div(problem.n, across), 16 * widest.cluster_k))
+        # An MN-major `b` comes in boxes of 64 columns, which are slow if they straddle lines.
+        step = 16 * widest.cluster_k if form.b_k_major or across * widest.cluster_n == 1 else 64
+        yield widest._replace(n=round_up(ceil_div(problem.n, across * widest.cluster_n), step))

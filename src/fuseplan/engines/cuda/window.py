@@ -21,7 +21,7 @@ class Window(windows.WindowEngine):
     def seconds(self, problem: Windowed, target: Target) -> float:
         turns = math.prod(windows.turns(problem))
         threads = math.prod(problem.shape) / _width(problem)
-        cycles = turns * max(threads / (4 * target.cores), 100)
+        cycles = turns * max(threads / (4 * target.cores), costs.RATES[self.name].latency)
         moved = problem.body.traffic(problem.space)
         return costs.streaming_time(self.name, cycles, moved, target)
 

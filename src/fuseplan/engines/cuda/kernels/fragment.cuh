@@ -4,7 +4,7 @@
 // Whole 16-bit tiles pass through a swizzled buffer in shared memory, so that global memory sees
 // 16 bytes a thread. CONTIGUOUS promises 16-byte alignment and a multiple of 8 columns. TRANSPOSED
 // promises the same of each eight rows, as in NCHW: then every 8 x 8 square is turned on its way.
-// PAIRED and UNALIGNED results take the same way in smaller units, so that a warp stores whole runs.
+// PAIRED and UNALIGNED results take the same way in smaller units, so a warp stores whole runs.
 //
 // A kernel calls `prefetch_epilogue` before its main loop and `run_epilogue` after, so that the
 // epilogue's operands travel meanwhile.

@@ -20,7 +20,8 @@ DEV void load_weights(const Params& p, const Block& block, Bits<Stored, 8>* weig
     const int channel = unit % TAP_UNITS * 8 + (FILTER_K_MAJOR ? 0 : i % 8) - part_start;
     const Stored* first = p.w.at(group, filter, tap / ROW_TAPS, tap % ROW_TAPS, channel);
     if constexpr (FILTER_VECTORS) {
-      cp_async<16, true>(&weights[i], exists ? first : p.w.base, exists);
+      const bool is_own = exists && channel < Index(p.channels);
+      cp_async<16, true>(&weights[i], is_own ? first : p.w.base, is_own);
     } else {
       float values[8];
       UNROLL for (int j = 0; j < 8; ++j) {

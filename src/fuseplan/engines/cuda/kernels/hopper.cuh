@@ -41,12 +41,12 @@ struct Barrier {
   }
 };
 
-// A position in a circle of STAGES buffers. Each has a barrier for "full" and one for "empty".
+// A position in a circle of `count` buffers. Each has a barrier for "full" and one for "empty".
 template <int STAGES> struct Pipeline {
   static constexpr int BARRIER_BYTES = 16 * STAGES;
 
   u32 barriers;
-  u32 stage = 0, phase = 0;
+  u32 count = STAGES, stage = 0, phase = 0;
 
   DEV Barrier full() const { return {barriers + 16 * stage}; }
   DEV Barrier empty() const { return {barriers + 16 * stage + 8}; }
@@ -63,12 +63,12 @@ template <int STAGES> struct Pipeline {
   DEV void consumer_wait() const { full().wait(phase); }
 
   DEV void advance() {
-    if (++stage == STAGES) stage = 0, phase ^= 1;
+    if (++stage == count) stage = 0, phase ^= 1;
   }
 
-  DEV void skip(u32 count) {
-    phase ^= (stage + count) / STAGES & 1;
-    stage = (stage + count) % STAGES;
+  DEV void skip(u32 steps) {
+    phase ^= (stage + steps) / count & 1;
+    stage = (stage + steps) % count;
   }
 };
 
@@ -110,20 +110,27 @@ DEV void prefetch_tensormap(const TensorMap& map) {
 }
 
 // Coordinates run from the innermost axis. Whatever lies outside the tensor reads as zero.
-// The box arrives in each of the cluster's first MULTICAST blocks, or else in this one.
-template <int MULTICAST = 1>
-DEV void tma_load(u32 target, const TensorMap& map, Barrier done, int x, int y, int z, int w) {
-  if constexpr (MULTICAST > 1) {
+// The box arrives in each of the cluster's blocks that has a bit in `blocks`, or else in this one.
+template <bool MULTICAST = false>
+DEV void tma_load(u32 target, const TensorMap& map, Barrier done, int x, int y, int z, int w,
+                  u16 blocks = 0) {
+  if constexpr (MULTICAST) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
                  :: "r"(target), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w),
-                    "h"(u16((1 << MULTICAST) - 1)) : "memory");
+                    "h"(blocks) : "memory");
   } else {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3, %4, %5, %6}], [%2];"
                  :: "r"(target), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w)
                  : "memory");
   }
+}
+
+// Brings a box into the L2 cache. That is right even while an earlier kernel writes it.
+DEV void tma_prefetch(const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"
+               :: "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
 
 // A row of channels at consecutive window positions, from the one at `corner`, each moved by `tap`.

@@ -1,9 +1,12 @@
 // The persistent tile scheduler of wgmma.cuh. A cluster starts at `first_tile()`, and takes every
 // `clusters()`-th tile from there. Tiles are numbered through a matrix, the batch, then the splits.
 
+constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
+
 DEV int first_tile() { return blockIdx.x / (CLUSTER * CLUSTER_K); }
 DEV int clusters() { return gridDim.x / (CLUSTER * CLUSTER_K); }
-DEV int cluster_rank() { return blockIdx.x % CLUSTER; }
+DEV int cluster_m_rank() { return blockIdx.x % CLUSTER_M; }
+DEV int cluster_n_rank() { return blockIdx.x / CLUSTER_M % CLUSTER_N; }
 DEV int cluster_k_rank() { return blockIdx.x % CLUSTER_K; }
 
 // A swizzle group's rows of tiles are finished together, so their operands stay in the L2 cache.
@@ -19,9 +22,10 @@ struct WorkTile {
     batch = p.batches.divmod(flat);
     first_k_tile = (flat * CLUSTER_K + cluster_k_rank()) * Index(p.k_tiles);
     const u32 place = p.group_tiles.divmod(group);
-    const u32 height = math::min<Index>(SWIZZLE_GROUP, Index(p.m_tiles) - group * SWIZZLE_GROUP);
-    own_m = ((group * SWIZZLE_GROUP + place % height) * CLUSTER + cluster_rank()) * TILE_M;
+    const Index top = group * Index(p.swizzle_group);
+    const u32 height = math::min(Index(p.swizzle_group), Index(p.m_tiles) - top);
+    own_m = ((top + place % height) * CLUSTER_M + cluster_m_rank()) * TILE_M;
     m = math::min(own_m, Index(p.last_m));
-    n = place / height * TILE_N;
+    n = (place / height * CLUSTER_N + cluster_n_rank()) * TILE_N;
   }
 };

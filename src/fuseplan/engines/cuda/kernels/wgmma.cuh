@@ -4,7 +4,8 @@
 // PING_PONG: the consumers take alternate tiles, so one's epilogue hides behind the other's
 // main loop. Otherwise they share out the rows of every tile. Blocks with one consumer are small
 // enough to share a multiprocessor, which also lets the next kernel start early.
-// CLUSTER blocks take tiles one above another. Each loads its share of `b` for all of them.
+// A cluster's blocks take CLUSTER_M x CLUSTER_N neighbouring tiles. Each loads its share of `b`
+// for those above and below it, and of `a` for those beside it: the L2 cache is often the limit.
 // Or CLUSTER_K blocks split the K of a single tile, and add their sums through shared memory.
 // KIND says what `a` is: a MATRIX; an IMAGE, whose rows are window positions; or the image of a
 // FILTER_GRADIENT, whose K is the positions, and whose slabs are 64 channels under one tap.
@@ -38,61 +39,106 @@ DEV Array<u16, SPATIAL> tap_shift(const Params& p, Index tap) {
   return shift;
 }
 
-// This block's share of a tile that MULTICAST blocks need. `outer` holds the two slowest
-// coordinates: batch axes, or a filter's tap and its group.
-template <int TILE_MN, bool K_MAJOR, int MULTICAST>
-DEV void load_matrix(u32 target, const TensorMap& map, Barrier done, int mn, int k,
-                     const Array<int, 2>& outer) {
-  constexpr int SHARE = TILE_MN / MULTICAST, BOX = K_MAJOR ? SHARE : 64;
-  UNROLL for (int i = 0; i < SHARE; i += BOX) {
-    const int first = cluster_rank() % MULTICAST * SHARE + i;
-    const int x = K_MAJOR ? k : mn + first, y = K_MAJOR ? mn + first : k;
-    tma_load<MULTICAST>(target + first * ROW_BYTES, map, done, x, y, outer[0], outer[1]);
+// The blocks of a cluster that need the same tile of an operand: COUNT of them, so far APART.
+template <int COUNT_, int APART> struct Sharers {
+  static constexpr int COUNT = COUNT_;
+  static DEV int rank() { return blockIdx.x / APART % COUNT; }
+
+  static DEV u16 mask() {
+    u16 bits = 0;
+    UNROLL for (int i = 0; i < COUNT; ++i) bits |= 1 << i * APART;
+    return bits << (blockIdx.x % CLUSTER - rank() * APART);
+  }
+};
+
+// Loads the operands of one tile, a K tile at a time. With PREFETCH, only into the L2 cache.
+template <bool PREFETCH> struct Loader {
+  const Params& p;
+  const WorkTile tile;
+  // An image's groups lie one after another; those of a filter gradient, side by side.
+  const Index group_start = tile.batch * Index(p.group_step);
+  const Pixel first_pixel{p, group_start + tile.m};
+  const Array<int, 2> a_batch = batch(p.a_batched), b_batch = batch(p.b_batched);
+
+  DEV Array<int, 2> batch(const i64 (&moves)[2]) const {
+    Index outer = tile.batch;
+    const int inner = p.inner_batch.divmod(outer);
+    return {inner * int(moves[0]), int(outer) * int(moves[1])};
+  }
+
+  // This block's share. `outer` has the two slowest coordinates: batch axes, or a tap and a group.
+  template <int TILE_MN, bool K_MAJOR, class Blocks>
+  DEV void matrix(u32 target, const TensorMap& map, Barrier done, int mn, int k,
+                  const Array<int, 2>& outer) const {
+    constexpr int SHARE = TILE_MN / Blocks::COUNT, BOX = K_MAJOR ? SHARE : 64;
+    UNROLL for (int i = 0; i < SHARE; i += BOX) {
+      const int first = Blocks::rank() * SHARE + i;
+      const int x = K_MAJOR ? k : mn + first, y = K_MAJOR ? mn + first : k;
+      if constexpr (PREFETCH) {
+        tma_prefetch(map, x, y, outer[0], outer[1]);
+      } else {
+        const u32 to = target + first * ROW_BYTES;
+        tma_load<(Blocks::COUNT > 1)>(to, map, done, x, y, outer[0], outer[1], Blocks::mask());
+      }
+    }
+  }
+
+  DEV void load_a(Index k_tile, u32 a, Barrier done) const {
+    if constexpr (KIND == MATRIX) {
+      using Blocks = Sharers<CLUSTER_N, CLUSTER_M>;
+      matrix<TILE_M, A_K_MAJOR, Blocks>(a, p.a, done, tile.m, TILE_K * k_tile, a_batch);
+    } else if constexpr (KIND == IMAGE && !PREFETCH) {
+      const int k = TILE_K * p.channel_blocks.divmod(k_tile);
+      tma_load_im2col(a, p.a, done, k, first_pixel.corner, first_pixel.image, tap_shift(p, k_tile));
+    } else if constexpr (!PREFETCH) {
+      const Pixel pixel(p, TILE_K * k_tile);
+      UNROLL for (int i = 0; i < TILE_M / 64; ++i) {
+        Index tap = math::min(tile.m / 64 + i, Index(p.slabs) - 1);
+        const int channel = group_start + 64 * p.channel_blocks.divmod(tap);
+        const u32 slab = a + i * SLAB_BYTES;
+        tma_load_im2col(slab, p.a, done, channel, pixel.corner, pixel.image, tap_shift(p, tap));
+      }
+    }
+  }
+
+  DEV void load_b(Index k_tile, u32 b, Barrier done) const {
+    int k = TILE_K * k_tile;
+    Array<int, 2> outer = b_batch;
+    if constexpr (KIND == IMAGE) {
+      k = TILE_K * p.channel_blocks.divmod(k_tile);
+      outer[0] += int(p.tap_order[0]) + int(k_tile) * int(p.tap_order[1]);
+    }
+    matrix<TILE_N, B_K_MAJOR, Sharers<CLUSTER_M, 1>>(b, p.b, done, tile.n, k, outer);
+  }
+};
+
+// While the kernel before this one ends, the first K tiles can be on their way from memory.
+DEV void prefetch_operands(const Params& p) {
+  const Loader<true> loader{p, WorkTile(p, first_tile())};
+  ROLLED for (int i = 0; i < int(p.prefetched); ++i) {
+    loader.load_a(loader.tile.first_k_tile + i, 0, {});
+    loader.load_b(loader.tile.first_k_tile + i, 0, {});
   }
 }
 
-template <int KIND> DEV void produce(const Params& p, u32 stages, Pipeline<STAGES> pipeline) {
+// With `keeps_b`, all of a block's tiles have the same `b`, and K goes evenly into the stages. So
+// after the first lap each stage holds the part of `b` that it needs.
+DEV void produce(const Params& p, u32 stages, Pipeline<STAGES> pipeline) {
+  bool has_b = false;
   ROLLED for (Index flat = first_tile(); flat < Index(p.tiles); flat += clusters()) {
-    const WorkTile tile(p, flat);
-    Index outer = tile.batch;
-    const int inner = p.inner_batch.divmod(outer);
-    const Array<int, 2> a_batch{inner * int(p.a_batched[0]), int(outer) * int(p.a_batched[1])};
-    const Array<int, 2> b_batch{inner * int(p.b_batched[0]), int(outer) * int(p.b_batched[1])};
-    const Index row = tile.m;
-    // An image's groups lie one after another; those of a filter gradient, side by side.
-    const Index group_start = tile.batch * Index(p.group_step);
-    const Pixel first_pixel(p, group_start + row);
-
-    const Index end = tile.first_k_tile + Index(p.k_tiles);
-    ROLLED for (Index k_tile = tile.first_k_tile; k_tile < end; ++k_tile, pipeline.advance()) {
+    const Loader<false> loader{p, WorkTile(p, flat)};
+    const Index first = loader.tile.first_k_tile, end = first + Index(p.k_tiles);
+    ROLLED for (Index k_tile = first; k_tile < end; ++k_tile, pipeline.advance()) {
       const u32 a = stages + pipeline.stage * STAGE_BYTES;
-      const Barrier done = pipeline.full();
-      int k = TILE_K * k_tile;
-      Array<int, 2> b_outer = b_batch;
+      has_b |= pipeline.phase & u32(p.keeps_b);
       pipeline.producer_acquire();
-      done.arrive_and_expect_tx(p.stage_bytes);
-      if constexpr (KIND == MATRIX) {
-        load_matrix<TILE_M, A_K_MAJOR, 1>(a, p.a, done, row, k, a_batch);
-      } else if constexpr (KIND == IMAGE) {
-        Index tap = k_tile;
-        k = TILE_K * p.channel_blocks.divmod(tap);
-        b_outer[0] += int(p.tap_order[0]) + int(tap) * int(p.tap_order[1]);
-        tma_load_im2col(a, p.a, done, k, first_pixel.corner, first_pixel.image, tap_shift(p, tap));
-      } else {
-        const Pixel pixel(p, k);
-        UNROLL for (int i = 0; i < TILE_M / 64; ++i) {
-          Index tap = math::min(row / 64 + i, Index(p.slabs) - 1);
-          const int channel = group_start + 64 * p.channel_blocks.divmod(tap);
-          const u32 slab = a + i * SLAB_BYTES;
-          tma_load_im2col(slab, p.a, done, channel, pixel.corner, pixel.image, tap_shift(p, tap));
-        }
-      }
-      const u32 b = a + A_BYTES;
-      load_matrix<TILE_N, B_K_MAJOR, CLUSTER>(b, p.b, done, tile.n, k, b_outer);
+      pipeline.full().arrive_and_expect_tx(int(p.a_bytes) + (has_b ? 0 : int(p.b_bytes)));
+      loader.load_a(k_tile, a, pipeline.full());
+      if (!has_b) loader.load_b(k_tile, a + A_BYTES, pipeline.full());
     }
   }
   // This block's barriers must outlive the other blocks' last arrivals.
-  ROLLED for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, pipeline.advance()) {
+  ROLLED for (int i = 0; CLUSTER > 1 && i < pipeline.count; ++i, pipeline.advance()) {
     pipeline.producer_acquire();
   }
 }
@@ -226,11 +272,14 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) CLUSTER_DIMS
 void kernel(const __grid_constant__ Params p) {
   char* const stages = aligned_shared_memory();
   char* const staging = stages + STAGES * STAGE_BYTES;
-  const Pipeline<STAGES> pipeline{shared_address(staging + 4 * CONSUMERS * STAGING_BYTES)};
+  const u32 barriers = shared_address(staging + 4 * CONSUMERS * STAGING_BYTES);
+  const Pipeline<STAGES> pipeline{barriers, u32(p.stages)};
   if (threadIdx.x == 0) {
+    pipeline.init((PING_PONG ? 1 : CONSUMERS) * CLUSTER);
+  } else if (threadIdx.x == CONSUMERS * 128) {
     prefetch_tensormap(p.a);
     prefetch_tensormap(p.b);
-    pipeline.init((PING_PONG ? 1 : CONSUMERS) * CLUSTER);
+    prefetch_operands(p);
   }
   publish_barriers<CLUSTER>();
   grid_dependency_sync();
@@ -238,7 +287,7 @@ void kernel(const __grid_constant__ Params p) {
   const int role = warpgroup();
   if (role == CONSUMERS) {
     become_producer();
-    if (threadIdx.x % 128 == 0) produce<KIND>(p, shared_address(stages), pipeline);
+    if (threadIdx.x % 128 == 0) produce(p, shared_address(stages), pipeline);
   } else {
     become_consumer();
     consume(p, role, stages, pipeline, staging + threadIdx.x / 32 * STAGING_BYTES);
