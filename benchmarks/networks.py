@@ -9,6 +9,7 @@ import functools
 import statistics
 import time
 
+import jobs
 import models
 import peers
 import timing
@@ -57,39 +58,51 @@ def step(model, network):
 
 
 def checked(who, network, expected):
-    """The call of one step."""
+    """The call of one step, and a line on the first."""
     call, start = functools.partial(step, compiled(who, network), network), time.perf_counter()
     y = call()
     error = float((y.double() - expected).norm() / expected.norm())
-    print(f"  {who}: first call {time.perf_counter() - start:.1f} s, error {error:.1e}")
     is_float32 = y.dtype is torch.float32 and y.is_cpu and network.loss is None
-    assert network.is_stateful or error < (1e-4 if is_float32 else 0.1), who
-    return call
+    assert network.is_stateful or error < (1e-4 if is_float32 else 0.1), (who, error)
+    return call, f"  {who}: first call {time.perf_counter() - start:.1f} s, error {error:.1e}"
 
 
-def measure(name, make, options):
-    """The best peer's time over ours."""
-    print(name, flush=True)
+def suite_of(options):
+    return models.MEMORY_BOUND if options.memory_bound else models.MODELS[options.device]
+
+
+def prepared(options, name):
+    """The function that gives the best peer's time over ours."""
+    torch.set_grad_enabled(False)
+    if options.device == "cuda":
+        jobs.use_the_gpu()
     torch.compiler.reset()
     torch.manual_seed(0)
     with torch.device(options.device):
-        network = make()
+        network = suite_of(options)[name]()
     if isinstance(network.model, torch.nn.Module):
         network.model.train(network.loss is not None)
     expected = step(network.model, network).double()
-    calls = {who: checked(who, network, expected) for who in ("ours", *options.peers)}
+    firsts = {who: checked(who, network, expected) for who in ("ours", *options.peers)}
+    calls = {who: call for who, (call, _) in firsts.items()}
 
-    profile = fuseplan.torch.profile(calls["ours"])
-    if options.device == "cuda":
-        print(f"  plain calls: {in_ms({who: timing.wall_seconds(x) for who, x in calls.items()})}")
-        times = {who: timing.gpu_seconds([call], replays=3) for who, call in calls.items()}
-    else:
-        times = timing.host_seconds(calls, rounds=options.rounds, pause=0.05)
-    ratio = min(times[who] for who in options.peers) / times["ours"]
-    print(f"  {ratio:.2f}x  {in_ms(times | {'floor': sum(each.floor for each in profile)})}")
-    if options.profile:
-        print(profile)
-    return ratio
+    def measure():
+        print(name, *(line for _, line in firsts.values()), sep="\n")
+        profile = fuseplan.torch.profile(calls["ours"])
+        if options.device == "cuda":
+            plain = {who: timing.wall_seconds(call) for who, call in calls.items()}
+            print(f"  plain calls: {in_ms(plain)}")
+            times = {who: timing.gpu_seconds([call], replays=3) for who, call in calls.items()}
+        else:
+            times = timing.host_seconds(calls, rounds=options.rounds, pause=0.05)
+        ratio = min(times[who] for who in options.peers) / times["ours"]
+        floor = sum(each.floor for each in profile)
+        print(f"  {ratio:.2f}x  {in_ms(times | {'floor': floor})}", flush=True)
+        if options.profile:
+            print(profile, flush=True)
+        return ratio
+
+    return measure
 
 
 def in_ms(times):
@@ -108,18 +121,17 @@ def main():
     parser.add_argument("--peers", nargs="+", choices=["eager", "inductor", "onnx"])
     parser.add_argument("--rounds", type=int, default=25, help="of turns, on the CPU")
     parser.add_argument("--profile", action="store_true", help="also print each kernel's time")
+    parser.add_argument("--at-once", action="store_true", help="compile each in its own process")
     options = parser.parse_args()
     options.peers = options.peers or PEERS["cuda" if options.memory_bound else options.device]
-    suite = models.MEMORY_BOUND if options.memory_bound else models.MODELS[options.device]
+    suite = suite_of(options)
     if not set(options.names) <= set(suite):
         parser.error(f"the names are: {', '.join(suite)}")
 
-    torch.set_grad_enabled(False)
-    if options.device == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-        torch.backends.cudnn.benchmark = True
     print("The best peer's time over ours; then the times, in ms.")
-    ratios = [measure(name, suite[name], options) for name in options.names or suite]
+    names = options.names or list(suite)
+    count = len(names) if options.at_once and options.device == "cuda" else 1
+    ratios = jobs.in_turns(functools.partial(prepared, options), names, count).values()
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
 
 

@@ -11,15 +11,14 @@ import contextlib
 import fnmatch
 import functools
 import json
-import multiprocessing
 import os
 import platform
 import re
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import cases
+import jobs
 import layers
 import peers
 import sweep
@@ -84,7 +83,7 @@ def on_gpu(case, options):
     for _ in range(min(timing.CALLS - 1, int(timing.ROTATED_BYTES // size))):
         sets.append(case.inputs("cuda"))
         outputs.append(torch.empty_like(outputs[0]))
-    prepared = {name: peers.GPU[name](case, sets, outputs) for name in options.peers}
+    others = {name: peers.GPU[name](case, sets, outputs) for name in options.peers}
 
     def measure():
         expected, plans = expected_of(case, sets[0]), {"untuned": untuned}
@@ -96,7 +95,7 @@ def on_gpu(case, options):
             check(plan, sets[0], outputs[0], expected)
             runs = [plan.bind(inputs | {"y": y}) for inputs, y in zip(sets, outputs, strict=True)]
             row[name] = timing.gpu_seconds(runs)
-        row |= {name: peer(expected) for name, peer in prepared.items() if peer}
+        row |= {name: peer(expected) for name, peer in others.items() if peer}
         return row | ({"winner": plans["tuned"].kernels[0].engine} if options.vendors else {})
 
     return measure
@@ -123,47 +122,32 @@ def on_cpu(case, options):
     return functools.partial(timing.host_seconds, contenders, rounds=7 if options.sweep else 25)
 
 
-def suite_of(options):
-    if options.sweep in layers.FILES:
-        return layers.cases(options.sweep, options.device)
-    if options.sweep:
-        return sweep.cases(options.device)
-    return cases.GPU if options.device == "cuda" else cases.CPU
+@functools.cache
+def suite_of(kind, device):
+    if kind in layers.FILES:
+        return layers.cases(kind, device)
+    if kind:
+        return sweep.cases(device)
+    return cases.GPU if device == "cuda" else cases.CPU
 
 
-def work(names, options, ready=None, turn=None):
-    """With several jobs, all prepare at once. Then they take turns, so that the GPU is quiet."""
+def prepared(options, name):
+    torch.set_grad_enabled(False)
     if options.device == "cuda":
-        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-        torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+        jobs.use_the_gpu()
     else:
         os.environ["FUSEPLAN_NUM_THREADS"] = str(options.threads)
         torch.set_num_threads(options.threads)
-    torch.set_grad_enabled(False)
-    suite, prepare = suite_of(options), on_gpu if options.device == "cuda" else on_cpu
-    measures = ((name, prepare(suite[name], options)) for name in names)
-    if ready:
-        try:
-            measures = list(measures)
-            torch.cuda.synchronize()
-        finally:
-            ready.wait()
-    rows = {}
-    with turn or contextlib.nullcontext():
-        for name, measure in measures:
-            rows[name] = measure()
-            print(line(name, rows[name]), flush=True)
-            torch.cuda.empty_cache()
-    return rows
+    case = suite_of(options.sweep, options.device)[name]
+    measure = (on_gpu if options.device == "cuda" else on_cpu)(case, options)
 
+    def reported():
+        row = measure()
+        print(line(name, row), flush=True)
+        torch.cuda.empty_cache()
+        return row
 
-def in_jobs(names, options):
-    context, count = multiprocessing.get_context("spawn"), min(options.jobs, len(names))
-    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
-        shared = (options, manager.Barrier(count), manager.Lock())
-        jobs = [pool.submit(work, names[i::count], *shared) for i in range(count)]
-        rows = {name: row for job in jobs for name, row in job.result().items()}
-    return {name: rows[name] for name in names}
+    return reported
 
 
 def ratio(row):
@@ -215,15 +199,15 @@ def main():
     if options.peers is None:
         has_cudnn = "cudnn" in known and (options.vendors or not options.sweep)
         options.peers = ["cudnn", "eager"] if has_cudnn else ["eager"]
-    suite = suite_of(options)
+    suite = suite_of(options.sweep, options.device)
     names = [name for name in suite if any(fnmatch.fnmatch(name, p) for p in options.cases)]
     if not names or not set(options.peers) <= set(known):
         parser.error(f"the cases are: {', '.join(suite)}\nand the peers: {', '.join(known)}")
 
     machine = f"{hardware(options)}, PyTorch {torch.__version__}"
     print(f"{machine}\nThe best peer's time over ours; then the times, in us.", flush=True)
-    in_parallel = options.jobs > 1 and options.device == "cuda"
-    rows = in_jobs(names, options) if in_parallel else work(names, options)
+    count = options.jobs if options.device == "cuda" else 1
+    rows = jobs.in_turns(functools.partial(prepared, options), names, count)
     ratios = [ratio(row) for row in rows.values()]
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, lowest {min(ratios):.2f}x")
     print(f"{sum(each < 0.9 for each in ratios)} of {len(ratios)} are below 0.9x")

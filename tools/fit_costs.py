@@ -1,8 +1,8 @@
 """Fits the CUDA engines' rates to the measured times of their candidates.
 
-python tools/fit_costs.py record times.json --jobs 12   # on a quiet GPU
-python tools/fit_costs.py fit times.json                # anywhere; it rewrites rates.json
-python tools/fit_costs.py regret times.json             # of the rates as they are
+python tools/fit_costs.py record times.jsonl --jobs 12   # on a quiet GPU
+python tools/fit_costs.py fit times.jsonl                # anywhere; it rewrites rates.json
+python tools/fit_costs.py regret times.jsonl             # of the rates as they are
 
 Regret is the time of the first-ranked candidate over that of the fastest. The held-out layers are
 recorded and reported, and never fitted to. Recording checks each candidate's result too.
@@ -10,11 +10,10 @@ recorded and reported, and never fitted to. Recording checks each candidate's re
 
 import argparse
 import collections
+import functools
 import json
-import multiprocessing
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +28,7 @@ from fuseplan.planning.ranking import with_m_rounded
 sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 
 import cases
+import jobs
 import layers
 import sweep
 import timing
@@ -87,31 +87,25 @@ def measure(case, plans):
     return times
 
 
-def work(keys, options, ready, turn):
-    """All jobs compile at once. Then they take turns, so that the GPU is quiet."""
-    torch.cuda.set_stream(torch.cuda.Stream())
+def prepared(options, known, key):
+    jobs.use_the_gpu()
     torch.set_grad_enabled(False)
-    plans = {}
-    try:
-        for suite, name, known in keys:
-            found = contenders(candidates_of(SUITES[suite][name], "cuda"), options.candidates)
-            if any(each.name not in known for each in found):
-                fresh = [each for each in found if each.name not in known]
-                plans[suite, name] = {each.name: each.build() for each in fresh}
-        # The references' libraries load now, and not in this job's turn.
-        for suite, name in plans:
-            expected_of(SUITES[suite][name], SUITES[suite][name].inputs("cuda"))
-        torch.cuda.empty_cache()
-        torch.cuda.synchronize()
-    finally:
-        ready.wait()
-    with turn, options.times.open("a") as file:
-        for (suite, name), built in plans.items():
-            times = measure(SUITES[suite][name], built)
-            print(json.dumps({"suite": suite, "case": name, "times": times}), file=file, flush=True)
-            for wrong in (each for each, seconds in times.items() if seconds is None):
-                print(f"wrong result: {name}, {wrong}", flush=True)
-        torch.cuda.empty_cache()
+    suite, name = key
+    case = SUITES[suite][name]
+    found = contenders(candidates_of(case, "cuda"), options.candidates)
+    plans = {each.name: each.build() for each in found if each.name not in known[key]}
+    if not plans:
+        return dict
+    expected_of(case, case.inputs("cuda"))  # its libraries load now, and not in this job's turn
+
+    def write():
+        times = measure(case, plans)
+        with options.times.open("a") as file:
+            print(json.dumps({"suite": suite, "case": name, "times": times}), file=file)
+        for wrong in (each for each, seconds in times.items() if seconds is None):
+            print(f"wrong result: {name}, {wrong}", flush=True)
+
+    return write
 
 
 def read(path):
@@ -125,13 +119,8 @@ def read(path):
 def record(options):
     """Candidates that the file has already are left out."""
     options.times.touch()
-    known = read(options.times)
-    keys = [(s, name, set(known[s, name])) for s in options.suites for name in SUITES[s]]
-    context, count = multiprocessing.get_context("spawn"), options.jobs
-    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
-        shared = (options, manager.Barrier(count), manager.Lock())
-        for job in [pool.submit(work, keys[i::count], *shared) for i in range(count)]:
-            job.result()
+    keys = [(suite, name) for suite in options.suites for name in SUITES[suite]]
+    jobs.in_turns(functools.partial(prepared, options, read(options.times)), keys, options.jobs)
 
 
 class Sample:
@@ -167,13 +156,18 @@ def samples_by_case(path):
 
 def fit(by_case):
     """Least squares in logarithms. An error that a case's candidates share costs little, as does
-    one in a candidate that is far from the fastest. Rates that no time bears on stay."""
+    one in a candidate that neither is nor seems fast. Rates that no time bears on stay."""
     groups = [samples for (suite, _), samples in by_case.items() if suite != HELD_OUT]
     samples = [sample for group in groups for sample in group]
     case_of = np.repeat(range(len(groups)), [len(group) for group in groups])
     measured = np.log([sample.seconds for sample in samples])
-    fastest = np.log([min(sample.seconds for sample in group) for group in groups])[case_of]
-    weights = np.exp(fastest - measured) ** 1.5
+
+    def closeness(times):
+        fastest = np.full(len(groups), np.inf)
+        np.minimum.at(fastest, case_of, times)
+        return (fastest[case_of] / times) ** 3
+
+    weights = np.maximum(closeness(np.exp(measured)), closeness([x.estimate() for x in samples]))
     names = [(owner, name) for owner, rates in costs.RATES.items() for name in vars(rates)]
     start = np.log([getattr(costs.RATES[owner], name) for owner, name in names])
 

@@ -52,6 +52,10 @@ def with_m_rounded(problem: Problem) -> Problem:
     comes to few kernels, and ranks just once for each."""
     if not isinstance(problem, Contraction) or problem.windows or problem.images == 1:
         return problem
+    if (
+        problem.a.strides[-2] == 1 and problem.k > problem.m
+    ):  # a weight's gradient: K has the tokens
+        return problem
     counts = M_BUCKETS[problem.a.dtype.is_half]
     m = next((count for count in counts if count >= problem.images), problem.images)
     return problem._replace(images=m, origin=None)

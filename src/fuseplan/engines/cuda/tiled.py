@@ -81,6 +81,8 @@ class Tiled(Engine):
         widths = self.vector(view.a).width, self.vector(view.b).width
         traffic, rates = problem.traffic(), costs.RATES[self.name]
         finishing = (rates.store + rates.instruction * epilogue.instructions(problem)) / 64
+        # All blocks ask the same few banks of the L2 cache for `b`, the more if it splits sectors.
+        queuing = rates.hot * (float(problem.channels) * problem.a.dtype.size % 32 > 0)
         notes, k = self.tile_notes(problem.a.dtype), problem.k
         found = []
         for tile in tiles:
@@ -96,6 +98,7 @@ class Tiled(Engine):
                 cycles = k_per_split // tile.k * max(turns * step, waves * rates.latency)
                 cycles += turns * tile.m * tile.n * finishing + waves * rates.wave
                 seconds = costs.streaming_time(self.name, cycles, traffic, target)
+                seconds += queuing * float(problem.m) / tile.m / costs.CLOCK
                 seconds += epilogue.join_time(problem, splits, target)
                 knobs = {"rows": tile.m, "columns": tile.n, SPLITS: splits}
                 knobs |= {"copy": 1} if copies else {}

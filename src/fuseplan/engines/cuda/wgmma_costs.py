@@ -31,6 +31,9 @@ class Estimate:
         self.a_straddles = _straddles(channels if form.a_k_major or form.windows else form.m)
         self.b_straddles = _straddles(problem.channels if form.b_k_major else problem.n)
         row = 1 + rates.missing * missing
+        # All blocks ask the same few banks of the L2 cache for a small `b`.
+        self.queuing = rates.hot + rates.hot_straddling * (self.b_straddles > 0)
+        self.queuing += rates.hot_missing * float(missing)
         self.a_row = (rates.pixel if form.windows else rates.row) * row
         self.b_row = rates.row * row
 
@@ -54,26 +57,25 @@ class Estimate:
         cores = tile.cores(self.target)
         turns, busy = math.ceil(count / cores), min(1, count / cores)
         keeps_b = turns > 1 and splits == 1 and tile.keeps_b(self.problem, self.form, self.target)
-        main = self._main(tile, splits, busy, 1 / turns if keeps_b else 1)
-        ending = self._ending(tile, splits)
+        first_lap = tile.stages(self.form, self.target) // self.k_tiles
+        b_share = min(1, first_lap / turns) if keeps_b else 1
+        main, ending = self._main(tile, splits, busy, b_share), self._ending(tile, splits)
         if tile.ping_pong or tile.blocks > 1:
             hidden = (main + ending) * (rates.pair if tile.ping_pong else rates.neighbours)
             cycles = main + (turns - 1) * costs.smooth_max(main, hidden, 6) + ending
         else:
-            cycles = turns * (main + ending)
+            cycles = turns * main + ending * (1 + (turns - 1) * rates.exposed)
 
         # The last tile's ending follows all the reading, and all the writing follows a main loop.
         reading = self.reading * (1 + rates.idle * (1 - busy))
         writing = self.writing * (1.1 if self.has_residual and tile.accumulators > 64 else 1)
         moving = max(reading + max(writing, rates.tail * ending), rates.head * main + writing)
-        cycles = costs.smooth_max(cycles, moving)
+        cycles = costs.smooth_max(cycles, moving, 3)
+        cycles += self.queuing * b_share * float(self.batches) * self.m / (tile.m * tile.cluster)
 
         cycles += rates.start if tile.blocks == 1 else rates.start_small
-        cycles += rates.start_cluster * (tile.cluster * tile.cluster_n - 1)
         if tile.cluster_k > 1:
-            exchanged = min(tile.m, self.m) * tile.n
-            cycles += rates.start_cluster_k + rates.rank * tile.cluster_k
-            cycles += rates.exchange * exchanged
+            cycles += rates.start_cluster_k + rates.exchange * min(tile.m, self.m) * tile.n
         if splits > 1:
             partials = float(epilogue.partial_bytes(self.problem, splits))
             cycles += rates.join + rates.joining * partials / self.target.cores
@@ -87,24 +89,25 @@ class Estimate:
         multiplying = tile.m / 16 * (rates.column * tile.n + rates.wgmma)
         a_rows = min(tile.m, self.m) if self.form.a_k_major else tile.m
         a_rows *= 1 + rates.straddling * self.a_straddles
-        b_straddles = self.b_straddles or (not self.form.b_k_major) * _straddles(tile.n)
-        b_rows = (stage - tile.m) * b_share * (1 + rates.straddling * b_straddles)
+        starts_off_a_line = not self.form.b_k_major and tile.n % 64 > 0 and tile.n < self.problem.n
+        b_rows = (stage - tile.m) * b_share
+        b_rows *= 1 + rates.straddling * self.b_straddles + rates.offset * starts_off_a_line
         a_rows *= rates.multicast if tile.cluster_n > 1 else 1
         b_rows *= rates.multicast if tile.cluster > 1 else 1
         loading = a_rows * self.a_row + b_rows * self.b_row + rates.step
         serving = (a_rows + b_rows) * busy * rates.l2
         waiting = rates.latency / tile.stages(self.form, self.target)
+        waiting *= rates.lockstep if tile.cluster * tile.cluster_n > 1 else 1
         each = (multiplying**4 + loading**4 + serving**4 + waiting**4) ** 0.25
         return float(math.ceil(self.k_tiles / splits / tile.cluster_k) * each)
 
     def _ending(self, tile: WgmmaTile, splits: int) -> float:
         rates = self.rates
         work = rates.store + rates.instruction * self.finishing if splits == 1 else rates.partial
-        warps = 1 if tile.ping_pong else tile.consumers  # on each scheduler
         elements = tile.m * tile.n / tile.cluster_k / 128
         # With most registers taken by accumulators, it has few left to overlap its work.
         crowding = 1 + rates.crowding * (tile.accumulators > 128)
-        return float(elements * work * crowding * (1 + rates.stall / warps) + rates.tile)
+        return float(elements * work * crowding + rates.tile)
 
 
 def _straddles(run: int) -> float:

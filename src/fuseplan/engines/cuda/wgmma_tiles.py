@@ -128,13 +128,10 @@ WIDEST = (
     WgmmaTile(m=128, n=192, ping_pong=True, cluster=2),
     WgmmaTile(m=64, n=256, ping_pong=True),
     WgmmaTile(m=64, n=192, consumers=1, blocks=2),
-    *(WgmmaTile(m=128, n=256, cluster_k=size) for size in (2, 4)),
-    *(WgmmaTile(m=64, n=192, consumers=1, blocks=2, cluster_k=size) for size in (2, 4)),
+    WgmmaTile(m=64, n=192, consumers=1, blocks=2, cluster_k=4),
     WgmmaTile(m=128, n=256, cluster_n=2),
-    WgmmaTile(m=128, n=256, cluster=2, cluster_n=2),
     WgmmaTile(m=192, n=192, consumers=3, cluster_n=2),
     WgmmaTile(m=128, n=192, ping_pong=True, cluster_n=2),
-    WgmmaTile(m=64, n=256, ping_pong=True, cluster=2),
 )
 
 

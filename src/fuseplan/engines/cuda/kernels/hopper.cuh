@@ -110,15 +110,14 @@ DEV void prefetch_tensormap(const TensorMap& map) {
 }
 
 // Coordinates run from the innermost axis. Whatever lies outside the tensor reads as zero.
-// The box arrives in each of the cluster's blocks that has a bit in `blocks`, or else in this one.
-template <bool MULTICAST = false>
-DEV void tma_load(u32 target, const TensorMap& map, Barrier done, int x, int y, int z, int w,
-                  u16 blocks = 0) {
-  if constexpr (MULTICAST) {
+// The box arrives in each of the cluster's first MULTICAST blocks, or else in this one.
+template <int MULTICAST = 1>
+DEV void tma_load(u32 target, const TensorMap& map, Barrier done, int x, int y, int z, int w) {
+  if constexpr (MULTICAST > 1) {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".multicast::cluster [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
                  :: "r"(target), "l"(&map), "r"(done.address), "r"(x), "r"(y), "r"(z), "r"(w),
-                    "h"(blocks) : "memory");
+                    "h"(u16((1 << MULTICAST) - 1)) : "memory");
   } else {
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3, %4, %5, %6}], [%2];"

@@ -2,11 +2,12 @@
 // `clusters()`-th tile from there. Tiles are numbered through a matrix, the batch, then the splits.
 
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
+static_assert(CLUSTER_M == 1 || CLUSTER_N == 1);
 
 DEV int first_tile() { return blockIdx.x / (CLUSTER * CLUSTER_K); }
 DEV int clusters() { return gridDim.x / (CLUSTER * CLUSTER_K); }
 DEV int cluster_m_rank() { return blockIdx.x % CLUSTER_M; }
-DEV int cluster_n_rank() { return blockIdx.x / CLUSTER_M % CLUSTER_N; }
+DEV int cluster_n_rank() { return blockIdx.x % CLUSTER_N; }
 DEV int cluster_k_rank() { return blockIdx.x % CLUSTER_K; }
 
 // A swizzle group's rows of tiles are finished together, so their operands stay in the L2 cache.

@@ -4,8 +4,8 @@
 // PING_PONG: the consumers take alternate tiles, so one's epilogue hides behind the other's
 // main loop. Otherwise they share out the rows of every tile. Blocks with one consumer are small
 // enough to share a multiprocessor, which also lets the next kernel start early.
-// A cluster's blocks take CLUSTER_M x CLUSTER_N neighbouring tiles. Each loads its share of `b`
-// for those above and below it, and of `a` for those beside it: the L2 cache is often the limit.
+// CLUSTER_M blocks take tiles one above another, and each loads its share of `b` for all of them.
+// Or CLUSTER_N blocks take tiles side by side, and share `a` in that way.
 // Or CLUSTER_K blocks split the K of a single tile, and add their sums through shared memory.
 // KIND says what `a` is: a MATRIX; an IMAGE, whose rows are window positions; or the image of a
 // FILTER_GRADIENT, whose K is the positions, and whose slabs are 64 channels under one tap.
@@ -39,18 +39,6 @@ DEV Array<u16, SPATIAL> tap_shift(const Params& p, Index tap) {
   return shift;
 }
 
-// The blocks of a cluster that need the same tile of an operand: COUNT of them, so far APART.
-template <int COUNT_, int APART> struct Sharers {
-  static constexpr int COUNT = COUNT_;
-  static DEV int rank() { return blockIdx.x / APART % COUNT; }
-
-  static DEV u16 mask() {
-    u16 bits = 0;
-    UNROLL for (int i = 0; i < COUNT; ++i) bits |= 1 << i * APART;
-    return bits << (blockIdx.x % CLUSTER - rank() * APART);
-  }
-};
-
 // Loads the operands of one tile, a K tile at a time. With PREFETCH, only into the L2 cache.
 template <bool PREFETCH> struct Loader {
   const Params& p;
@@ -66,27 +54,23 @@ template <bool PREFETCH> struct Loader {
     return {inner * int(moves[0]), int(outer) * int(moves[1])};
   }
 
-  // This block's share. `outer` has the two slowest coordinates: batch axes, or a tap and a group.
-  template <int TILE_MN, bool K_MAJOR, class Blocks>
+  // This block's share of a tile that MULTICAST blocks need. `outer` holds the two slowest
+  // coordinates: batch axes, or a filter's tap and its group.
+  template <int TILE_MN, bool K_MAJOR, int MULTICAST>
   DEV void matrix(u32 target, const TensorMap& map, Barrier done, int mn, int k,
                   const Array<int, 2>& outer) const {
-    constexpr int SHARE = TILE_MN / Blocks::COUNT, BOX = K_MAJOR ? SHARE : 64;
+    constexpr int SHARE = TILE_MN / MULTICAST, BOX = K_MAJOR ? SHARE : 64;
     UNROLL for (int i = 0; i < SHARE; i += BOX) {
-      const int first = Blocks::rank() * SHARE + i;
+      const int first = blockIdx.x % MULTICAST * SHARE + i;
       const int x = K_MAJOR ? k : mn + first, y = K_MAJOR ? mn + first : k;
-      if constexpr (PREFETCH) {
-        tma_prefetch(map, x, y, outer[0], outer[1]);
-      } else {
-        const u32 to = target + first * ROW_BYTES;
-        tma_load<(Blocks::COUNT > 1)>(to, map, done, x, y, outer[0], outer[1], Blocks::mask());
-      }
+      if constexpr (PREFETCH) tma_prefetch(map, x, y, outer[0], outer[1]);
+      else tma_load<MULTICAST>(target + first * ROW_BYTES, map, done, x, y, outer[0], outer[1]);
     }
   }
 
   DEV void load_a(Index k_tile, u32 a, Barrier done) const {
     if constexpr (KIND == MATRIX) {
-      using Blocks = Sharers<CLUSTER_N, CLUSTER_M>;
-      matrix<TILE_M, A_K_MAJOR, Blocks>(a, p.a, done, tile.m, TILE_K * k_tile, a_batch);
+      matrix<TILE_M, A_K_MAJOR, CLUSTER_N>(a, p.a, done, tile.m, TILE_K * k_tile, a_batch);
     } else if constexpr (KIND == IMAGE && !PREFETCH) {
       const int k = TILE_K * p.channel_blocks.divmod(k_tile);
       tma_load_im2col(a, p.a, done, k, first_pixel.corner, first_pixel.image, tap_shift(p, k_tile));
@@ -108,7 +92,7 @@ template <bool PREFETCH> struct Loader {
       k = TILE_K * p.channel_blocks.divmod(k_tile);
       outer[0] += int(p.tap_order[0]) + int(k_tile) * int(p.tap_order[1]);
     }
-    matrix<TILE_N, B_K_MAJOR, Sharers<CLUSTER_M, 1>>(b, p.b, done, tile.n, k, outer);
+    matrix<TILE_N, B_K_MAJOR, CLUSTER_M>(b, p.b, done, tile.n, k, outer);
   }
 };
 
