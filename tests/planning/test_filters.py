@@ -1,5 +1,8 @@
 """Candidates, notes and filters. All of it is planning, so no GPU is needed."""
 
+import math
+import random
+
 import pytest
 from support import normal, trace
 
@@ -132,3 +135,27 @@ def test_a_thousand_row_counts_need_few_binaries(target, dtype, k, n, turned):
         planner = g._planner(target, {})
         sources |= set(planner.draft(planner.best()).sources)
     assert len(sources) <= 8
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90", "cpu"])
+@pytest.mark.parametrize("seed", range(40))
+def test_workspace_stays_within_a_problems_own_tensors(target, seed):
+    numbers = random.Random(seed)
+    n, side = numbers.choice([1, 8, 64]), numbers.choice([7, 28, 112])
+    groups, taps = numbers.choice([1, 1, 4, 48]), numbers.choice([1, 3, 7])
+    c, k = (groups * numbers.choice([1, 3, 8, 64]) for _ in "ck")
+    geometry = {"stride": numbers.choice([1, 2]), "padding": taps // 2, "groups": groups}
+    shapes = {"x": (n, c, side, side), "w": (k, c // groups, taps, taps)}
+    shapes["y"] = (n, k, *[-(-side // geometry["stride"])] * 2)
+    passes = {
+        "y": lambda x, w: fp.conv(x, w, **geometry),
+        "x": lambda w, y: fp.conv_dgrad(y, w, shapes["x"], **geometry),
+        "w": lambda x, y: fp.conv_wgrad(x, y, shapes["w"], **geometry),
+    }
+    for result, function in passes.items():
+        g = fp.Graph()
+        given = (name for name in shapes if name != result)
+        operands = {name: g.input(name, shapes[name], "bfloat16", layout="nhwc") for name in given}
+        g.output(result, function(**operands))
+        own = 2 * sum(map(math.prod, shapes.values()))
+        assert g.candidates(target)[0].workspace_size <= max(own, 1 << 16), (result, shapes)

@@ -181,6 +181,9 @@ def _sample(maxima: Point) -> list[Point]:
     lists = [telling(largest) for largest in maxima]
     corners = itertools.product(*({1, min(2, largest), largest} for largest in maxima))
     points = set(itertools.islice(corners, MOST_SIZES // 4))
+    for axis, sizes in enumerate(lists):  # where all others are 1, the graph fuses otherwise
+        ones = [min(1, largest) for largest in maxima]
+        points.update((*ones[:axis], size, *ones[axis + 1 :]) for size in sizes)
     while len(points) < min(MOST_SIZES, math.prod(map(len, lists))):
         points.add(tuple(numbers.choice(sizes) for sizes in lists))
     return sorted(points, reverse=True)

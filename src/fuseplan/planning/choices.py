@@ -14,6 +14,7 @@ class Part(NamedTuple):
     config: Config
     seconds: float  # with its layout copies
     scratch: int  # likewise
+    is_lavish: bool = False  # that is more than its own tensors take, so it ranks last
 
     @property
     def engine_name(self) -> str:
@@ -52,6 +53,10 @@ class Choice:
     @cached_property
     def seconds(self) -> float:
         return sum(part.seconds for part in self.parts)
+
+    @property
+    def is_lavish(self) -> bool:
+        return any(part.is_lavish for part in self.parts)
 
     @property
     def scratch(self) -> int:

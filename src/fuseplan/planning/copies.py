@@ -38,8 +38,22 @@ def copier(problem: Pointwise, target: Target) -> tuple[Engine, Config]:
     raise AssertionError(f"no general engine copies on {target.kind}")
 
 
-def cost(problem: Problem, config: Config, target: Target) -> tuple[float, int]:
-    """The seconds and the bytes that each call pays for them."""
+class Cost(NamedTuple):
+    """What each call pays for a config's copies."""
+
+    seconds: float = 0
+    size: int = 0  # bytes
+    planar: int = 0  # those of them that come from planes, as in NCHW
+
+
+def cost(problem: Problem, config: Config, target: Target) -> Cost:
     copies = [copy for copy in copies_of(problem, config) if not copy.is_constant]
     seconds = math.fsum(copier(copy.problem, target)[1].seconds for copy in copies)
-    return seconds, sum(copy.size for copy in copies)
+    planar = sum(copy.size for copy in copies if _is_planar(problem, copy.operand))
+    return Cost(seconds, sum(copy.size for copy in copies), planar)
+
+
+def _is_planar(problem: Problem, operand: str) -> bool:
+    assert isinstance(problem, Contraction)
+    first, *spatial, last = problem.operand(operand)[0].strides[len(problem.batch) :]
+    return 1 in spatial and first != 0 and last != 0

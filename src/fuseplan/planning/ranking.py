@@ -2,6 +2,7 @@
 layers share one ranking."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from fuseplan.runtime.steps import Target
 
 # By "is 16-bit".
 M_BUCKETS = {False: (8, 64, 256, 512, 1024), True: (64, 128, 256, 512, 640, 768, 1024)}
+SMALL = 1 << 16  # bytes of workspace that any problem may take
+NO_COPIES = copies.Cost()
 
 
 class Room(NamedTuple):
@@ -77,7 +80,11 @@ def _rank(
         left_out = reasons | left_out
     offering = {choice.parts[0].engine.name for choice in named.values()}
     left_out = {name: why for name, why in left_out.items() if name not in offering}
-    return Ranking(sorted(named.values(), key=lambda choice: choice.seconds), left_out)
+    return Ranking(sorted(named.values(), key=_rank_of), left_out)
+
+
+def _rank_of(way: Choice | Part) -> tuple[bool, float]:
+    return way.is_lavish, way.seconds
 
 
 def _choices(
@@ -94,19 +101,26 @@ def _choices(
     mains, left_out = _parts(alternative.main, alternative.knobs, engines, target, filters, room)
     others = []
     for problem in alternative.problems[1:] if mains else ():
-        # Other phases follow the first where they can. A fill, or statistics, are ours to choose.
+        # A fill, or statistics, are ours to choose.
         is_phase = isinstance(problem, Contraction)
         rules = filters if is_phase else Filters(max_workspace=filters.max_workspace)
         found, why = _parts(problem, (), engines_for(target.kind), target, rules, room)
         if not found:
             return [], why | left_out
-        others.append(found if is_phase else found[:1])
+        others.append((found, is_phase))
 
     def completed(main: Part) -> Choice:
-        alike = (next((p for p in found if p.name == main.name), found[0]) for found in others)
-        return Choice(number, (main, *alike), temporaries)
+        return Choice(number, (main, *(_follower(main, *each) for each in others)), temporaries)
 
     return [completed(main) for main in mains], left_out
+
+
+def _follower(main: Part, found: list[Part], is_phase: bool) -> Part:
+    """Other phases do as the first where they can, and a steady choice is steady throughout."""
+    if is_phase:
+        return next((part for part in found if part.name == main.name), found[0])
+    steady = (part for part in found if part.engine is main.engine and part.config.is_steady)
+    return next(steady, found[0]) if main.config.is_steady else found[0]
 
 
 def offers(
@@ -132,19 +146,22 @@ def _parts(
 ) -> tuple[list[Part], dict[str, str]]:
     parts, left_out = [], {}
     contracts = isinstance(problem, Contraction)
+    own = max(problem.traffic(), SMALL) if isinstance(problem, Contraction) else math.inf
     for engine in engines:
         offered = filters.bars_engine(engine) or offers(engine, problem, target)
         if isinstance(offered, str):
             left_out[engine.name] = offered
             continue
-        copying: dict[int, tuple[float, int]] = {}  # configs often share one request
+        copying: dict[int, copies.Cost] = {}  # configs often share one request
         reasons = []
         for config in offered:
             if config.copies and id(config.copies) not in copying:
                 copying[id(config.copies)] = copies.cost(problem, config, target)
-            seconds, size = copying.get(id(config.copies), (0, 0))
+            seconds, size, planar = copying.get(id(config.copies), NO_COPIES)
             named = config._replace(knobs={**config.knobs, **dict(knobs)}) if knobs else config
-            part = Part(engine, named, config.seconds + seconds, size + config.workspace)
+            scratch = size + config.workspace
+            is_lavish = scratch - planar > own and not isinstance(engine, Vendor)
+            part = Part(engine, named, config.seconds + seconds, scratch, is_lavish)
             reason = None
             if filters is not NO_FILTERS or not part.notes.isdisjoint(NUMERIC_NOTES):
                 reason = filters.bars(part.name, part.notes, room.needs(part.scratch), contracts)
@@ -153,4 +170,4 @@ def _parts(
                 parts.append(part)
         if None not in reasons:
             left_out[engine.name] = next(filter(None, reasons), "it has no config for these sizes")
-    return sorted(parts, key=lambda part: part.seconds), left_out
+    return sorted(parts, key=_rank_of), left_out
