@@ -10,6 +10,7 @@ from fuseplan.graph.calls import Registry
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 FAMILIES = {
     "contractions": "Contractions",
+    "attention": "Attention",
     "activations": "Activations",
     "arithmetic": "Arithmetic and logic",
     "elementary": "Elementary functions",
@@ -19,6 +20,7 @@ FAMILIES = {
     "norms": "Softmax and norms",
     "views": "Views",
     "indexing": "Indexing",
+    "randomness": "Random numbers",
     "sources": "Sources",
 }
 HEAD = """# Ops
@@ -27,8 +29,8 @@ HEAD = """# Ops
 
 Ops follow NumPy's names and broadcasting, and PyTorch's meaning where NumPy has none. Called on
 tensors, an op adds to their graph; called on arrays, it runs at once. Tensors also have Python's
-operators, [`x[...]` and `.at`](guide.md#indexing), `.T`, `.reshape`, `.transpose`, `.astype`,
-`.sum`, `.mean`, `.max` and `.min`.
+operators, [`x[...]` and `.at`](guide.md#indexing), `.T`, `.mT`, `.reshape`, `.transpose`,
+`.astype`, `.sum`, `.mean`, `.max` and `.min`.
 
 The dims of a convolution or pooling are always N, C and 1 to 3 spatial axes: the layout lives in
 the strides. `stride`, `padding` and `dilation` take one number, or one for each spatial axis. An

@@ -16,12 +16,14 @@ from fuseplan.graph.calls import Registry as _Registry
 from fuseplan.graph.calls import Tensor as Tensor
 from fuseplan.graph.ops.activations import *
 from fuseplan.graph.ops.arithmetic import *
+from fuseplan.graph.ops.attention import *
 from fuseplan.graph.ops.contractions import *
 from fuseplan.graph.ops.conversion import *
 from fuseplan.graph.ops.elementary import *
 from fuseplan.graph.ops.indexing import *
 from fuseplan.graph.ops.norms import *
 from fuseplan.graph.ops.pooling import *
+from fuseplan.graph.ops.randomness import *
 from fuseplan.graph.ops.reductions import *
 from fuseplan.graph.ops.sources import *
 from fuseplan.graph.ops.views import *

@@ -53,6 +53,7 @@ class Place:
 class Traced(NamedTuple):
     call: Call
     container: type | None  # of the results, if the function returns several
+    gaps: tuple[int, ...]  # the places of those that are None
 
 
 class Fused:
@@ -103,7 +104,7 @@ class Fused:
                 " lose. Pass PyTorch tensors and no out=, or call this under torch.no_grad()."
             )
         key = structure, pack.metas
-        call, container = self._plans.get(key) or self._plans.put(
+        call, container, gaps = self._plans.get(key) or self._plans.put(
             key, self._trace(args, kwargs, pack.metas, count, out)
         )
         scalars = native.pack(given.words) if given.words else b""
@@ -115,6 +116,8 @@ class Fused:
             results = self._differentiably(forward, pack.arrays, args, kwargs)
         else:
             results = call.allocating(pack, scalars)
+        for place in gaps:
+            results.insert(place, None)
         return results[0] if container is None else packed(container, results)
 
     def _differentiably(
@@ -174,6 +177,8 @@ class Fused:
         )
         container = type(returned) if isinstance(returned, list | tuple) else None
         results = [returned] if container is None else list(returned)
+        gaps = tuple(place for place, result in enumerate(results) if result is None)
+        results = [result for result in results if result is not None]
         if not results or not all(isinstance(result, Tensor | np.generic) for result in results):
             raise GraphError(
                 f"{self._name} must return a tensor or a tuple of tensors, computed from its"
@@ -181,7 +186,7 @@ class Fused:
             )
 
         targets = list(arrays)
-        wanted = list(out) if isinstance(out, list | tuple) else [out]
+        wanted = [x for x in out if x is not None] if isinstance(out, list | tuple) else [out]
         if out is not None and not len(targets) == len(wanted) == len(results):
             raise BindError(
                 f"out must be {len(results)} array(s), one for each result of {self._name}."
@@ -193,7 +198,7 @@ class Fused:
         device = _device_of(graph, metas.each)
         executable = self._generalizer.executable(graph, metas, device) if out is None else None
         executable = executable or graph.build(device, **self._options)._executable()
-        return Traced(Call(executable, metas), container)
+        return Traced(Call(executable, metas), container, gaps)
 
     @property
     def _name(self) -> str:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from fuseplan.fusion.problems import Problem
 
+DECOMPOSED = ("decomposed", 1)  # the knob of attention with its scores stored
+
 
 class Alternative(NamedTuple):
     main: Problem  # whose engine names the kernel

@@ -1,10 +1,15 @@
 """What a group is built around. A group of pointwise work alone has no anchor."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fuseplan.fusion.problems import Access
+from fuseplan.fusion.terms import Term
 from fuseplan.graph.node import Node
 from fuseplan.graph.windows import Window
+
+if TYPE_CHECKING:
+    from fuseplan.fusion.groups import Value
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,14 @@ class ContractionAnchor:
     node: Node
     a: Access
     b: Access
+
+
+@dataclass(frozen=True, eq=False)
+class AttentionAnchor:
+    node: Node
+    arrays: dict[str, Access]
+    formulas: dict[str, Term]  # over the scores
+    values: dict[Node, "Value"]  # of the node's operands, all free
 
 
 @dataclass(frozen=True)
@@ -33,7 +46,7 @@ class UpdateAnchor:
     is_copy: bool = False
 
 
-Anchor = ContractionAnchor | ReductionAnchor | WindowAnchor | UpdateAnchor | None
+Anchor = ContractionAnchor | AttentionAnchor | ReductionAnchor | WindowAnchor | UpdateAnchor | None
 
 
 def can_share(first: Anchor, second: Anchor) -> bool:

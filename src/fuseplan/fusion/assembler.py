@@ -42,8 +42,8 @@ class Assembler:
         for node in self._fuser.nodes:
             for operand in dict.fromkeys(node.inputs):
                 users[operand].append(node)
-        for port in self._fuser.graph.outputs.values():
-            users[port.node].append(None)
+        for root in self._fuser.roots:
+            users[root].append(None)
         return users
 
     def lower(self, node: Node) -> Value | None:

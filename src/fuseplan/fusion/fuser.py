@@ -11,15 +11,18 @@ from collections.abc import Callable, Mapping, Sequence
 from fuseplan.dtypes import BOOL
 from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor, WindowAnchor
 from fuseplan.fusion.assembler import Assembler
+from fuseplan.fusion.attention import Attender
 from fuseplan.fusion.groups import Group, Value, made_by, row_major, short_run
 from fuseplan.fusion.indexer import Indexer
 from fuseplan.fusion.layouts import Layouts, natural_order
 from fuseplan.fusion.overlaps import extra_reads
 from fuseplan.fusion.problems import Access, Given
 from fuseplan.fusion.schedule import Schedule
-from fuseplan.fusion.terms import Term, tidy, walk
+from fuseplan.fusion.terms import Term, Terms, tidy, walk
+from fuseplan.graph.attention.patterns import with_attention
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import (
+    ARGUMENT,
     EMPTY,
     INDEX,
     INPUT,
@@ -30,6 +33,7 @@ from fuseplan.graph.node import (
     Node,
     Op,
     ancestors,
+    unbound,
 )
 from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
@@ -48,19 +52,35 @@ def slot_names(graph: Graph) -> list[str]:
     return [*graph.inputs, *graph.outputs, *graph.scalars]
 
 
+def _access(port: Port, slots: Mapping[str, int]) -> Access:
+    return Access(slots[port.name], port.dtype, 0, port.symbolic_strides, port.alignment)
+
+
 class Fuser:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+    def __init__(
+        self,
+        graph: Graph,
+        schedule: Schedule,
+        targets: dict[Node, list[Access]],
+        known: dict[Node, Value],
+    ) -> None:
+        """It writes each of the `targets`. `known` has the values of inputs not the graph's."""
+        self.graph, self.schedule, self.terms = graph, schedule, schedule.terms
         self.slots = {name: slot for slot, name in enumerate(slot_names(graph))}
-        self.schedule = Schedule(len(self.slots), {self.slots[name] for name in graph.constants})
-        self.terms = self.schedule.terms
-        self.values: dict[Node, Value] = {}
+        self.values = known
         self._folds: dict[Node, Value] = {}
-        self.unwritten: dict[Node, list[Access]] = {}  # outputs
+        self.roots, self.unwritten = list(targets), {x: [*to] for x, to in targets.items()}
         self.written: dict[Node, Access] = {}
+        self.nodes = ancestors(self.roots)
+
+    @staticmethod
+    def of(graph: Graph) -> "Fuser":
+        graph, slots = with_attention(graph), {name: n for n, name in enumerate(slot_names(graph))}
+        schedule = Schedule(len(slots), {slots[name] for name in graph.constants}, Terms())
+        targets: dict[Node, list[Access]] = {}
         for port in graph.outputs.values():
-            self.unwritten.setdefault(port.node, []).append(self._access(port))
-        self.nodes = ancestors(self.unwritten)
+            targets.setdefault(port.node, []).append(_access(port, slots))
+        return Fuser(graph, schedule, targets, {})
 
     @cached_property
     def orders(self) -> Mapping[Node, Order | None]:
@@ -79,6 +99,7 @@ class Fuser:
             Kind.REDUCTION: self._reduction,
             Kind.WINDOW: self._window,
             Kind.INDEXING: Indexer(self).lower,
+            Kind.ATTENTION: Attender(self).lower,
         }
         rereads = extra_reads(self.nodes)
         for node in self.nodes:
@@ -93,11 +114,8 @@ class Fuser:
                 self.schedule.write(value, target)
                 self.written[node] = target
             if value.group is None and _is_worth_storing(value.term, rereads.get(node, 0)):
-                self._stored(node)
+                self.stored(node)
         return self.schedule
-
-    def _access(self, port: Port) -> Access:
-        return Access(self.slots[port.name], port.dtype, 0, port.symbolic_strides, port.alignment)
 
     def _filled(self, node: Node, number: int) -> Value:
         return made_by(node, Value(self.terms.number(number, node.dtype), node.shape))
@@ -108,7 +126,7 @@ class Fuser:
     def _freed(self, value: Value, node: Node) -> Value:
         return self.schedule.free(value, self.orders[node]) if value.group else value
 
-    def _stored(self, node: Node, order: Order | None = None) -> Value:
+    def stored(self, node: Node, order: Order | None = None) -> Value:
         if node in self.written:
             value = self.schedule.load(self.written[node], node.shape)
         elif (value := self.values[node]).is_in_memory:
@@ -120,8 +138,12 @@ class Fuser:
         return value
 
     def _source(self, node: Node) -> Value:
+        if node in self.values:
+            return self.values[node]
+        if node.op is ARGUMENT:
+            raise unbound(node)
         if node.op is INPUT:
-            access = self._access(self.graph.inputs[node.attrs["name"]])
+            access = _access(self.graph.inputs[node.attrs["name"]], self.slots)
             return self.schedule.load(access, node.shape)
         if node.op is INDEX:
             return made_by(node, self.schedule.load(row_major(node.shape), node.shape))
@@ -254,7 +276,7 @@ class Fuser:
         return self.applied(node, free, node.shape)
 
     def applied(self, node: Node, free: Sequence[Value], shape: Shape) -> Value:
-        term = self._apply(node, [value.term for value in free])
+        term = self.term_of(node, [value.term for value in free])
         return made_by(node, Value(term, shape), *free)
 
     def _join(
@@ -277,22 +299,22 @@ class Fuser:
                 return None
             terms.append(term)
             used.append(value)
-        result = self._apply(node, terms)
+        result = self.term_of(node, terms)
         if not host.group.admit(result):
             return None
         return made_by(node, host._replace(term=result), *used)
 
-    def _apply(self, node: Node, args: list[Term]) -> Term:
+    def term_of(self, node: Node, args: list[Term]) -> Term:
         attrs = tuple(node.attrs.items())
         return self.terms.make(node.op.name, node.dtype, tuple(args), attrs, node.operand_types)
 
     # Anchors
 
     def _place(self, term: Term, reads: list[Value], shape: Shape, anchor: Anchor) -> Group:
-        after, is_constant = max(value.after for value in reads), self._runs_once(shape, reads)
+        after, is_constant = max(value.after for value in reads), self.runs_once(shape, reads)
         return self.schedule.place(term, after, shape, anchor, is_constant)
 
-    def _runs_once(self, shape: Shape, reads: list[Value]) -> bool:
+    def runs_once(self, shape: Shape, reads: list[Value]) -> bool:
         sizes = (*shape, *(size for value in reads for size in value.shape))
         return self.schedule.is_constant(*reads) and not dims_in(sizes)
 
@@ -301,9 +323,9 @@ class Fuser:
             return self._filled(node, 0)
         # An operand that has yet to be stored gets the layout that convolutions read fastest.
         order = None if node.op is MATMUL else natural_order(node)
-        a, b = (self._stored(operand, order) for operand in node.inputs)
+        a, b = (self.stored(operand, order) for operand in node.inputs)
         anchor = ContractionAnchor(node, a.term.value, b.term.value)
-        after, is_constant = max(a.after, b.after), self._runs_once(node.shape, [a, b])
+        after, is_constant = max(a.after, b.after), self.runs_once(node.shape, [a, b])
         group = self.schedule.begin(node.shape, anchor, after, is_constant)
         term = self.terms.make("accumulator", node.dtype)
         value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)

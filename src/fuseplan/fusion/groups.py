@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fuseplan.dtypes import INT64
-from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor
+from fuseplan.fusion.anchors import Anchor, AttentionAnchor, ContractionAnchor, ReductionAnchor
 from fuseplan.fusion.describe import outermost_first
 from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
-from fuseplan.fusion.terms import Term, tables, tidy, walk
+from fuseplan.fusion.terms import Term, loads, tables, tidy, walk
 from fuseplan.graph.node import Call, Node
 from fuseplan.layout import Order, Shape, dense_strides, restride
 
@@ -78,15 +78,16 @@ class Group:
 
     @property
     def unswept(self) -> list[Access]:
-        """What it reads otherwise than point by point: a contraction's operands, and tables."""
+        """What it reads otherwise than point by point: its anchor's operands, and tables."""
         anchor = self.anchor
-        operands = (anchor.a, anchor.b) if isinstance(anchor, ContractionAnchor) else ()
+        operands = [anchor.a, anchor.b] if isinstance(anchor, ContractionAnchor) else []
+        if isinstance(anchor, AttentionAnchor):
+            terms = walk(anchor.formulas.values())
+            operands = [*anchor.arrays.values(), *loads(terms), *tables(terms)]
         return [*operands, *tables(walk(term for term, _ in self.stores))]
 
     def reads(self) -> list[Access]:
-        terms = walk(term for term, _ in self.stores)
-        loads = [term.value for term in terms if term.op == "load"]
-        return [*self.unswept, *(load for load in loads if load.buffer != POSITION)]
+        return [*self.unswept, *loads(walk(term for term, _ in self.stores))]
 
     def admit(self, *roots: Term) -> bool:
         """Take on these terms, if there is room."""
@@ -106,8 +107,8 @@ class Group:
         length = math.prod(self.shape) // rows
         if length <= 2**8 or rows * length <= 2**16:
             return True
-        loads = [term.value for term in self.terms if term.op == "load"]
-        strides = [[load.strides[axis] for axis in self.reduced_axes] for load in loads]
+        accesses = [term.value for term in self.terms if term.op == "load"]
+        strides = [[load.strides[axis] for axis in self.reduced_axes] for load in accesses]
         if all(1 in map(abs, steps) for steps in strides if all(steps)):
             return length <= 2**18 or rows >= 128
         return length <= 2**14 and rows >= 2**13  # side by side, many rows share one core
@@ -167,8 +168,8 @@ def short_run(value: Value, axes: tuple[int, ...]) -> tuple[int, ...]:
     shape = value.shape
     if len(axes) < 2 or math.prod(shape) < 2**21:
         return ()
-    loads = [term.value for term in walk([value.term]) if term.op == "load"]
-    lead = max(loads, key=lambda load: distinct_bytes(load, shape), default=row_major(shape))
+    accesses = [term.value for term in walk([value.term]) if term.op == "load"]
+    lead = max(accesses, key=lambda load: distinct_bytes(load, shape), default=row_major(shape))
     inner_first = (a for a in reversed(outermost_first(range(len(shape)), lead)) if shape[a] > 1)
     run = tuple(sorted(itertools.takewhile(axes.__contains__, inner_first)))
     length, others = math.prod(shape[a] for a in run), (shape[a] for a in axes if a not in run)

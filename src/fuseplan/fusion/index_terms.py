@@ -41,15 +41,16 @@ def scattered(
 
 
 def reports(
-    terms: Terms, index: Term, size: int, label: int, rank: int
+    terms: Terms, index: Term, size: int, wraps: bool, label: int, rank: int
 ) -> list[tuple[Term, Access]]:
     """The stores that fill the words of a fault, if an index is out of range."""
     given = _given(terms, size)
     is_below = _apply(terms, "less", _apply(terms, "add", index, given), terms.number(0, INT64))
     is_negative = _apply(terms, "less", index, terms.number(0, INT64))
     is_above = _apply(terms, "greater_equal", index, given)
-    is_wrong = terms.make("where", BOOL, (is_negative, is_below, is_above), (), (BOOL,) * 3)
-    words = (index, given, _given(terms, label))
+    cases = (is_negative, is_below if wraps else is_negative, is_above)
+    is_wrong = terms.make("where", BOOL, cases, (), (BOOL,) * 3)
+    words = (index, given if wraps else _given(terms, ~size), _given(terms, label))
     stores = (terms.make("scatter", INT64, (w, terms.number(0, INT64), is_wrong)) for w in words)
     return [(store, Access(FAULT, INT64, at, (0,) * rank)) for at, store in enumerate(stores)]
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Indexer:
     def __init__(self, fuser: Fuser) -> None:
         self._fuser, self._schedule, self._terms = fuser, fuser.schedule, fuser.terms
-        self._checked: set[tuple[Term, Shape, int]] = set()
+        self._checked: set[tuple[Term, Shape, int, bool]] = set()
 
     @cached_property
     def _names(self) -> dict[Call, str]:
@@ -35,7 +35,7 @@ class Indexer:
         """The updates that are only updated further. A chain of them shares one buffer."""
         nodes = self._fuser.nodes
         uses = Counter(operand for node in nodes for operand in node.inputs)
-        uses.update(port.node for port in self._fuser.graph.outputs.values())
+        uses.update(self._fuser.roots)
         bases = (node.inputs[0] for node in nodes if node.op is UPDATE)
         return {base for base in bases if base.op is UPDATE and uses[base] == 1}
 
@@ -53,13 +53,16 @@ class Indexer:
 
     def _check(self, node: Node) -> Value:
         index, size = made_by(node, self._fuser.free(node.inputs[0])), node.attrs["size"]
-        if (key := (index.term, node.shape, size)) not in self._checked:
+        wraps = node.attrs["wraps"]
+        if (key := (index.term, node.shape, size, wraps)) not in self._checked:
             self._checked.add(key)
             name = self._names.get(node.call) if node.call else None
-            label = f"{name}, on axis {node.attrs['axis']}"
+            label = f"{name}, {node.attrs['place']}"
             number = zlib.crc32(label.encode(errors="replace")) + 1
             self._schedule.labels[number] = label
-            stores = index_terms.reports(self._terms, index.term, size, number, len(node.shape))
+            stores = index_terms.reports(
+                self._terms, index.term, size, wraps, number, len(node.shape)
+            )
             self._schedule.overwrite(
                 UpdateAnchor(), *((index._replace(term=term), to) for term, to in stores)
             )

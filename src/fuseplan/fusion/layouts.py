@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from fuseplan.graph.attention.nodes import ATTENTION
 from fuseplan.graph.node import Kind, Node
 from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.views import RESHAPE, TRANSPOSE
@@ -66,6 +67,8 @@ class Layouts:
         if node.op is RESHAPE:
             steps, source_steps = dense_strides(shape), dense_strides(source)
             return ((a, b) for a in own for b in its if steps[a] == source_steps[b])
+        if node.op.kind is Kind.ATTENTION:
+            return ()
         is_alike = len(own) == len(its) and node.op.kind is not Kind.CONTRACTION
         return zip(own, its, strict=True) if is_alike else ()
 
@@ -96,6 +99,8 @@ class Layouts:
             if node.op is MATMUL:
                 yield node, [len(node.shape) - 1], TRANSPOSING
                 yield from ((x, range(len(x.shape))[-2:], TRANSPOSING) for x in node.inputs)
+            elif node.op is ATTENTION:
+                yield from ((x, [3], CONVOLVING) for x in (node, *node.inputs[:3]))
             elif node.op.kind is Kind.CONTRACTION:
                 yield from ((x, [1], CONVOLVING) for x in (node, *node.inputs))
         for reduction in self._swept_again(nodes):
@@ -137,6 +142,9 @@ class Layouts:
         rank, first = len(node.shape), node.inputs[0]
         if node.op.kind is Kind.CONTRACTION:
             return natural_order(node)
+        if node.op is ATTENTION:
+            order = self.orders[node.inputs[node.attrs["result"] in ("dk", "dv")]]
+            return order if order and order[-1] == 3 else None
         if node.op is TRANSPOSE:
             return tuple(map(node.attrs["axes"].index, self.orders[first] or range(rank)))
         if node.op is RESHAPE:

@@ -10,7 +10,7 @@ from fuseplan.fusion import describe
 from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.column_sums import with_column_sums
 from fuseplan.fusion.groups import MAX_TERMS
-from fuseplan.fusion.problems import Access, Body, Contraction, Pointwise, Problem
+from fuseplan.fusion.problems import Access, Attention, Body, Contraction, Pointwise, Problem
 from fuseplan.fusion.statistics import MOST_FOLLOWERS, statistics_of
 from fuseplan.fusion.terms import Term, Terms, body_of, stores_of, tidy
 from fuseplan.layout import Shape, dense_strides, restride, same_elements
@@ -46,6 +46,8 @@ class Merger:
         self._temporaries, self._in_place = temporaries, in_place
 
     def merged(self, first: Pending, then: Pending) -> Pending | None:
+        if isinstance(first.whole, Attention) or isinstance(then.whole, Attention):
+            return None
         if with_sums := _with_statistics(first, then) or _with_column_sums(first, then):
             return with_sums
         # No engine takes the rest but for a product with a vector.

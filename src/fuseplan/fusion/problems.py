@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from fuseplan.dtypes import DType
+from fuseplan.graph.attention.nodes import Band
 from fuseplan.graph.node import Attribute
 from fuseplan.graph.windows import Window
 from fuseplan.layout import Shape, Strides, collapse, common_power_of_two
@@ -15,7 +16,7 @@ from fuseplan.layout import Shape, Strides, collapse, common_power_of_two
 # Numbers that stand in for a buffer.
 POSITION = -1  # an element's value is its own offset
 SCRATCH = -2  # a choice's own space, until the plan gives it a place
-COPIES = {"a": -3, "b": -4}  # likewise, its layout copies
+COPIES = {"a": -3, "b": -4, "q": -9, "k": -10, "v": -11, "dy": -12}  # likewise, its layout copies
 PACKED = -5  # see Config.packed
 SUMMARIES = -6  # see Statistics
 ACCUMULATORS = -7  # what a library hands to our kernel
@@ -409,4 +410,115 @@ class Contraction(NamedTuple):
         return operands + self.body.traffic(self.shape)
 
 
-Problem = Pointwise | Reduction | Windowed | Contraction
+@dataclass(frozen=True)
+class Attention:
+    """Attention, or some of its gradients. `Attending` tells the arrays and the formulas.
+
+    The body's accumulators are the `results`: y, dq, dk, dv, or both dk and dv. With y, the array
+    "lse" is written, if there is one. The formula "score" is a function of the accumulator, which
+    there is a scaled product, and "slope" is its derivative.
+    """
+
+    results: tuple[str, ...]
+    space: Shape  # sequences, heads, queries and keys
+    key_shape: Shape  # of the array k
+    value_size: int
+    arrays: tuple[tuple[str, Access], ...]
+    band: Band
+    is_strict: bool
+    formulas: tuple[str, ...]  # the results of `scoring`, which runs over `space`
+    scoring: Body
+    body: Body  # over `shape`
+    constants: tuple[str, ...] = ()
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.body.features | self.scoring.features | {"attention"}
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return *dict(self.arrays).values(), *self.scoring.inputs, *self.body.accesses
+
+    def renumbered(self, number: Numbering) -> Attention:
+        arrays = tuple((name, access.renumbered(number)) for name, access in self.arrays)
+        scoring, body = self.scoring.renumbered(number), self.body.renumbered(number)
+        return replace(self, arrays=arrays, scoring=scoring, body=body)
+
+    def has(self, name: str) -> bool:
+        """An array or a formula."""
+        return name in self.formulas or any(name == own for own, _ in self.arrays)
+
+    @property
+    def dtype(self) -> DType:
+        return self.arrays[0][1].dtype
+
+    @property
+    def size(self) -> int:
+        """Of a query and a key."""
+        return self.key_shape[3]
+
+    @property
+    def group(self) -> int:
+        """The heads that share their keys."""
+        return self.space[1] // self.key_shape[1]
+
+    @property
+    def is_by_keys(self) -> bool:
+        """Whether the results have a row for each key, and not for each query."""
+        return self.results[0] in ("dk", "dv")
+
+    @property
+    def shape(self) -> Shape:
+        return self.shape_of({"y": "dy", "dq": "q", "dk": "k", "dv": "v"}[self.results[0]])
+
+    @property
+    def n(self) -> int:
+        return self.shape[3]
+
+    def operand(self, name: str) -> tuple[Access, Shape]:
+        """An array, with the sizes that its strides run over."""
+        return dict(self.arrays)[name], self.shape_of(name)
+
+    def shape_of(self, name: str) -> Shape:
+        sequences, heads, queries, keys = self.space
+        rows = (1 if self.has("q_offsets") else sequences, heads, queries)
+        shapes = {
+            "q": (*rows, self.size),
+            "k": self.key_shape,
+            "v": (*self.key_shape[:3], self.value_size),
+            "dy": (*rows, self.value_size),
+            "lse": (*rows, 1),
+            "delta": (*rows, 1),
+            "sinks": (1, heads, 1, 1),
+            "page_table": (sequences, 1, keys // self.key_shape[2], 1),
+        }
+        return shapes.get(name, (sequences + name.endswith("offsets"), 1, 1, 1))
+
+    def with_operand(self, name: str, access: Access) -> Attention:
+        return replace(self, arrays=tuple((dict(self.arrays) | {name: access}).items()))
+
+    @property
+    def depth(self) -> int:
+        """The products that each score takes."""
+        sizes = {"y": self.value_size, "dq": self.size, "dk": self.size, "dv": self.value_size}
+        needs_dp = self.results[0] in ("dq", "dk")
+        return self.size + needs_dp * self.value_size + sum(sizes[name] for name in self.results)
+
+    @property
+    def density(self) -> float:
+        """About what share of the scores lies within the band, and within one sequence."""
+        sequences, _, queries, keys = map(float, self.space)
+        queries /= sequences if self.has("q_offsets") else 1
+        keys /= sequences if self.has("kv_offsets") else 1
+        left, right = (math.inf if side is None else float(side) for side in self.band[:2])
+        diagonal = (keys - queries) * self.band.is_bottom_right
+        rows = [diagonal + queries * (n + 0.5) / 8 for n in range(8)]
+        seen = sum(max(0, min(keys, row + right + 0.5) - max(0, row - left - 0.5)) for row in rows)
+        return seen / 8 * queries / math.prod(map(float, self.space[2:]))
+
+    def traffic(self) -> int:
+        arrays = sum(distinct_bytes(*self.operand(name)) for name, _ in self.arrays)
+        return arrays + self.scoring.traffic(self.space) + self.body.traffic(self.shape)
+
+
+Problem = Pointwise | Reduction | Windowed | Contraction | Attention

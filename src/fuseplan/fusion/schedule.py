@@ -17,8 +17,8 @@ SIBLINGS_TRIED = 4  # of the groups that read one buffer; keeps planning linear
 class Schedule:
     """Places work in groups. Buffers are numbered; those from `first_temporary` on are ours."""
 
-    def __init__(self, first_temporary: int, constants: set[int]) -> None:
-        self.terms = Terms()
+    def __init__(self, first_temporary: int, constants: set[int], terms: Terms) -> None:
+        self.terms = terms
         self.groups: list[Group] = []
         self.first_temporary = first_temporary
         self.temporaries: dict[int, int] = {}  # bytes, by buffer

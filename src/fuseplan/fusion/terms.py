@@ -40,6 +40,11 @@ def sources(roots: Iterable[Term]) -> set[int]:
     return {each.buffer if isinstance(each, Access) else each for each in given} - {POSITION}
 
 
+def loads(terms: Iterable[Term]) -> list[Access]:
+    """What these terms load from memory."""
+    return [term.value for term in terms if term.op == "load" and term.value.buffer != POSITION]
+
+
 def tables(terms: Iterable[Term]) -> list[Access]:
     """The starts of the buffers that these terms gather from."""
     return [term.args[0].value for term in terms if term.op == "gather"]
@@ -118,10 +123,17 @@ class Terms:
 
 def body_of(stores: list[tuple[Term, Access]]) -> Body:
     """Number the terms, and part the program from the memory that it works on."""
+    outputs = tuple(access for _, access in stores)
+    approximate = all(access.dtype.is_half for access in outputs)
+    return formulas_of([term for term, _ in stores], approximate)._replace(outputs=outputs)
+
+
+def formulas_of(roots: list[Term], approximate: bool) -> Body:
+    """The same for results that are not stored."""
     numbers: dict[Term, int] = {}
     instructions: list[Instruction] = []
     listed: dict[str, list[Attribute]] = {"load": [], "scalar": []}
-    for term in walk(term for term, _ in stores):
+    for term in walk(roots):
         value = term.value
         if term.op in listed:
             value = len(listed[term.op])
@@ -130,10 +142,8 @@ def body_of(stores: list[tuple[Term, Access]]) -> Body:
         args = tuple([numbers[arg] for arg in term.args])
         instructions.append(Instruction(term.op, term.dtype, args, value, term.operand_types))
 
-    outputs = tuple(access for _, access in stores)
-    approximate = all(access.dtype.is_half for access in outputs)
-    program = Program(tuple(instructions), tuple(numbers[term] for term, _ in stores), approximate)
-    return Body(program, tuple(listed["load"]), outputs, tuple(listed["scalar"]))
+    program = Program(tuple(instructions), tuple(numbers[term] for term in roots), approximate)
+    return Body(program, tuple(listed["load"]), (), tuple(listed["scalar"]))
 
 
 def stores_of(

@@ -6,9 +6,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fuseplan.dtypes import DType, NumPyArray
-from fuseplan.fusion import describe, origins
+from fuseplan.fusion import attention, describe, origins
 from fuseplan.fusion.alternatives import Alternative, Alternatives
-from fuseplan.fusion.anchors import ContractionAnchor, ReductionAnchor, UpdateAnchor, WindowAnchor
+from fuseplan.fusion.anchors import (
+    AttentionAnchor,
+    ContractionAnchor,
+    ReductionAnchor,
+    UpdateAnchor,
+    WindowAnchor,
+)
 from fuseplan.fusion.contractions import contractions
 from fuseplan.fusion.fuser import Fuser
 from fuseplan.fusion.groups import Group
@@ -42,7 +48,8 @@ class Work(NamedTuple):
 
 
 def split(graph: Graph) -> Work:
-    schedule = Fuser(graph).run()
+    fuser = Fuser.of(graph)
+    schedule = fuser.run()
     live, sizes = schedule.live_groups(), schedule.temporaries
     groups = [group for group in live if not group.is_constant]
     # Counters go first, so that none stands between a contraction and its statistics.
@@ -58,7 +65,7 @@ def split(graph: Graph) -> Work:
             reads[access.buffer].append(access)
         writes = {access.buffer: access.dtype for _, access in group.stores}
         nodes = tuple(names[call] for call in sorted(group.calls, key=lambda call: call.serial))
-        alternatives = _alternatives(group, schedule.constants)
+        alternatives = _alternatives(group, fuser)
         is_copy = isinstance(group.anchor, UpdateAnchor) and group.anchor.is_copy
         return Pending(nodes or ("copy",), "", alternatives, dict(reads), writes, is_copy)
 
@@ -110,13 +117,17 @@ def _renumbered(task: Pending, sizes: Mapping[int, int]) -> tuple[Alternatives, 
         return own.setdefault(buffer, len(own))
 
     apart, *others = (each.changed(lambda p: p.renumbered(number)) for each in task.alternatives)
-    apart = apart._replace(temporaries=tuple(sizes[buffer] for buffer in task.internal))
+    apart = apart._replace(
+        temporaries=apart.temporaries + tuple(map(sizes.__getitem__, task.internal))
+    )
     return (apart, *others), tuple(own)
 
 
 def _reason(group: Group, after: int | None) -> str:
     if isinstance(group.anchor, ContractionAnchor):
         return "a contraction begins a kernel, and reads both operands from memory"
+    if isinstance(group.anchor, AttentionAnchor):
+        return "attention begins a kernel, and reads q, k and v from memory"
     if isinstance(group.anchor, UpdateAnchor):
         return "an update, or a check of indices, is a kernel of its own"
     if after is not None:
@@ -126,11 +137,13 @@ def _reason(group: Group, after: int | None) -> str:
     return f"no earlier kernel makes the same {'reduction' if group.reduced_axes else 'window'}"
 
 
-def _alternatives(group: Group, constants: set[int]) -> list[Alternative]:
+def _alternatives(group: Group, fuser: Fuser) -> list[Alternative]:
+    if isinstance(group.anchor, AttentionAnchor):
+        return attention.alternatives(group, fuser, lambda x: _alternatives(x, fuser)[0].problems)
     body, shape = body_of(group.stores), group.shape
     match group.anchor:
         case ContractionAnchor() as anchor:
-            return _of_contraction(anchor, body, constants)
+            return _of_contraction(anchor, body, fuser.schedule.constants)
         case ReductionAnchor(axes):
             return [Alternative(describe.reduction(shape, axes, body))]
         case WindowAnchor(sliding, transposed) as anchor:

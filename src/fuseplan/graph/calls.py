@@ -19,7 +19,7 @@ from fuseplan import symbolic
 from fuseplan.dtypes import BOOL, FLOAT64, INT64, DType
 from fuseplan.errors import GraphError
 from fuseplan.graph.checks import Integers
-from fuseplan.graph.node import NUMBER, Attribute, Call, Node, current_call, fail, serials
+from fuseplan.graph.node import NUMBER, Attribute, Attrs, Call, Node, current_call, fail, serials
 from fuseplan.graph.registry import PublicOp as PublicOp
 from fuseplan.graph.registry import Registry as Registry
 from fuseplan.graph.registry import Returned
@@ -42,8 +42,11 @@ P = ParamSpec("P")
 PICK = "*"  # in a recorded index, the place of a tensor or a list of indices
 
 
-def public(*ports: str) -> Callable[[Callable[P, object]], Callable[P, Returned]]:
-    """Register an op. It returns a node or tensor, or a tuple of them named by `ports`."""
+def public(
+    *ports: str, prepare: Callable[[Attrs], None] | None = None
+) -> Callable[[Callable[P, object]], Callable[P, Returned]]:
+    """Register an op. It returns a node or tensor, or a tuple of them named by `ports`.
+    `prepare` turns the arguments that are no data into some, before a call is recorded."""
 
     def register(function: Callable[P, object]) -> Callable[P, Returned]:
         name = function.__name__.strip("_")
@@ -52,28 +55,20 @@ def public(*ports: str) -> Callable[[Callable[P, object]], Callable[P, Returned]
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor | tuple[Tensor, ...]:
             if current_call.get() is not None:
                 return _as_tensors(function(*args, **kwargs), None)
-            if takes_indices:
+            if prepare:
                 given = signature.bind(*args, **kwargs)
-                given.arguments["indices"] = _listed(given.arguments["indices"])
+                prepare(given.arguments)
                 return recorded(op, given.args, given.kwargs)
             return recorded(op, args, kwargs)
 
         signature = inspect.signature(function)
         parameters = signature.parameters.values()
         operands = frozenset(p.name for p in parameters if "Operand" in str(p.annotation))
-        takes_indices = any("IndexOperand" in str(p.annotation) for p in parameters)
         op = PublicOp(name, wrapper, function, signature, operands, ports or ("y",))
         Registry.ops[name] = op
         return wrapper
 
     return register
-
-
-def _listed(indices: object) -> object:
-    """NumPy arrays of indices are recorded as lists, which keep any shape but an empty one."""
-    if isinstance(indices, np.ndarray) and (indices.size or indices.ndim == 1):
-        return indices.tolist()
-    return [*map(_listed, indices)] if isinstance(indices, list | tuple) else indices
 
 
 def recorded(
@@ -117,7 +112,9 @@ def _as_tensors(
     result: object, call: Call | None, dims: frozenset[Dim] = frozenset()
 ) -> Tensor | tuple[Tensor, ...]:
     if isinstance(result, tuple):
-        return tuple(Tensor(node_of(item), call, port, dims) for port, item in enumerate(result))
+        ports = enumerate(result)  # None stands for a result that does not apply
+        tensors = (x if x is None else Tensor(node_of(x), call, at, dims) for at, x in ports)
+        return cast(tuple[Tensor, ...], tuple(tensors))
     return Tensor(node_of(result), call, 0, dims)
 
 
@@ -209,6 +206,13 @@ class Tensor:
     @property
     def T(self) -> Tensor:
         return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        """With the last two axes exchanged."""
+        if self.ndim < 2:
+            raise GraphError(f".mT needs at least two axes, and {self!r} has fewer.")
+        return self.transpose((*range(self.ndim - 2), self.ndim - 1, self.ndim - 2))
 
     def reshape(self, *shape: Integers) -> Tensor:
         return _applied("reshape", self, shape[0] if len(shape) == 1 else shape)

@@ -128,7 +128,7 @@ class Wires:
         results = self.results[name]
         ports = _op(self.entries[name]).ports[: len(results)]
         port = reference.partition(":")[2]
-        if port in ports:
+        if port in ports and results[ports.index(port)] is not None:
             return results[ports.index(port)]
         if reference != name and port != "y":
             raise GraphError(f"op {name!r} has no result {port!r}. {suggest(port, ports)}")

@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 
 from fuseplan.dtypes import INT64
 from fuseplan.graph import derivatives
+from fuseplan.graph.attention.nodes import ATTENTION, BYPRODUCT
 from fuseplan.graph.calls import Tensor
-from fuseplan.graph.node import Call, Kind, Node, Op, ancestors, current_call, fail
+from fuseplan.graph.node import Call, Kind, Node, Op, ancestors, calling, fail
 from fuseplan.graph.ops import reductions
 from fuseplan.graph.ops.arithmetic import where
 from fuseplan.graph.ops.contractions import CONV, DGRAD, MATMUL, WGRAD, contract
@@ -30,38 +31,44 @@ def gradients(
 ) -> list[Tensor]:
     """The gradient of each input, given one for each result."""
     call = Call("gradient", (tuple(results), tuple(seeds)), {})
-    token = current_call.set(call)
-    try:
-        totals = _propagate(results, seeds, {tensor.node for tensor in inputs})
+    with calling(call):
+        totals = propagate(results, seeds, {tensor.node for tensor in inputs})
         found = (totals[x.node] if x.node in totals else full(x.shape, 0, x.dtype) for x in inputs)
         return [Tensor(tensor.node, call) for tensor in found]
-    finally:
-        current_call.reset(token)
 
 
-def _propagate(
+def propagate(
     results: Sequence[Tensor], seeds: Sequence[Tensor], active: set[Node]
 ) -> dict[Node, Tensor]:
+    """The gradients of the `active` nodes, and of all that lies between those and the results."""
     nodes = ancestors(result.node for result in results)
     for node in nodes:
         if node.dtype.is_float and not active.isdisjoint(node.inputs):
             active.add(node)
     totals: dict[Node, Tensor] = {}
+    dlse: dict[Node, Tensor] = {}  # by attention's y, whose rule takes both gradients at once
 
     def add(node: Node, gradient: Tensor | None) -> None:
         if node in active and gradient is not None:
-            gradient = retype(_summed_to(gradient, node.shape), node.dtype)
+            gradient = retype(summed_to(gradient, node.shape), node.dtype)
             totals[node] = totals[node] + gradient if node in totals else gradient
 
     for result, seed in zip(results, seeds, strict=True):
         add(result.node, seed)
     for node in reversed(nodes):
         if node in totals and node.inputs and 0 not in node.shape:
+            found: Sequence[Tensor | None]
             operands, g = map(Tensor, node.inputs), totals[node]
             if node.op.kind is Kind.CONTRACTION:  # 16-bit operands keep the tensor cores
                 g = retype(g, node.inputs[0].dtype)
             if node.op.kind is Kind.POINTWISE:
                 found = derivatives.rule_of(node.op)(g, Tensor(node), *operands, **node.attrs)
+            elif node.op is BYPRODUCT:
+                (y,) = node.inputs
+                dlse[y] = dlse[y] + g if y in dlse else g
+                found = (None if y in totals else full(y.shape, 0, y.dtype),)
+            elif node.op is ATTENTION:
+                found = RULES[ATTENTION](g, node, dlse=dlse.get(node))
             elif node.op not in RULES:
                 raise fail(f"{node.op.name} has no gradient. Detach what is indexed or updated.")
             else:
@@ -71,7 +78,7 @@ def _propagate(
     return totals
 
 
-def _summed_to(g: Tensor, shape: Shape) -> Tensor:
+def summed_to(g: Tensor, shape: Shape) -> Tensor:
     """The reverse of broadcasting."""
     padded = (1,) * (g.ndim - len(shape)) + shape
     axes = [axis for axis, size in enumerate(padded) if size != g.shape[axis]]
@@ -104,12 +111,9 @@ def _repeat(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor]:
 
 
 def _matmul(g: Tensor, node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    def turned(x: Tensor) -> Tensor:
-        return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
-
     if b.ndim == 2 and 0 not in a.shape:  # one product over all the rows, in place of a batch
         return g @ b.T, a.reshape(-1, b.shape[0]).T @ g.reshape(-1, b.shape[1])
-    return g @ turned(b), turned(a) @ g
+    return g @ b.mT, a.mT @ g
 
 
 def _convolution(g: Tensor, node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,7 +159,8 @@ def _window_transpose(g: Tensor, node: Node, dy: Tensor, *indexed: Tensor) -> tu
     return (fold("sum", node.attrs["windows"], g),)
 
 
-RULES: dict[Op, Callable[..., tuple[Tensor, ...]]] = {
+# Attention's rule, which differentiates its mod, is in attention/backward.py.
+RULES: dict[Op, Callable[..., Sequence[Tensor | None]]] = {
     RESHAPE: lambda g, node, x: (g.reshape(x.shape),),
     TRANSPOSE: lambda g, node, x: (g.transpose([*map(node.attrs["axes"].index, range(x.ndim))]),),
     BROADCAST: lambda g, node, x: (g,),

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy.typing as npt
 
@@ -37,6 +39,7 @@ class Kind(Enum):
     REDUCTION = auto()
     WINDOW = auto()
     INDEXING = auto()
+    ATTENTION = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,6 +101,16 @@ class Call:
 
 
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+
+
+@contextlib.contextmanager
+def calling(call: Call | None) -> Iterator[None]:
+    """Within it, ops add their nodes to this call, and record none of their own."""
+    token = current_call.set(call)
+    try:
+        yield
+    finally:
+        current_call.reset(token)
 
 
 def fail(problem: str) -> GraphError:
@@ -180,6 +193,13 @@ class Node:
             self.is_defaulted = operand.weak or operand.is_defaulted
 
 
+def unbound(argument: Node) -> GraphError:
+    return GraphError(
+        f"the argument {argument.attrs['role']!r} of a score_mod or mask_mod is used outside it."
+        " It has a value only within attention."
+    )
+
+
 def ancestors(roots: Iterable[Node]) -> list[Node]:
     """These nodes and all that they depend on, in the order they were made."""
     found = set(roots)
@@ -192,10 +212,26 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
     return sorted(found, key=lambda node: node.serial)
 
 
+def substituted(
+    roots: Iterable[Node],
+    replacement: Callable[[Node, Mapping[Node, Node]], Node | Literal[False] | None],
+) -> dict[Node, Node]:
+    """For these nodes and their ancestors, what takes the place of each. `replacement` is given
+    that for the earlier ones. All others are copied, so that they keep their order."""
+    made: dict[Node, Node] = {}
+    for node in ancestors(roots):
+        made[node] = replacement(node, made) or (copy.copy(node) if node.inputs else node)
+        if made[node].serial == node.serial and node.inputs:
+            made[node].inputs = tuple(made[operand] for operand in node.inputs)
+            made[node].serial, made[node].in_float64 = serials.take(), None
+    return made
+
+
 # Leaves. The reference and fusion know each by name.
 INPUT = Op("input", Kind.SOURCE)
 SCALAR = Op("scalar", Kind.SOURCE)
 NUMBER = Op("number", Kind.SOURCE)
 INDEX = Op("index", Kind.SOURCE)  # each element's position in row-major order
 LITERAL = Op("literal", Kind.SOURCE, lambda values: values)  # a list of indices
+ARGUMENT = Op("argument", Kind.SOURCE)  # of a mod of attention, which binds it
 EMPTY = Op("empty", Kind.SOURCE)  # memory that is only read where an update has written it

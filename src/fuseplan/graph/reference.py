@@ -6,8 +6,20 @@ import numpy as np
 import numpy.typing as npt
 
 from fuseplan.dtypes import BOOL, DType, NumPyArray
+from fuseplan.graph.attention.decomposition import decomposed
 from fuseplan.graph.graph import Graph
-from fuseplan.graph.node import EMPTY, INDEX, INPUT, NUMBER, SCALAR, Node, ancestors
+from fuseplan.graph.node import (
+    ARGUMENT,
+    EMPTY,
+    INDEX,
+    INPUT,
+    NUMBER,
+    SCALAR,
+    Kind,
+    Node,
+    ancestors,
+    unbound,
+)
 from fuseplan.graph.ops.conversion import cast_array
 
 
@@ -25,6 +37,11 @@ def values_of(roots: Iterable[Node], values: Mapping[str, npt.ArrayLike]) -> dic
     results: dict[Node, NumPyArray] = {}
     with np.errstate(all="ignore"):
         for node in ancestors(roots):
+            if node.op.kind is Kind.ATTENTION:
+                originals, (root,) = decomposed(node, [node.attrs["result"]])
+                given = {x.attrs["name"]: results[old] for x, old in originals.items()}
+                results[node] = values_of([root], given)[root]
+                continue
             operands = [results[operand] for operand in node.inputs]
             results[node] = _widen(_compute(node, operands, values), node.dtype)
     return results
@@ -39,6 +56,8 @@ def _compute(
         return cast_array(np.asarray(values[node.attrs["name"]]), node.dtype)
     if node.op is NUMBER:
         return np.asarray(node.attrs["value"])
+    if node.op is ARGUMENT:
+        raise unbound(node)
     if node.op is EMPTY:
         return np.zeros(node.shape)
     if node.op is INDEX:

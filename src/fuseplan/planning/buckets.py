@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from typing import NamedTuple
 
 from fuseplan import symbolic
+from fuseplan.fusion.alternatives import DECOMPOSED
 from fuseplan.lazy import cached_property
 from fuseplan.planning.choices import Choice
 from fuseplan.planning.drafts import Draft, setup_launches
@@ -155,9 +156,16 @@ def _close_and_known(
 def _spare(family: Family, sizes: Sizes, nominal: Sizes, fits: Fits) -> Launches | None:
     """The choice that is surest to serve the sizes between the samples too."""
 
-    def doubts(choice: Choice) -> tuple[bool, bool, bool, str]:
-        part = choice.parts[0]
-        return not part.config.is_steady, not part.engine.general, choice.scratch > 0, choice.key
+    def doubts(choice: Choice) -> tuple[bool | str, ...]:
+        engine, config = choice.parts[0][:2]
+        stores_scores = DECOMPOSED in config.knobs.items()
+        return (
+            stores_scores,
+            not config.is_steady,
+            not engine.general,
+            choice.scratch > 0,
+            choice.key,
+        )
 
     ranked = sorted(family.ranking(sizes, nominal).choices, key=doubts)
     offered = (family.launches(choice, sizes) for choice in ranked)

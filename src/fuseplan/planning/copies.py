@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fuseplan.engines.contract import Config, Engine, engines_for
 from fuseplan.fusion import describe
-from fuseplan.fusion.problems import COPIES, Access, Contraction, Pointwise, Problem
+from fuseplan.fusion.problems import COPIES, Access, Attention, Contraction, Pointwise, Problem
 from fuseplan.layout import reach, round_up
 from fuseplan.planning.workspace import ALIGNMENT
 from fuseplan.runtime.steps import Target
@@ -22,7 +22,7 @@ class Copy(NamedTuple):
 
 def copies_of(problem: Problem, config: Config) -> Iterator[Copy]:
     for name, strides in config.copies.items():
-        assert isinstance(problem, Contraction)
+        assert isinstance(problem, Contraction | Attention)
         source, shape = problem.operand(name)
         result = Access(COPIES[name], source.dtype, 0, strides)
         size = round_up(reach(shape, strides)[1] * source.dtype.size, ALIGNMENT)
@@ -54,6 +54,7 @@ def cost(problem: Problem, config: Config, target: Target) -> Cost:
 
 
 def _is_planar(problem: Problem, operand: str) -> bool:
-    assert isinstance(problem, Contraction)
+    if not isinstance(problem, Contraction):
+        return False
     first, *spatial, last = problem.operand(operand)[0].strides[len(problem.batch) :]
     return 1 in spatial and first != 0 and last != 0

@@ -14,10 +14,11 @@ import numpy as np
 from fuseplan.dtypes import FLOAT32, DType
 from fuseplan.fusion.problems import (
     Access,
+    Attention,
     Contraction,
-    Pointwise,
     Problem,
     Reduction,
+    Windowed,
     distinct_bytes,
 )
 from fuseplan.fusion.work import Task
@@ -39,12 +40,13 @@ MOST_BYTES = 256 << 20  # beyond any cache
 
 def floor(task: Task, notes: frozenset[str], device: Device) -> float:
     """In seconds. `notes` are those of the kernel that runs it."""
-    problems = task.alternatives[0].problems
+    whole = task.alternatives[-1].main
+    problems = (whole,) if isinstance(whole, Attention) else task.alternatives[0].problems
     size = traffic(problems)
     multiplying = sum(
-        _products(problem) / _product_rate(problem.a.dtype, "tf32" in notes, device)
+        _products(problem) / _product_rate(problem.accesses[0].dtype, "tf32" in notes, device)
         for problem in problems
-        if isinstance(problem, Contraction)
+        if isinstance(problem, Contraction | Attention)
     )
     # What fits a cache is read faster, so the rate is that of a like size.
     like = min(max(1 << size.bit_length(), 1 << 20), MOST_BYTES)
@@ -73,14 +75,19 @@ def _uses(problem: Problem) -> Iterator[tuple[Access, Shape]]:
         yield from operands.items()
         for prologue in problem.prologues:
             yield from ((access, operands[prologue.outputs[0]]) for access in prologue.inputs)
+    if isinstance(problem, Attention):
+        yield from (problem.operand(name) for name, _ in problem.arrays)
+        yield from ((access, problem.space) for access in problem.scoring.inputs)
     if isinstance(problem, Reduction):
         space = problem.kept + problem.reduced
     else:
-        space = problem.shape if isinstance(problem, Pointwise | Contraction) else problem.space
+        space = problem.space if isinstance(problem, Windowed) else problem.shape
     yield from ((access, space) for access in problem.body.accesses)
 
 
-def _products(problem: Contraction) -> int:
+def _products(problem: Contraction | Attention) -> float:
+    if isinstance(problem, Attention):
+        return math.prod(problem.space) * problem.density * problem.depth
     return math.prod(problem.shape) * problem.k * len(problem.pairs)
 
 

@@ -5,7 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fuseplan.fusion.alternatives import Alternative
-from fuseplan.fusion.problems import KEPT, PACKED, SCRATCH, Contraction, Problem, temporary
+from fuseplan.fusion.problems import (
+    KEPT,
+    PACKED,
+    SCRATCH,
+    Attention,
+    Contraction,
+    Problem,
+    temporary,
+)
 from fuseplan.lazy import cached_property
 from fuseplan.planning import copies, workspace
 from fuseplan.planning.choices import Choice, Part
@@ -85,7 +93,7 @@ def _steps(
     if part.config.packed:
         places[PACKED] = keep(part.config.packed)
     for copy in list(copies.copies_of(problem, part.config)):
-        assert isinstance(problem, Contraction)
+        assert isinstance(problem, Contraction | Attention)
         if copy.is_constant:
             places[copy.result.buffer], purpose = keep(copy.size), PACKING
         else:

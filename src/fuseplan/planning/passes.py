@@ -4,10 +4,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fuseplan import symbolic
 from fuseplan.fusion import problems
-from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor, WindowAnchor
+from fuseplan.fusion.anchors import (
+    Anchor,
+    AttentionAnchor,
+    ContractionAnchor,
+    ReductionAnchor,
+    WindowAnchor,
+)
 from fuseplan.fusion.fuser import Fuser, slot_names
 from fuseplan.fusion.groups import Group
-from fuseplan.fusion.problems import Access, Contraction, Given, Problem, Reduction
+from fuseplan.fusion.problems import Access, Attention, Contraction, Given, Problem, Reduction
 from fuseplan.fusion.terms import walk
 from fuseplan.fusion.work import Task, split
 from fuseplan.graph import resize
@@ -27,7 +33,7 @@ def passes(planner: Planner, chosen: Sequence[Choice]) -> dict[str, str]:
     sizes = {name: symbolic.symbol(name, LEAST, n) if n > 1 else n for name, n in maxima.items()}
     with symbolic.Assumptions(maxima):
         traced = resize.resized(graph, sizes) if sizes else graph
-        fuser = Fuser(traced)
+        fuser = Fuser.of(traced)
         printer = Printer(traced, fuser.nodes)
         stages = {
             "calls": _calls(graph),
@@ -79,7 +85,8 @@ class Printer:
         return f"%{self._numbers[node]}"
 
     def node(self, node: Node) -> str:
-        formula = _applied(node.op.name, map(self.value, node.inputs), node.attrs)
+        attrs = {k: repr(v) if k == "mod" else v for k, v in node.attrs.items() if k != "calls"}
+        formula = _applied(node.op.name, map(self.value, node.inputs), attrs)
         return f"{self.value(node)}: {node.dtype}{_text(node.shape)} = {formula}"
 
     def group(self, group: Group) -> Iterator[str]:
@@ -100,6 +107,9 @@ class Printer:
         match anchor:
             case ContractionAnchor(node, a, b):
                 return f"{node.op.name} of {self._source(a)} and {self._source(b)}"
+            case AttentionAnchor(node, arrays):
+                sources = ", ".join(map(self._source, arrays.values()))
+                return f"attention's {node.attrs['result']} of {sources}"
             case ReductionAnchor(axes):
                 return f"reduction of axes {_text(axes)}"
             case WindowAnchor(sliding):
@@ -130,6 +140,8 @@ def _problem(problem: Problem) -> str:
     if isinstance(problem, Contraction):
         sizes: dict[str, object] = {"m": problem.m, "n": problem.n, "k": problem.k}
         sizes |= {"batch": problem.batch} if problem.batch else {}
+    elif isinstance(problem, Attention):
+        sizes = {"results": problem.results, "space": problem.space, "size": problem.size}
     elif isinstance(problem, Reduction):
         sizes = {"kept": problem.kept, "reduced": problem.reduced}
     else:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from fuseplan.engines.contract import NUMERIC_NOTES, Config, Engine, Vendor, engines_for
 from fuseplan.errors import DeviceError
-from fuseplan.fusion.alternatives import Alternative, Alternatives
-from fuseplan.fusion.problems import Contraction, Problem
+from fuseplan.fusion.alternatives import DECOMPOSED, Alternative, Alternatives
+from fuseplan.fusion.problems import Attention, Contraction, Problem
 from fuseplan.layout import round_up
 from fuseplan.planning import copies, workspace
 from fuseplan.planning.choices import Choice, Part, Ranking
@@ -75,6 +75,8 @@ def _rank(
     named: dict[str, Choice] = {}
     left_out: dict[str, str] = {}
     for number, alternative in enumerate(alternatives):
+        if DECOMPOSED in alternative.knobs and isinstance(engines[0], Vendor):
+            continue
         choices, reasons = _choices(number, alternative, engines, target, filters, room)
         named |= {choice.name: choice for choice in choices if choice.name not in named}
         left_out = reasons | left_out
@@ -99,6 +101,10 @@ def _choices(
     if temporaries:
         room = Room(room.base + temporaries, room.base + temporaries)
     mains, left_out = _parts(alternative.main, alternative.knobs, engines, target, filters, room)
+    if DECOMPOSED in alternative.knobs:  # which has too many problems to vary one of them
+        mains = [
+            next(x for x in mains if x.engine is each) for each in {x.engine: 0 for x in mains}
+        ]
     others = []
     for problem in alternative.problems[1:] if mains else ():
         # A fill, or statistics, are ours to choose.
@@ -107,7 +113,7 @@ def _choices(
         found, why = _parts(problem, (), engines_for(target.kind), target, rules, room)
         if not found:
             return [], why | left_out
-        others.append((found, is_phase))
+        others.append((found, is_phase and DECOMPOSED not in alternative.knobs))
 
     def completed(main: Part) -> Choice:
         return Choice(number, (main, *(_follower(main, *each) for each in others)), temporaries)
@@ -145,7 +151,7 @@ def _parts(
     room: Room,
 ) -> tuple[list[Part], dict[str, str]]:
     parts, left_out = [], {}
-    contracts = isinstance(problem, Contraction)
+    contracts = isinstance(problem, Contraction | Attention)
     own = max(problem.traffic(), SMALL) if isinstance(problem, Contraction) else math.inf
     for engine in engines:
         offered = filters.bars_engine(engine) or offers(engine, problem, target)

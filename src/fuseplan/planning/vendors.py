@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from enum import Enum
 
 from fuseplan.engines.contract import Vendor, vendors_for
-from fuseplan.fusion.alternatives import Alternatives
+from fuseplan.fusion.alternatives import DECOMPOSED, Alternatives
 from fuseplan.fusion.problems import Problem
 from fuseplan.planning import ranking
 from fuseplan.planning.choices import Choice, Ranking
@@ -38,7 +38,8 @@ def rank(
     obstacle: str | None = None,
 ) -> Ranking:
     """Our engines' choices with theirs. With an `obstacle`, that is why none of them is asked."""
-    ours, problem = ranking.rank(alternatives, target, filters, room), alternatives[0].main
+    ours = ranking.rank(alternatives, target, filters, room)
+    problem = next(each.main for each in alternatives if DECOMPOSED not in each.knobs)
     asked = _asked(vendors_for(target.kind), asking, ours, problem, target)
     if not asked:
         return ours

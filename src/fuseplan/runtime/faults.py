@@ -1,5 +1,5 @@
 """Indices out of range. A kernel reports one in three words: the index, the size of its axis, and
-a number for the check that found it."""
+a number for the check that found it. The size is inverted if negative indices do not wrap."""
 
 import ctypes
 from collections.abc import Mapping
@@ -93,7 +93,8 @@ def _check(ordinal: int, more: str = "") -> None:
 
 def _error(fault: ctypes.Array[ctypes.c_int64], more: str) -> IndexRangeError:
     index, size, label = fault
+    low, high = (0, ~size - 1) if size < 0 else (-size, size - 1)
     return IndexRangeError(
-        f"{_labels[label]}: the index {index} is out of range. Pass indices from {-size} to"
-        f" {size - 1}.{more}"
+        f"{_labels[label]}: the index {index} is out of range. Pass indices from {low} to"
+        f" {high}.{more}"
     )

@@ -11,7 +11,7 @@ from fuseplan.dtypes import BOOL, INT64, NumPyArray
 from fuseplan.errors import IndexRangeError
 from fuseplan.graph import checks
 from fuseplan.graph.calls import PICK, IndexOperand, Operand, Tensor, node_of, public, tensor_of
-from fuseplan.graph.node import EMPTY, LITERAL, NUMBER, Kind, Node, Op, fail
+from fuseplan.graph.node import EMPTY, LITERAL, NUMBER, Attrs, Kind, Node, Op, fail
 from fuseplan.graph.ops.arithmetic import maximum, minimum, where
 from fuseplan.graph.ops.conversion import cast, retype
 from fuseplan.graph.ops.sources import positions
@@ -49,9 +49,10 @@ class Selection(NamedTuple):
         return tuple(found)
 
 
-def _check(index: NumPyArray, size: int, axis: int) -> NumPyArray:
-    if (wrong := index[(index < -size) | (index >= size)]).size:
-        raise IndexRangeError(f"index {wrong[0]} is out of range on axis {axis}, of size {size}.")
+def _check(index: NumPyArray, size: int, place: str, wraps: bool) -> NumPyArray:
+    if (wrong := index[(index < -size * wraps) | (index >= size)]).size:
+        limit = f"of size {size}" if wraps else f"which takes 0 to {size - 1}"
+        raise IndexRangeError(f"index {wrong[0]} is out of range {place}, {limit}.")
     return index
 
 
@@ -106,13 +107,17 @@ def _index_tensor(given: object) -> Tensor:
     return Tensor(node)
 
 
+def checked(index: Tensor, size: int, place: str, wraps: bool = False) -> Tensor:
+    attrs = {"size": size, "place": place, "wraps": wraps}
+    return Tensor(Node(CHECK_INDEX, (retype(index, INT64).node,), index.shape, INT64, attrs))
+
+
 def _pick(index: Tensor, axis: int, shape: Shape) -> Pick:
     size, node = shape[axis], index.node
     if size == 0 and 0 not in node.shape:
         raise fail(f"axis {axis} of {shape} is empty, so no index is in range.")
     if node.op not in (LITERAL, NUMBER) or "is_size" in node.attrs:
-        attrs = {"size": size, "axis": axis}
-        node = Node(CHECK_INDEX, (retype(index, INT64).node,), node.shape, INT64, attrs)
+        node = checked(index, size, f"on axis {axis}", wraps=True).node
     elif 0 not in node.shape:
         (known,) = node.attrs.values()
         for extreme in (np.min(known), np.max(known)):
@@ -200,14 +205,34 @@ def _is_last(picks: Sequence[Pick], is_valid: Tensor) -> Tensor:
     return Tensor(_gathered(table, selection, picks)) == writer
 
 
-@public()
+def rows_of(x: Tensor, index: Tensor) -> Tensor:
+    """x[index], with no check: an index that is out of range is clamped."""
+    clamped = minimum(maximum(retype(index, INT64), 0), Size(x.shape[0] - 1))
+    shape, spans = index.shape + x.shape[1:], tuple(Span(0, size, 1) for size in x.shape)
+    selection = Selection(shape, spans, (PICKED, *range(index.ndim, len(shape))))
+    placed = reshape(clamped, index.shape + (1,) * (x.ndim - 1))
+    return Tensor(_gathered(x.node, selection, [Pick(placed, tensor_of(True), x.shape[0])]))
+
+
+def _list_indices(arguments: Attrs) -> None:
+    """NumPy arrays of indices are recorded as lists, which keep any shape but an empty one."""
+
+    def listed(indices: object) -> object:
+        if isinstance(indices, np.ndarray) and (indices.size or indices.ndim == 1):
+            return indices.tolist()
+        return [*map(listed, indices)] if isinstance(indices, list | tuple) else indices
+
+    arguments["indices"] = listed(arguments["indices"])
+
+
+@public(prepare=_list_indices)
 def _gather(x: Operand, indices: Sequence[IndexOperand], index: object) -> Node:
     """x[index], where each "*" in the index stands for the next tensor or list of indices."""
     node = array_of(x)
     return _gathered(node, *_selected(node.shape, index, indices))
 
 
-@public()
+@public(prepare=_list_indices)
 def _update(x: Operand, values: Operand, indices: Sequence[IndexOperand], index: object) -> Node:
     """x.at[index].set(values), with indices as in gather. Of those that repeat, the last wins."""
     node = array_of(x)
@@ -223,7 +248,7 @@ def _update(x: Operand, values: Operand, indices: Sequence[IndexOperand], index:
     return _updated(node, selection, picks, new, is_kept)
 
 
-@public()
+@public(prepare=_list_indices)
 def take(x: Operand, indices: IndexOperand, axis: int | None = None) -> Tensor:
     """The elements at these indices along an axis, or of the flattened x. Negative ones wrap."""
     node = array_of(x)
@@ -232,7 +257,7 @@ def take(x: Operand, indices: IndexOperand, axis: int | None = None) -> Tensor:
     return _gather(node, [indices], (*[slice(None)] * checks.axis(axis, node.shape), PICK))
 
 
-@public()
+@public(prepare=_list_indices)
 def take_along_axis(x: Operand, indices: IndexOperand, axis: int | None = -1) -> Node:
     """Each line of x along an axis, at the indices of its own line. The other axes broadcast."""
     node, index = array_of(x), _index_tensor(indices)

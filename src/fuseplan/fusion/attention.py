@@ -1,0 +1,147 @@
+"""The fuser's part for attention, and the two forms in which its group can run."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from fuseplan.fusion import describe
+from fuseplan.fusion.alternatives import DECOMPOSED, Alternative
+from fuseplan.fusion.anchors import AttentionAnchor
+from fuseplan.fusion.groups import Group, Provenance, Value, made_by, row_major
+from fuseplan.fusion.problems import Access, Attention, Contraction, Problem, temporary
+from fuseplan.fusion.schedule import Schedule
+from fuseplan.fusion.terms import Term, body_of, formulas_of, tidy, walk
+from fuseplan.graph.attention.decomposition import decomposed
+from fuseplan.graph.attention.nodes import BYPRODUCT, Attending
+from fuseplan.graph.node import Node
+from fuseplan.layout import dense_strides
+
+if TYPE_CHECKING:
+    from fuseplan.fusion.fuser import Fuser
+
+LSE = "lse"  # the `value` of its accumulator, which is only ever stored as it is
+
+
+class Attender:
+    def __init__(self, fuser: Fuser) -> None:
+        self._fuser, self._schedule, self._terms = fuser, fuser.schedule, fuser.terms
+        self._groups: dict[Node, Group] = {}
+        self._lses: dict[Node, Value] = {}
+
+    def lower(self, node: Node) -> Value:
+        if node.op is not BYPRODUCT:
+            return self._begin(node)
+        (main,) = node.inputs
+        group = self._groups[main]
+        if node.attrs["result"] == "dv":
+            return made_by(node, self._accumulator(node, group, 1))
+        if main not in self._lses:
+            target = self._fuser.destination(node, [self._accumulator(main, group, None)])
+            self._schedule.write(made_by(node, self._accumulator(node, group, LSE)), target)
+            self._lses[main] = self._schedule.load(target, node.shape)
+        return self._lses[main]
+
+    def _accumulator(self, node: Node, group: Group, which: object) -> Value:
+        term = self._terms.make("accumulator", node.dtype, value=which)
+        return Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
+
+    def _begin(self, node: Node) -> Value:
+        fuser, attending = self._fuser, Attending.of(node)
+        count, space = len(attending.arrays), attending.space
+        stored = {x: fuser.stored(x) for x in node.inputs[:count]}
+        values = {x: fuser.free(x) for x in node.inputs[count:]} | stored
+
+        def over_scores(x: Node) -> Term:
+            return fuser.free_broadcast(values[x], x, space).term
+
+        formulas = {name: over_scores(x.node) for name, x in attending.formulas.items()}
+        if mod := attending.mod:
+            pairs = zip(mod.captured, attending.captured, strict=True)
+            made = {old: over_scores(new.node) for old, new in pairs}
+            made[mod.scores] = self._terms.make("accumulator", mod.scores.dtype)
+            for step in mod.steps:
+                made[step] = fuser.term_of(step, [made[operand] for operand in step.inputs])
+            formulas |= zip(("score", "slope"), map(made.__getitem__, mod.results), strict=False)
+
+        arrays = {name: stored[x.node].term.value for name, x in attending.arrays.items()}
+        anchor = AttentionAnchor(node, arrays, formulas, values)
+        after = max(value.after for value in values.values())
+        is_constant = fuser.runs_once(space, [*values.values()])
+        group = self._groups[node] = self._schedule.begin(node.shape, anchor, after, is_constant)
+        calls = Provenance(None, tuple(map(Provenance, attending.calls)))
+        value = self._accumulator(node, group, None)._replace(provenance=calls)
+        return made_by(node, value, *values.values())
+
+
+def alternatives(
+    group: Group, fuser: Fuser, problems_of: Callable[[Group], Sequence[Problem]]
+) -> list[Alternative]:
+    """Decomposed, and as one problem."""
+    anchor = group.anchor
+    assert isinstance(anchor, AttentionAnchor)
+    lses = [to for term, to in group.stores if term.op == "accumulator" and term.value == LSE]
+    stores = [(term, to) for term, to in group.stores if to not in lses]
+    sums = [term for term in walk(term for term, _ in stores) if term.op == "accumulator"]
+    names = [anchor.node.attrs["result"], "dv"]
+    results = {names[term.value or 0]: term for term in sorted(sums, key=lambda t: t.value or 0)}
+    if [*results] == ["dv"]:  # it is the first accumulator then
+        first = fuser.terms.make("accumulator", sums[0].dtype)
+        stores = [(fuser.terms.swap(term, sums[0], first), to) for term, to in stores]
+        results["dv"] = first
+
+    attending = Attending.of(anchor.node)
+    k, v = (attending.arrays[name].shape for name in "kv")
+    whole = Attention(
+        results=tuple(results) or ("y",),
+        space=attending.space,
+        key_shape=k,
+        value_size=v[3],
+        arrays=(*anchor.arrays.items(), *(("lse", to) for to in lses)),
+        band=attending.band,
+        is_strict=attending.is_strict,
+        formulas=tuple(anchor.formulas),
+        scoring=formulas_of([*anchor.formulas.values()], approximate=attending.dtype.is_half),
+        body=body_of(stores),
+    )
+    apart = _apart(group, results, stores, lses, fuser, problems_of)
+    return [apart, Alternative(whole)]
+
+
+def _apart(
+    group: Group,
+    results: dict[str, Term],
+    stores: list[tuple[Term, Access]],
+    lses: list[Access],
+    parent: Fuser,
+    problems_of: Callable[[Group], Sequence[Problem]],
+) -> Alternative:
+    """Another fuser takes the decomposition. A last kernel does the work that follows it."""
+    anchor, shape, terms = group.anchor, group.shape, parent.terms
+    assert isinstance(anchor, AttentionAnchor)
+    originals, roots = decomposed(anchor.node, [*results, *["lse"] * len(lses)])
+    first = parent.schedule.first_temporary + len(parent.schedule.temporaries)
+    schedule = Schedule(first + len(results), set(), terms)
+    targets, sizes = dict.fromkeys(roots[len(results) :], lses), {}
+    is_bare = all(term in results.values() for term, _ in stores)
+    for buffer, (root, total) in enumerate(zip(roots, results.values(), strict=False), first):
+        if is_bare:
+            targets[root] = [to for term, to in stores if term is total]
+            continue
+        targets[root] = [tidy(Access(buffer, root.dtype, 0, dense_strides(shape)), shape)]
+        sizes[buffer] = math.prod(shape) * root.dtype.size
+        stores = [(terms.swap(x, total, terms.load(targets[root][0])), to) for x, to in stores]
+    known = {x: Value(anchor.values[old].term, x.shape) for x, old in originals.items()}
+    type(parent)(parent.graph, schedule, targets, known).run()
+
+    groups = schedule.live_groups()
+    problems = [problem for each in groups for problem in problems_of(each)]
+    problems += [] if is_bare else [describe.pointwise(shape, body_of(stores))]
+    written = {to.buffer for each in groups for _, to in each.stores}
+    sizes |= {buffer: size for buffer, size in schedule.temporaries.items() if buffer in written}
+    numbers = {buffer: temporary(number) for number, buffer in enumerate(sizes)}
+    problems = [each.renumbered(lambda buffer: numbers.get(buffer, buffer)) for each in problems]
+    main = next((n for n, each in enumerate(problems) if isinstance(each, Contraction)), 0)
+    before, after = tuple(problems[:main]), tuple(problems[main + 1 :])
+    return Alternative(problems[main], before, after, tuple(sizes.values()), (DECOMPOSED,))

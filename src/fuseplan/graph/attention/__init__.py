@@ -1,0 +1,1 @@
+"""Attention as a primitive: its nodes, its mods, its decomposition and its gradients."""

@@ -1,0 +1,230 @@
+"""Finds attention that is written by hand, as softmax(q @ k.mT * s + m) @ v."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from fuseplan.dtypes import BOOL, DType
+from fuseplan.graph.attention import mods
+from fuseplan.graph.attention.arguments import LONGEST
+from fuseplan.graph.attention.nodes import Attending, Band
+from fuseplan.graph.calls import Tensor, tensor_of
+from fuseplan.graph.graph import Graph
+from fuseplan.graph.node import NUMBER, Kind, Node, ancestors, calling, substituted
+from fuseplan.graph.ops.contractions import MATMUL
+from fuseplan.graph.ops.conversion import CAST, RETYPE, retype
+from fuseplan.graph.ops.views import BROADCAST, RESHAPE, broadcast_to
+from fuseplan.layout import Shape
+
+LARGEST_HEAD = 256  # no engine takes more, so the user's own ops had best stay
+
+Users = Mapping[Node, list[Node | None]]  # None stands for an output
+
+
+def with_attention(graph: Graph) -> Graph:
+    """The graph with one node for each such stretch."""
+    roots = [port.node for port in graph.outputs.values()]
+    nodes = ancestors(roots)
+    products = [node for node in nodes if node.op is MATMUL]
+    if len(products) < 2:
+        return graph
+    users = defaultdict[Node, list[Node | None]](list, {root: [None] for root in roots})
+    for node in nodes:
+        for operand in node.inputs:
+            users[operand].append(node)
+    matches = {node: match for node in products if (match := Match.at(node, users))}
+    if not matches:
+        return graph
+    made = substituted(roots, lambda node, made: node in matches and matches[node].node(made))
+    graph = graph.snapshot()
+    graph.outputs = {k: dataclasses.replace(x, node=made[x.node]) for k, x in graph.outputs.items()}
+    return graph
+
+
+def _regroups(node: Node) -> bool:
+    """Whether it only views a batch of matrices in other batch axes."""
+    return node.op is RESHAPE and node.shape[-2:] == node.inputs[0].shape[-2:]
+
+
+def _bare(node: Node, dtype: DType | None = None) -> Node:
+    """Without changes of type; and with `dtype`, without casts that lose no more than it does."""
+    while True:
+        is_harmless = dtype and node.op is CAST and node.dtype in (dtype, dtype.compute)
+        is_float = (node.op is RETYPE or is_harmless) and node.inputs[0].dtype.is_float
+        if not is_float and not (dtype and _regroups(node)):
+            return node
+        node = node.inputs[0]
+
+
+def _operands(node: Node, op: str) -> list[Node]:
+    return [_bare(x) for x in node.inputs] if node.op.name == op else []
+
+
+def _number(node: Node) -> object:
+    while node.op in (BROADCAST, CAST, RETYPE) and node.dtype.is_float:
+        node = node.inputs[0]
+    return node.attrs["value"] if node.op is NUMBER and "is_size" not in node.attrs else None
+
+
+def _folds(node: Node, combiner: str, x: Node) -> bool:
+    wanted = {"combiner": combiner, "axes": (len(x.shape) - 1,)}
+    return _operands(node, "reduce") == [x] and node.attrs == wanted
+
+
+def _softmax_operand(p: Node) -> Node | None:
+    """x, if p is exp(x - max(x)) over its sum, along the last axis."""
+    grown, total = _operands(p, "divide") or _operands(p, "multiply") or (p, p)
+    if p.op.name == "multiply":
+        one, total = _operands(total, "divide") or (p, p)
+        if _number(one) != 1:
+            return None
+    (shifted,) = _operands(grown, "exp") or (p,)
+    x, largest = _operands(shifted, "subtract") or (p, p)
+    return x if _folds(total, "sum", grown) and _folds(largest, "max", x) else None
+
+
+def _products_under(x: Node) -> list[Node]:
+    """The matmuls that reach it by pointwise work alone."""
+    found, seen = [x], {x}
+    for node in found:
+        if node.op.kind is Kind.POINTWISE or _regroups(node):
+            alike = (each for each in node.inputs if each.shape[-2:] == x.shape[-2:])
+            new = [each for each in alike if math.prod(each.shape) == math.prod(x.shape)]
+            found += (each for each in new if each not in seen)
+            seen.update(new)
+    return [node for node in found if node.op is MATMUL]
+
+
+@dataclasses.dataclass(frozen=True)
+class Match:
+    first: Node  # the matmul that gives the scores
+    steps: list[Node]  # all that lies between the two matmuls
+    scores: Node  # the softmax's operand
+    second: Node
+
+    @staticmethod
+    def at(second: Node, users: Users) -> "Match | None":
+        p, v = second.inputs
+        x = _softmax_operand(_bare(p, v.dtype)) if v.dtype.is_float else None
+        if x is None or x.dtype.compute is not v.dtype.compute:
+            return None
+        for first in _products_under(x):
+            q, steps = first.inputs[0], Match._between(first, second, users)
+            sizes = (q.shape[-1], v.shape[-1])
+            fits = 0 not in (*p.shape, *sizes) and max(sizes) <= LARGEST_HEAD
+            fits = fits and math.prod(p.shape[:-2]) == math.prod(second.shape[:-2])
+            if fits and steps and q.dtype is v.dtype and max(x.shape[-2:]) <= LONGEST:
+                return Match(first, steps, x, second)
+        return None
+
+    @staticmethod
+    def _between(first: Node, second: Node, users: Users) -> list[Node]:
+        """Empty if anything else reads one of them."""
+        found, seen = [first], {first, second}
+        for node in found:
+            for user in users[node]:
+                if user is None or user.serial > second.serial:
+                    return []
+                found += [] if user in seen else [user]
+                seen.add(user)
+        steps = sorted(found[1:], key=lambda node: node.serial)
+        others = [x for x in steps if x.op.kind is not Kind.POINTWISE and not _regroups(x)]
+        is_softmax_alone = [x.op.name for x in others] == ["reduce"] * 2
+        return steps if is_softmax_alone and second.inputs[1] not in seen else []
+
+    def node(self, made: Mapping[Node, Node]) -> Node:
+        """`made` has what has taken the place of each earlier node."""
+        with calling(self.second.call):
+            batch, lengths = self.scores.shape[:-2], self.scores.shape[-2:]
+            space = (math.prod(batch[:1]), math.prod(batch[1:]), *lengths)
+            calls = tuple(node.call for node in (self.first, *self.steps) if node.call)
+            attending = self._with_scores(self._arrays(made, space), made, space)
+            y = dataclasses.replace(attending, calls=calls).node("y", self.second.dtype)
+            return Tensor(y).reshape(self.second.shape).node
+
+    def _arrays(self, made: Mapping[Node, Node], space: Shape) -> dict[str, Tensor]:
+        (q, k), v = (made[x] for x in self.first.inputs), made[self.second.inputs[1]]
+        first, second = self.first.shape[:-2], self.second.shape[:-2]
+        # Heads that both k and v are broadcast over are a group.
+        shared, key_heads = len(first), space[1]
+        if first == second == self.scores.shape[:-2]:
+            ks, vs = ((1,) * (len(first) + 2 - len(x.shape)) + x.shape for x in (k, v))
+            while shared > 1 and ks[shared - 1] == vs[shared - 1] == 1:
+                shared -= 1
+            key_heads = math.prod(first[1:shared])
+        ones = (1,) * (len(first) - shared)
+        keys = (space[0], key_heads)
+        return {
+            "q": _regrouped(q, first, space[:2]),
+            "k": _regrouped(k, first[:shared] + ones, keys).mT,
+            "v": _regrouped(v, second[: len(second) - len(ones)] + ones, keys),
+        }
+
+    def _with_scores(
+        self, arrays: dict[str, Tensor], made: Mapping[Node, Node], space: Shape
+    ) -> Attending:
+        wide = arrays["q"].dtype.compute
+        scaled, scale = self._scaling(made)
+        scores = mods.argument("score", space, wide)
+        own = {scaled: scores}
+
+        def operand(x: Node, of: Node) -> Node:
+            if x in own or (1,) * (4 - len(of.shape)) + of.shape == space or not x.shape:
+                return own.get(x) or made[x]
+            return _regrouped(broadcast_to(made[x], of.shape).node, of.shape[:-2], space[:2]).node
+
+        for step in self.steps:
+            if scaled.serial < step.serial <= self.scores.serial:
+                operands = [operand(x, step) for x in step.inputs]
+                own[step] = operands[0] if _regroups(step) else mods.with_operands(step, operands)
+        result, masks = _without_masks(own[self.scores], set(own.values()))
+        formulas = {"scale": scale}
+        formulas |= {"keeps": functools.reduce(operator.and_, masks)} if masks else {}
+        if _bare(result) is scores:
+            return Attending(arrays, formulas, Band(), is_strict=True)
+        mod = mods.ScoreMod.between(scores, [retype(result, wide).node])
+        captured = tuple(map(Tensor, mod.captured))
+        return Attending(arrays, formulas, Band(), mod, captured, is_strict=True)
+
+    def _scaling(self, made: Mapping[Node, Node]) -> tuple[Node, Tensor]:
+        """The products once they are scaled, and by what. Kernels do that at no cost."""
+        last = self.first
+        for step in self.steps:
+            if sum(last in each.inputs for each in self.steps) > 1 or last is self.scores:
+                break
+            others = [made[x] for x in step.inputs if x is not last and x not in self.steps]
+            if len(others) == 1 and not others[0].shape:
+                factor = retype(others[0], last.dtype.compute)
+                if step.op.name == "multiply":
+                    return step, factor
+                if step.op.name == "divide" and step.inputs[0] is last:
+                    return step, 1 / factor
+            if step.op is not RETYPE and not _regroups(step):
+                break
+            last = step
+        return self.first, tensor_of(1.0)
+
+
+def _regrouped(x: Node, batch: Shape, wanted: Sequence[int]) -> Tensor:
+    """The matrices of a batch, in other batch axes. It undoes a view that would need a copy."""
+    x = broadcast_to(x, batch + x.shape[-2:]).node
+    while _regroups(x):
+        x = x.inputs[0]
+    return Tensor(x).reshape(*wanted, *x.shape[-2:])
+
+
+def _without_masks(scores: Node, varying: set[Node]) -> tuple[Node, list[Tensor]]:
+    """The scores before the selects of -inf that they end with, and what each of those keeps."""
+    masks = []
+    while _bare(scores).op.name == "where":
+        condition, a, b = _bare(scores).inputs
+        kept = a if _number(b) == -math.inf else b if _number(a) == -math.inf else None
+        if condition in varying or kept is None or kept not in varying:
+            break
+        mask = retype(condition, BOOL)
+        masks.append(mask if kept is a else ~mask)
+        scores = kept
+    return scores, masks

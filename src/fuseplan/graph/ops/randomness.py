@@ -1,0 +1,100 @@
+"""Random numbers. Each is a function of the seed and of its element's place alone, so all devices
+and engines give the same, and nothing need be stored to have them again."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import numpy as np
+
+from fuseplan.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, NumPyArray
+from fuseplan.graph import checks
+from fuseplan.graph.calls import Operand, Tensor, node_of, public, tensor_of
+from fuseplan.graph.checks import Integers
+from fuseplan.graph.node import NUMBER, Node, fail
+from fuseplan.graph.ops.arithmetic import where
+from fuseplan.graph.ops.conversion import cast, retype
+from fuseplan.graph.ops.declare import declare
+from fuseplan.graph.ops.reductions import widened
+from fuseplan.graph.ops.sources import positions
+from fuseplan.graph.ops.views import reshape
+from fuseplan.graph.sizes import Size
+from fuseplan.layout import Shape
+from fuseplan.scalar.expr import Expr, convert
+
+__all__ = ["dropout", "random_uniform"]
+
+# SplitMix64 (Steele, Lea and Flood, 2014), as signed integers. The seed is mixed once beforehand.
+GAMMA = 0x9E3779B97F4A7C15 - 2**64
+ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64), (31, 1))
+DIGITS = {DType.BFLOAT16: 8, DType.FLOAT16: 11, FLOAT32: 24, FLOAT64: 53}
+
+T = TypeVar("T", Expr, NumPyArray)
+
+
+def _mixed(z: T) -> T:
+    for shift, factor in ROUNDS:
+        z = (z ^ (z >> shift) & (1 << 64 - shift) - 1) * factor
+    return z
+
+
+def _top_bits(place: T, seed: T, dtype: DType) -> T:
+    word = _mixed(_mixed(seed) + (place + 1) * GAMMA)
+    return (word >> 64 - DIGITS[dtype]) & (1 << DIGITS[dtype]) - 1
+
+
+def _uniform(place: Expr, seed: Expr, dtype: DType) -> Expr:
+    bits = _top_bits(place, seed, dtype)
+    narrow = bits if dtype is FLOAT64 else convert(bits, DType.INT32)
+    return convert(narrow, dtype.compute) * 2.0 ** -DIGITS[dtype]
+
+
+def _uniform_values(place: NumPyArray, seed: NumPyArray, dtype: DType) -> NumPyArray:
+    return _top_bits(place, seed, dtype) * 2.0 ** -DIGITS[dtype]
+
+
+UNIFORM = declare(_uniform, _uniform_values)
+
+
+def _seed(given: Operand) -> Node:
+    """An integer is an argument of the kernels, so a new one compiles nothing."""
+    if isinstance(given, int | np.integer) and -(2**63) <= int(given) < 2**64:
+        return node_of(Size((int(given) + 2**63) % 2**64 - 2**63))
+    node = node_of(given)
+    if not node.dtype.is_integer or any(size != 1 for size in node.shape):
+        raise fail(
+            f"seed must be an integer, or an integer tensor of one element; got {Tensor(node)!r}."
+        )
+    return retype(reshape(node, ()), INT64).node
+
+
+def uniform(places: Tensor, seed: Operand, dtype: DType = FLOAT32) -> Tensor:
+    operands, types = (places.node, _seed(seed)), (INT64, INT64)
+    node = Node(UNIFORM, operands, places.shape, dtype, {"dtype": dtype}, operand_types=types)
+    node.is_defaulted = False  # beside float64, it is still these numbers
+    return Tensor(node)
+
+
+def is_kept(shape: Shape, p: Operand, seed: Operand) -> Tensor:
+    """Dropout's mask."""
+    node = node_of(p)
+    if node.shape or (node.op is NUMBER and not 0 <= node.attrs["value"] <= 1):
+        given = node.attrs["value"] if node.op is NUMBER else Tensor(node)
+        raise fail(f"the probability of dropout must be one number from 0 to 1, got {given!r}.")
+    return uniform(positions(shape), seed) >= cast(node, FLOAT32)
+
+
+@public()
+def random_uniform(shape: Integers, seed: Operand, dtype: DTypeLike = "float32") -> Tensor:
+    """Numbers from 0 up to but without 1. `seed` is an integer, or a tensor of one."""
+    wanted = checks.dtype(dtype)
+    if not wanted.is_float:
+        raise fail(f"dtype must be a float type, got {wanted}. Scale and cast the result.")
+    return uniform(positions(checks.shape(shape)), seed, wanted)
+
+
+@public()
+def dropout(x: Operand, p: Operand, seed: Operand) -> Tensor:
+    """x / (1 - p) where random_uniform(x.shape, seed) is at least p, and 0 elsewhere."""
+    wide, dtype = widened(tensor_of(x))
+    return retype(where(is_kept(wide.shape, p, seed), wide / (1 - tensor_of(p)), 0), dtype)
