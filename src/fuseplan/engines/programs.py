@@ -72,6 +72,14 @@ def formula(step: Instruction, args: Sequence[Expr], approximate: bool) -> Expr:
     return casts.wrap(lower(*operands, **dict(step.value)), step.dtype)
 
 
+def needed(program: Program, roots: Sequence[int]) -> list[int]:
+    """These instructions and all that they depend on, in order."""
+    found = set(roots)
+    for index in reversed(range(len(program.instructions))):
+        found.update(program.instructions[index].args if index in found else ())
+    return sorted(found)
+
+
 def identity(program: Program, index: int) -> State:
     """The state that a "reduce" instruction starts from."""
     step = program.instructions[index]

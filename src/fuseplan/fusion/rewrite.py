@@ -5,9 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fuseplan.dtypes import DType
+from fuseplan.dtypes import BOOL, DType
 from fuseplan.fusion import describe
-from fuseplan.fusion.problems import Access, Body, Contraction, Problem, Reduction, Windowed
+from fuseplan.fusion.problems import (
+    Access,
+    Attention,
+    Body,
+    Contraction,
+    Problem,
+    Reduction,
+    Windowed,
+)
 from fuseplan.fusion.terms import Term, Terms, body_of, stores_of, tidy
 from fuseplan.layout import dense_strides, round_up
 
@@ -51,6 +59,48 @@ def split_contraction(
         shape, (0,), _with_accumulators(_behind(problem.body), terms, total)
     )
     return Stages(first, second, math.prod(shape) * dtype.size)
+
+
+def split_attention(problem: Attention, splits: int, workspace: int) -> tuple[Attention, Reduction]:
+    """Each split streams its own stretch. The body of the first has the splits as its first axis,
+    and its lse has them in front of the batch."""
+    terms, dtype, shape = Terms(), problem.dtype.compute, (splits, *problem.shape)
+    count, size = len(problem.results), math.prod(shape)
+    partials = [
+        tidy(Access(workspace, dtype, n * size, dense_strides(shape)), shape) for n in range(count)
+    ]
+    sums = (terms.make("accumulator", dtype, value=n or None) for n in range(count))
+    first = replace(problem, body=body_of([*zip(sums, partials, strict=True)]), is_strict=False)
+
+    def applied(op: str, *args: Term) -> Term:
+        types = tuple(arg.dtype for arg in args)
+        return terms.make(op, BOOL if op == "equal" else dtype, args, (), types)
+
+    def folded(combiner: str, term: Term) -> Term:
+        return terms.make("reduce", dtype, (term,), combiner)
+
+    def unless(a: Term, b: float, otherwise: Term) -> Term:
+        """0 where a is b, as in a row that sees no key."""
+        is_empty, zero = applied("equal", a, terms.number(b, dtype)), terms.number(0, dtype)
+        return otherwise if problem.is_strict else applied("where", is_empty, zero, otherwise)
+
+    totals, more = [folded("sum", terms.load(partial)) for partial in partials], []
+    if problem.results == ("y",):
+        rows = (splits * shape[1], *shape[2:4], 1)
+        lse = tidy(Access(workspace, dtype, size, dense_strides(rows)), rows)
+        first = first.with_operand("lse", lse)
+        each = terms.load(tidy(lse.moved([shape[1] * lse.strides[0], *lse.strides]), shape))
+        largest = folded("max", each)
+        shift = unless(largest, -math.inf, largest)
+        weight = applied("exp", applied("subtract", each, shift))
+        total = folded("sum", weight)
+        weighed = folded("sum", applied("multiply", weight, terms.load(partials[0])))
+        totals = [unless(total, 0, applied("divide", weighed, total))]
+        if problem.has("lse"):
+            to = problem.operand("lse")[0]
+            more = [(applied("add", shift, applied("log", total)), to.moved([0, *to.strides]))]
+    stores = stores_of(_with_accumulators(_behind(problem.body), terms, *totals), terms)
+    return first, describe.reduction(shape, (0,), body_of(stores + more))
 
 
 def split_reduction(problem: Reduction, splits: int, workspace: int) -> Stages:

@@ -3,6 +3,8 @@
 Arguments are packed through `structs`, so that a kernel which would misread them does not compile.
 """
 
+from fuseplan.engines.cuda.attention_mma import MmaAttention
+from fuseplan.engines.cuda.attention_wgmma import WgmmaAttention
 from fuseplan.engines.cuda.depthwise import Depthwise
 from fuseplan.engines.cuda.grouped import Grouped
 from fuseplan.engines.cuda.halo import Halo
@@ -24,4 +26,6 @@ ENGINES = (
     Map(),
     Reduce(),
     Window(),
+    WgmmaAttention(),
+    MmaAttention(),
 )

@@ -8,7 +8,7 @@ from fuseplan.engines.cuda.reduce import reduction_step
 from fuseplan.engines.cuda.source import Launch, mode_of
 from fuseplan.engines.implicit_gemm import epilogue_over_mn
 from fuseplan.engines.programs import Mode
-from fuseplan.fusion.problems import Access, Body, Contraction
+from fuseplan.fusion.problems import Access, Attention, Body, Contraction
 from fuseplan.fusion.rewrite import split_contraction
 from fuseplan.layout import common_power_of_two
 from fuseplan.runtime.steps import Step, Target
@@ -26,7 +26,7 @@ UNALIGNED_COST = 5  # and for rows that are no whole vectors
 
 def add_epilogue(
     launch: Launch,
-    problem: Contraction,
+    problem: Contraction | Attention,
     body: Body,
     m_order: Sequence[int],
     splits: int = 1,
@@ -57,17 +57,17 @@ def add_epilogue(
 
 def add_fragments(launch: Launch, problem: Contraction, warp_n: int) -> None:
     """The constant of fragment.cuh. Statistics need fragments of one width."""
-    width = math.gcd(warp_n, 64) if problem.statistics else _widest_fragment(warp_n)
+    width = math.gcd(warp_n, 64) if problem.statistics else widest_fragment(warp_n)
     launch.constants["EPILOGUE_WIDTH"] = width
 
 
-def _widest_fragment(warp_n: int) -> int:
+def widest_fragment(warp_n: int) -> int:
     return next(width for width in (64, 32, 16) if width <= warp_n)
 
 
 def staging_bytes(warp_n: int) -> int:
     """The shared memory that each warp's fragments need."""
-    return 16 * _widest_fragment(warp_n) * 2
+    return 16 * widest_fragment(warp_n) * 2
 
 
 def instructions(problem: Contraction, run: int = 8) -> float:

@@ -38,7 +38,9 @@ class Loop:
         self.code = Statements()
         self.after: list[str] = []
 
-    def compute(self, indices: Sequence[int], load: str = "site.load(p.in{0})") -> None:
+    def compute(
+        self, indices: Sequence[int], load: str = "site.load(p.in{0})", prefix: str = ""
+    ) -> None:
         for index in indices:
             step = self.program.instructions[index]
             dtype = step.dtype.compute
@@ -49,9 +51,9 @@ class Loop:
                 self.before.append(f"const auto in{step.value} = {load.format(step.value)};")
                 name = f"in{step.value}[i]"
             elif step.op == "accumulator":
-                name = "accum[i]"
+                name = f"accum[{step.value} * ACCUMULATORS_APART + i]" if step.value else "accum[i]"
             elif step.op == "scalar":
-                word = variable(f"p.scalar{step.value}", programs.word_type(step))
+                word = variable(f"p.{prefix}scalar{step.value}", programs.word_type(step))
                 name = self.code.value(casts.cast(word, step.dtype), "scalar")
             elif step.op == "gather":
                 table, at = (self.code.value(self.values[arg]) for arg in step.args)
@@ -131,6 +133,24 @@ def epilogue(program: Program) -> str:
         "DEV void evaluate(const Params& p, const Site& site, const Accum* accum,"
         " Fetched& fetched)",
         loop.lines(),
+    )
+
+
+@functools.lru_cache(256)
+def formulas(program: Program, names: tuple[str, ...]) -> str:
+    """Attention's, each for a site of two scores. One that it lacks changes nothing."""
+    bodies = {"keeps": ["return Array<bool, 2>{true, true};"]}
+    bodies |= {"score": ["return Array<float, 2>{accum[0], accum[1]};"]}
+    bodies |= {name: ["return Array<float, 2>{1, 1};"] for name in ("slope", "factor")}
+    for name, result in zip(names, program.results, strict=True):
+        loop = Loop(program, "2", {})
+        loop.compute(programs.needed(program, [result]), "site.load(p.scoring_in{0})", "scoring_")
+        loop.collect("values", result)
+        bodies[name] = [*loop.lines(), "return values;"]
+    parameters = "const Params& p, const Site& site, const float* accum = nullptr"
+    return "\n".join(
+        _function(f"template <class Site>\nDEV auto {name}_at({parameters})", lines)
+        for name, lines in bodies.items()
     )
 
 

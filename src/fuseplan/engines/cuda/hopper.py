@@ -105,6 +105,23 @@ DEV void wgmma(float (&accum)[{count}], u64 a, u64 b, int add) {{
 """
 
 
+@functools.cache
+def wgmma_from_registers(dtype: DType, n: int) -> str:
+    """The same for 16 bits, with `a` in registers and an MN-major `b`."""
+    count, stored = n // 2, STORED_TYPES[dtype]
+    registers = ", ".join(f"%{i}" for i in range(count))
+    operands = ", ".join(f'"+f"(accum[{i}])' for i in range(count))
+    a = ", ".join(f"%{count + i}" for i in range(4))
+    return f"""// accum += a times b over 16 elements of K.
+DEV void wgmma(float (&accum)[{count}], const u32 (&a)[4], u64 b) {{
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{stored}.{stored}"
+               " {{{registers}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 1;"
+               : {operands}
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+}}
+"""
+
+
 def wgmma_cycles(n: int) -> float:
     """Of one such wgmma. With an N below 64 it waits for shared memory."""
     return max(n / 2, 16 + n / 4)

@@ -89,18 +89,26 @@ class Launch:
     def body(self, body: Body, space: Shape, modes: Sequence[Mode]) -> None:
         """The operands that `evaluate` refers to."""
         self.constants["RANK"] = len(space)
+        self.operands(body, space, modes)
+
+    def operands(self, body: Body, space: Shape, modes: Sequence[Mode], prefix: str = "") -> None:
         names = [f"in{i}" for i in range(len(body.inputs))]
         names += [f"out{i}" for i in range(len(body.outputs))]
         for name, access, mode in zip(names, body.accesses, modes, strict=True):
-            stored = "position" if access.buffer == POSITION else STORED_TYPES[access.dtype]
-            moves = sum(1 << axis for axis, stride in enumerate(access.strides) if stride)
-            type = f"Operand<{stored}, {mode}, {moves:#b}>"
-            self.field(type, name, Struct(type, base=[address_of(access)], strides=access.strides))
-            self.covers(*reach(space, access.strides))
+            self.operand(prefix + name, access, space, mode)
         for step in body.program.instructions if body.scalars else ():
             if step.op == "scalar":
                 word = programs.scalar_argument(body.scalars[step.value])
-                self.field(TYPES[programs.word_type(step)], f"scalar{step.value}", word)
+                self.field(TYPES[programs.word_type(step)], f"{prefix}scalar{step.value}", word)
+
+    def operand(
+        self, name: str, access: Access, space: Shape, mode: Mode = Mode.STRIDED, stored: str = ""
+    ) -> None:
+        stored = stored or ("position" if access.buffer == POSITION else STORED_TYPES[access.dtype])
+        moves = sum(1 << axis for axis, stride in enumerate(access.strides) if stride)
+        type = f"Operand<{stored}, {mode}, {moves:#b}, {len(space)}>"
+        self.field(type, name, Struct(type, base=[address_of(access)], strides=access.strides))
+        self.covers(*reach(space, access.strides))
 
     def step(
         self, engine: str, parts: tuple[str, ...], blocks: int, threads: int, shared_memory: int = 0

@@ -156,12 +156,12 @@ DEV void tma_load_im2col(u32 target, const TensorMap& map, Barrier done, int cha
 }
 
 // How wgmma finds a tile in shared memory. Adding bytes / 16 to it moves the tile's start.
-// `pitch`, the stride byte offset, separates groups of 8 rows. The leading byte offset is a slab:
-// it separates groups of 64 along M or N if the tile is MN-major, and is ignored if it is K-major.
-DEV u64 matrix_descriptor(u32 address, int pitch = 8 * ROW_BYTES) {
+// `pitch`, the stride byte offset, separates groups of 8 rows. The leading byte offset, `slab`,
+// separates groups of 64 along M or N if the tile is MN-major, and is ignored if it is K-major.
+DEV u64 matrix_descriptor(u32 address, int pitch = 8 * ROW_BYTES, int slab = SLAB_BYTES) {
   constexpr u64 SWIZZLE_128 = 1ull << 62;
   const u64 start = (address & 0x3FFFF) >> 4;
-  return start | u64(SLAB_BYTES >> 4) << 16 | u64(pitch >> 4) << 32 | SWIZZLE_128;
+  return start | u64(slab >> 4) << 16 | u64(pitch >> 4) << 32 | SWIZZLE_128;
 }
 
 DEV void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -31,7 +31,7 @@ template <int AXES> DEV Array<Index, AXES> unflatten(Index flat, const FastDivmo
 enum Mode { BROADCAST, CONTIGUOUS, STRIDED, TRANSPOSED, PAIRED, UNALIGNED };
 
 // MOVES has a bit for each axis whose stride is not 0, so that a bias costs no arithmetic.
-template <class T, Mode MODE_, u64 MOVES> struct Operand {
+template <class T, Mode MODE_, u64 MOVES, int SIDES> struct Operand {
   using Stored = T;
   using Value = Wide<T>;
   static constexpr Mode MODE = MODE_;
@@ -40,7 +40,7 @@ template <class T, Mode MODE_, u64 MOVES> struct Operand {
   }
 
   T* base;
-  i64 strides[RANK];
+  i64 strides[SIDES];
 
   DEV Index step(int axis) const { return moves(axis) ? Index(strides[axis]) : 0; }
 

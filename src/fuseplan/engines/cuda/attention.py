@@ -1,0 +1,330 @@
+"""What the two attention engines share. See attention_tiles.cuh and attention_scores.cuh."""
+
+import math
+from abc import abstractmethod
+from typing import NamedTuple
+
+from fuseplan.dtypes import FLOAT32, INT32
+from fuseplan.engines import programs
+from fuseplan.engines.contract import SPLITS, Config, Engine
+from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper
+from fuseplan.engines.cuda.expressions import STORED_TYPES
+from fuseplan.engines.cuda.reduce import reduction_step
+from fuseplan.engines.cuda.source import NOTES, Launch, mode_of
+from fuseplan.engines.programs import Mode
+from fuseplan.fusion.problems import POSITION, Access, Attention, Problem
+from fuseplan.fusion.rewrite import split_attention
+from fuseplan.layout import Strides, ceil_div, round_up
+from fuseplan.runtime.steps import Address, Step, Target
+from fuseplan.symbolic import maximum, minimum
+
+LARGEST_HEAD = 256
+CACHED_BYTES = 24 << 20  # of what a swizzle group streams
+FEWEST_INSPECTED = (
+    3  # steps; with fewer, a kernel that looks for empty ones costs more than they do
+)
+SHORTEST_SPLIT = 256  # streamed positions
+ENDS = {"": 0, "lengths": 1, "offsets": 2}
+
+
+class AttentionTile(NamedTuple):
+    own: int
+    step: int
+    threads: int
+    blocks: int  # on a multiprocessor
+
+    def knobs(self) -> dict[str, int]:
+        return {"rows": self.own, "columns": self.step, "threads": self.threads}
+
+
+class Form:
+    """A problem in the terms of a kernel. With `folds`, a group's heads share a tile."""
+
+    def __init__(self, problem: Attention, folds: bool) -> None:
+        self.problem, by_keys = problem, problem.is_by_keys
+        self.sequences, heads, queries, keys = problem.space
+        self.is_backward = problem.results != ("y",)
+        self.adds_ds = problem.results[0] in ("dq", "dk")
+        self.adds_p = problem.results[-1] in ("y", "dv")
+        self.own, self.streamed = (
+            (("k", "v"), ("q", "dy")) if by_keys else (("q", "dy"), ("k", "v"))
+        )
+        self.own_length, self.streamed_length = (keys, queries) if by_keys else (queries, keys)
+        self.folds = folds and not by_keys and problem.group > 1
+        self.own_heads = problem.key_shape[1] if by_keys or self.folds else heads
+        self.ends = [self._ends("q"), self._ends("kv")]
+        self.is_packed = self.ends[by_keys] == "offsets"
+        self.size, self.value_size, self.columns = (
+            int(round_up(size, 16)) for size in (problem.size, problem.value_size, problem.n)
+        )
+
+    def _ends(self, side: str) -> str:
+        return next((kind for kind in ENDS if self.problem.has(f"{side}_{kind}")), "")
+
+    @property
+    def operands(self) -> tuple[str, ...]:
+        return *self.streamed, *self.own[: 1 + self.adds_ds]
+
+    @property
+    def copies(self) -> dict[str, Strides]:
+        """Rows must be aligned runs."""
+        found = {name: self.problem.operand(name) for name in self.operands}
+        return {
+            name: hopper.mappable_strides(*operand, -1, 2)
+            for name, operand in found.items()
+            if not hopper.is_mappable(*operand, -1, 2)
+        }
+
+    @property
+    def accumulators(self) -> int:
+        """For a thread's 16 rows."""
+        return len(self.problem.results) * self.columns // 2
+
+    def slots(self, tile: AttentionTile) -> int:
+        """The tiles of a head."""
+        rows = self.own_length * (self.problem.group if self.folds else 1)
+        return rows // tile.own + self.sequences if self.is_packed else ceil_div(rows, tile.own)
+
+    @property
+    def all_heads(self) -> int:
+        return self.own_heads * (1 if self.is_packed else self.sequences)
+
+    def tiles(self, tile: AttentionTile) -> int:
+        return self.all_heads * self.slots(tile)
+
+    def steps(self, tile: AttentionTile) -> float:
+        """Of an average tile."""
+        problem, length = self.problem, float(self.streamed_length)
+        seen = length * problem.density * (float(self.sequences) if self.is_packed else 1)
+        has_edges = problem.density < 0.999
+        steps = min(
+            seen / tile.step + has_edges * tile.own / tile.step, math.ceil(length / tile.step)
+        )
+        steps = steps if has_edges else math.ceil(length / tile.step)
+        return max(1, steps) * (float(problem.group) if problem.is_by_keys else 1)
+
+    def instructions(self) -> float:
+        """About how many a score takes, besides the matmuls."""
+        program = self.problem.scoring.program
+        roots = dict(zip(self.problem.formulas, program.results, strict=True))
+        needed = programs.needed(program, [at for name, at in roots.items() if name != "keeps"])
+        ops = (program.instructions[index].op for index in needed)
+        return 5 + sum(1 + epilogue.SLOW_OPS.get(op, 0) for op in ops if op != "number")
+
+    def mask_sizes(self, tile: AttentionTile) -> tuple[int, ...]:
+        """Of the words that tell of empty steps, by sequence, head and slot; or ()."""
+        problem = self.problem
+        if not problem.has("keeps") or self.streamed_length <= (FEWEST_INSPECTED - 1) * tile.step:
+            return ()
+        program = problem.scoring.program
+        needed = programs.needed(program, [program.results[problem.formulas.index("keeps")]])
+        steps = (program.instructions[index] for index in needed)
+        loads = [problem.scoring.inputs[step.value] for step in steps if step.op == "load"]
+        by_sequence, by_head = (any(x.strides[axis] for x in loads) for axis in (0, 1))
+        sequences = self.sequences if (by_sequence or any(self.ends)) and not self.is_packed else 1
+        heads = problem.space[1] if problem.is_by_keys else self.own_heads
+        words = ceil_div(self.streamed_length, 32 * tile.step)
+        return sequences, heads if by_head else 1, self.slots(tile), words
+
+
+class AttentionEngine(Engine):
+    device, notes, is_symbolic = "cuda", NOTES | epilogue.TENSOR_CORE, True
+    features = programs.FEATURES | {"attention"}
+    folds: bool
+
+    @abstractmethod
+    def tiles(self, form: Form, target: Target) -> list[AttentionTile] | str: ...
+
+    @abstractmethod
+    def cycles(self, form: Form, tile: AttentionTile, steps: float, busy: int) -> float:
+        """Of a tile with so many steps, while its multiprocessor works on `busy` tiles."""
+
+    @abstractmethod
+    def launch(self, form: Form, tile: AttentionTile, target: Target) -> Launch:
+        """With the kernel's own constants, and its q, k, v and dy."""
+
+    @abstractmethod
+    def step(
+        self, launch: Launch, form: Form, tile: AttentionTile, tiles: int, target: Target
+    ) -> Step: ...
+
+    def configs(self, problem: Problem, target: Target) -> list[Config] | str:
+        if not isinstance(problem, Attention):
+            return "it takes attention only"
+        if not problem.dtype.is_half:
+            return f"it takes float16 and bfloat16, not {problem.dtype}"
+        if max(problem.size, problem.value_size) > LARGEST_HEAD:
+            return f"it takes heads of up to {LARGEST_HEAD} channels"
+        if problem.space[2] * problem.group >= 2**30:
+            return "a group of heads has too many queries"
+        form = Form(problem, self.folds)
+        tiles = self.tiles(form, target)
+        if isinstance(tiles, str):
+            return tiles
+        found, copies = [], form.copies
+        for tile in tiles:
+            for splits in _split_counts(form, tile, target):
+                size = _mask_bytes(form, tile) + _partial_bytes(problem, splits)
+                seconds = self._seconds(form, tile, splits, target)
+                found.append(
+                    Config(tile.knobs() | {SPLITS: splits}, seconds, frozenset(), size, copies)
+                )
+        return found or "its tiles do not fit in a multiprocessor"
+
+    def _seconds(self, form: Form, tile: AttentionTile, splits: int, target: Target) -> float:
+        count = float(form.tiles(tile) * splits) / target.cores
+        busy = min(math.ceil(count), tile.blocks)
+        turns = math.ceil(count / busy) if count < 4 * busy else count / busy + 0.5
+        cycles = turns * self.cycles(form, tile, form.steps(tile) / splits, busy)
+        traffic = float(form.problem.traffic()) + 2 * float(_partial_bytes(form.problem, splits))
+        floor = costs.memory_time(traffic, target) / min(1, 0.2 + count)
+        launches = 1 + (splits > 1) + 2 * bool(form.mask_sizes(tile))
+        return launches * costs.LAUNCH + costs.smooth_max(cycles / costs.CLOCK, floor)
+
+    def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+        assert isinstance(problem, Attention)
+        form, splits = Form(problem, self.folds), config.knobs[SPLITS]
+        tiles = self.tiles(form, target)
+        assert not isinstance(tiles, str)
+        tile = next(each for each in tiles if each.knobs().items() <= config.knobs.items())
+        words, joins = Address(workspace, _partial_bytes(problem, splits)), []
+        if splits > 1:
+            first, join = split_attention(problem, splits, workspace)
+            form, joins = Form(first, self.folds), [reduction_step(join, target)]
+        launch = self.launch(form, tile, target)
+        _add_tiles(launch, form, tile, splits, words)
+        _add_results(launch, form, splits)
+        main = self.step(launch, form, tile, form.tiles(tile) * splits, target)
+        return [*_inspection(form, tile, words), main, *joins]
+
+
+def _split_counts(form: Form, tile: AttentionTile, target: Target) -> list[int]:
+    """1, and those that fill one wave or two."""
+    slots, tiles = target.cores * tile.blocks, form.tiles(tile)
+    if tiles > slots:
+        return [1]
+    most = form.streamed_length // SHORTEST_SPLIT
+    counts = (minimum(waves * slots // tiles, most) for waves in (1, 2, 3))
+    return [1, *dict.fromkeys(int(count) for count in counts if count > 1)]
+
+
+def _partial_bytes(problem: Attention, splits: int) -> int:
+    if splits == 1:
+        return 0
+    rows = math.prod(problem.shape[:3]) * (len(problem.results) * problem.n + 1)
+    return round_up(splits * rows * FLOAT32.size, 16)
+
+
+def _mask_bytes(form: Form, tile: AttentionTile) -> int:
+    sizes = form.mask_sizes(tile)
+    return 8 * math.prod(sizes) if sizes else 0
+
+
+def _add_tiles(
+    launch: Launch, form: Form, tile: AttentionTile, splits: int, words: Address
+) -> None:
+    """What attention_tiles.cuh and the formulas need."""
+    problem, sizes = form.problem, form.mask_sizes(tile)
+    sequences, _, queries, keys = problem.space
+    launch.constants.update(
+        OWN=tile.own,
+        STEP=tile.step,
+        BY_KEYS=problem.is_by_keys,
+        FOLDS=form.folds,
+        QUERY_ENDS=ENDS[form.ends[0]],
+        KEY_ENDS=ENDS[form.ends[1]],
+        HAS_KEEPS=problem.has("keeps"),
+    )
+    add_array(launch, problem, "query_ends", f"q_{form.ends[0]}")
+    add_array(launch, problem, "key_ends", f"kv_{form.ends[1]}")
+    left, right = (
+        queries + keys if x is None else minimum(x, queries + keys) for x in problem.band[:2]
+    )
+    streamed = 2 * form.streamed_length * (problem.size + problem.value_size)
+    streamed *= problem.group if problem.is_by_keys else 1
+    sharers = 1 if problem.is_by_keys or form.folds else problem.group
+    is_even = problem.band[:2] == (None, None) and not sizes
+    groups = ceil_div(form.all_heads, sharers * maximum(CACHED_BYTES // streamed, 1))
+    swizzle = sharers * (1 if is_even else ceil_div(form.all_heads, sharers * groups))
+    launch.numbers(
+        sequences=sequences,
+        queries=queries,
+        keys=keys,
+        left=left,
+        right=right,
+        is_bottom_right=int(problem.band.is_bottom_right),
+        slots=form.slots(tile),
+        all_heads=form.all_heads,
+        swizzle_group=swizzle,
+        mask_steps=[
+            math.prod(sizes[a + 1 :]) if sizes and (a == 2 or sizes[a] > 1) else 0 for a in range(3)
+        ],
+    )
+    launch.divisors(
+        group=problem.group,
+        own_heads=form.own_heads,
+        splits=splits,
+        group_tiles=swizzle * form.slots(tile),
+    )
+    launch.field("void*", "mask_words", words if sizes else 0)
+    has_pairs = keys % 2 == 0 and form.ends[1] != "offsets"
+    modes = [mode_of(x, 3, 2) if has_pairs else Mode.STRIDED for x in problem.scoring.inputs]
+    launch.operands(problem.scoring, problem.space, modes, prefix="scoring_")
+
+
+def add_array(launch: Launch, problem: Attention, field: str, name: str) -> None:
+    """One that the problem lacks is never read."""
+    if problem.has(name):
+        launch.operand(field, *problem.operand(name))
+    else:
+        launch.operand(field, Access(POSITION, INT32, 0, (0,) * 4), (1,) * 4, stored="float")
+
+
+def _add_results(launch: Launch, form: Form, splits: int) -> None:
+    """What attention_scores.cuh needs besides."""
+    problem = form.problem
+    launch.constants |= {
+        "SIZE": form.size,
+        "VALUE_SIZE": form.value_size,
+        "COLUMNS": form.columns,
+        "ACCUMULATORS_APART": form.columns // 2,
+        "EPILOGUE_WIDTH": epilogue.widest_fragment(form.columns),
+        "BACKWARD": form.is_backward,
+        "ADDS_DS": form.adds_ds,
+        "ADDS_P": form.adds_p,
+        "PAGED": problem.has("page_table"),
+        "IS_STRICT": problem.is_strict,
+        **{f"HAS_{x.upper()}": problem.has(x) for x in ("score", "factor", "sinks", "lse")},
+    }
+    for name in ("lse", "delta", "sinks", "page_table"):
+        add_array(launch, problem, name, name)
+    launch.numbers(result_heads=problem.shape[1], pages=problem.key_shape[0])
+    launch.divisors(page_size=problem.key_shape[2])
+    launch.covers(splits * math.prod(problem.shape))
+    epilogue.add_epilogue(launch, problem, problem.body, range(3), splits)
+
+
+def shared_parts(problem: Attention) -> tuple[str, ...]:
+    """A kernel's files and generated code, up to its own."""
+    return (
+        f"using Stored = {STORED_TYPES[problem.dtype]};",
+        "Params",
+        evaluate.epilogue(problem.body.program),
+        evaluate.formulas(problem.scoring.program, problem.formulas),
+        "fragment.cuh",
+        "attention_tiles.cuh",
+        "attention_scores.cuh",
+    )
+
+
+def _inspection(form: Form, tile: AttentionTile, words: Address) -> list[Step]:
+    sizes, problem = form.mask_sizes(tile), form.problem
+    if not sizes:
+        return []
+    launch = Launch()
+    _add_tiles(launch, form, tile, 1, words)
+    launch.divisors(mask_sizes=sizes)
+    formulas = evaluate.formulas(problem.scoring.program, problem.formulas)
+    parts = ("Params", formulas, "attention_tiles.cuh", "attention_masks.cuh")
+    threads = 32 * int(min(32, ceil_div(form.streamed_length, tile.step)))
+    return [launch.step("empty tiles", parts, math.prod(sizes), threads)]

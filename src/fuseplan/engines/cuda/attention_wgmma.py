@@ -1,0 +1,110 @@
+"""cuda.wgmma.attention: attention and its gradients on Hopper. See attention_wgmma.cuh."""
+
+import math
+
+from fuseplan.engines.cuda import costs, epilogue, hopper
+from fuseplan.engines.cuda.attention import AttentionEngine, AttentionTile, Form, shared_parts
+from fuseplan.engines.cuda.source import Launch
+from fuseplan.layout import round_up
+from fuseplan.runtime.steps import Step, Target
+from fuseplan.symbolic import minimum
+
+STEPS = (128, 96, 80, 64, 48, 32)
+MOST_HELD = {2: 200, 3: 132}  # registers for sums and scores, by the number of consumers
+FEWEST_STAGES, MOST_STAGES = 4, 8
+SMALLEST_BOX = 8  # rows, after which the swizzle repeats
+
+
+class WgmmaAttention(AttentionEngine):
+    name, folds = "cuda.wgmma.attention", False
+
+    def tiles(self, form: Form, target: Target) -> list[AttentionTile] | str:
+        if target.arch != "sm_90":
+            return f"it needs sm_90, and the target is {target.arch}"
+        if _box(form, STEPS[0]) < SMALLEST_BOX:
+            return f"it takes pages of a multiple of {SMALLEST_BOX} keys"
+        found = []
+        for consumers, most in MOST_HELD.items():
+            tiles = (AttentionTile(64 * consumers, n, hopper.threads(consumers), 1) for n in STEPS)
+            held = 1 if form.adds_ds else 0.75  # for each streamed position
+            fitting = (x for x in tiles if form.accumulators + held * x.step <= most)
+            found += [x for x in fitting if _stages(form, x, 1, target) >= FEWEST_STAGES][:1]
+        return [tile for tile in found if tile is found[0] or tile.step >= 64]
+
+    def cycles(self, form: Form, tile: AttentionTile, steps: float, busy: int) -> float:
+        scores = tile.own * tile.step
+        multiplying = scores * form.problem.depth / 2048 * max(1, 0.75 + 20 / tile.step)
+        rest = scores * max(form.instructions() / 128, 1 / 16)
+        sharpness = 2 if tile.own == 128 else 3
+        return (
+            steps * costs.smooth_max(float(multiplying), rest, sharpness) + 1500 + 8 * form.columns
+        )
+
+    def launch(self, form: Form, tile: AttentionTile, target: Target) -> Launch:
+        problem, box, own_stages = (
+            form.problem,
+            _box(form, tile.step),
+            _own_stages(form, tile, target),
+        )
+        launch = Launch(
+            CONSUMERS=tile.own // 64,
+            TAKES_TURNS=not form.is_backward,
+            STAGES=_stages(form, tile, own_stages, target),
+            OWN_STAGES=own_stages,
+            BOX=box,
+        )
+        operands = [problem.operand(name) for name in form.operands]
+        maps = [
+            hopper.tensor_map(x, [*zip(shape, x.strides, strict=True)][::-1], (64, rows, 1, 1))
+            for (x, shape), rows in zip(operands, (box, box, tile.own, tile.own), strict=False)
+        ]
+        launch.array("TensorMap", "maps", maps)
+        launch.numbers(
+            by_batch=[int(x.strides[0] != 0) for x, _ in operands],
+            by_head=[int(x.strides[1] != 0) for x, _ in operands],
+        )
+        return launch
+
+    def step(
+        self, launch: Launch, form: Form, tile: AttentionTile, tiles: int, target: Target
+    ) -> Step:
+        problem, own_stages = form.problem, _own_stages(form, tile, target)
+        stages = _stages(form, tile, own_stages, target)
+        launch.numbers(tiles=tiles)
+        parts = (
+            "cluster.cuh",
+            "hopper.cuh",
+            hopper.wgmma(problem.dtype, tile.step),
+            hopper.wgmma_from_registers(problem.dtype, form.columns),
+            *shared_parts(problem),
+            "attention_wgmma.cuh",
+        )
+        shared = _fixed_bytes(form, tile, own_stages) + stages * _stage_bytes(form, tile)
+        return launch.step(self.name, parts, minimum(tiles, target.cores), tile.threads, shared)
+
+
+def _box(form: Form, step: int) -> int:
+    """The rows of one load, which lie in one page."""
+    return (
+        math.gcd(int(form.problem.key_shape[2]), step) if form.problem.has("page_table") else step
+    )
+
+
+def _fixed_bytes(form: Form, tile: AttentionTile, own_stages: int) -> int:
+    channels = round_up(form.size, 64) + form.adds_ds * round_up(form.value_size, 64)
+    staging = tile.own // 16 * epilogue.staging_bytes(form.columns)
+    return hopper.OVERHEAD + own_stages * 2 * tile.own * channels + staging
+
+
+def _stage_bytes(form: Form, tile: AttentionTile) -> int:
+    statistics = 8 * form.problem.is_by_keys
+    return tile.step * (2 * round_up(max(form.size, form.value_size), 64) + statistics)
+
+
+def _own_stages(form: Form, tile: AttentionTile, target: Target) -> int:
+    return 2 if _stages(form, tile, 2, target) >= FEWEST_STAGES else 1
+
+
+def _stages(form: Form, tile: AttentionTile, own_stages: int, target: Target) -> int:
+    room = target.shared_memory - _fixed_bytes(form, tile, own_stages)
+    return min(MOST_STAGES, room // _stage_bytes(form, tile))

@@ -1,0 +1,179 @@
+// How attention's kernels share out the scores.
+//
+// A tile is OWN rows of the results. Those are queries, or BY_KEYS they are keys. It streams the
+// other side past them, STEP positions at a time, and skips the steps that the masks leave empty.
+// With FOLDS, the heads of a group are neighbouring rows of a tile, and read their keys together.
+
+enum Ends { WHOLE, LENGTHS, OFFSETS };
+
+constexpr int OWN_ENDS = BY_KEYS ? KEY_ENDS : QUERY_ENDS;
+constexpr int STREAMED_ENDS = BY_KEYS ? QUERY_ENDS : KEY_ENDS;
+
+template <class X> DEV auto element(const X& x, Index sequence, Index head = 0, Index place = 0) {
+  return read_one(x.base + x.offset(Array<Index, 3>{sequence, head, place}));
+}
+
+// Whatever a length or a page is, it stays within its array. Another kernel reports it.
+template <class T> DEV int clamped(T value, int low, int high) {
+  return math::min<T>(math::max<T>(value, low), high);
+}
+
+// A sequence's positions.
+struct Stretch {
+  int begin, end;
+
+  template <int ENDS, class X> static DEV Stretch of(const X& ends, int sequence, int length) {
+    if constexpr (ENDS == WHOLE) return {0, length};
+    const int begin = ENDS == OFFSETS ? clamped(element(ends, sequence), 0, length) : 0;
+    return {begin, clamped(element(ends, sequence + (ENDS == OFFSETS)), begin, length)};
+  }
+
+  DEV bool has(int position) const { return (position >= begin) & (position < end); }
+};
+
+struct Row {
+  int head, position;
+};
+
+struct WorkTile {
+  int sequence, head, slot, split;
+  int first, last;  // the positions that the sequence's tiles write, zeros included
+  int top;          // the first row, from `first`
+  Stretch own, streamed;
+  int low, high;  // a streamed position may be so far past an own one
+
+  // Packed sequences lie along the slots, and each has one to spare for where it ends.
+  DEV WorkTile(const Params& p, int sequence_, int head_, int slot_, int split_)
+      : sequence(sequence_), head(head_), slot(slot_), split(split_) {
+    const int length = BY_KEYS ? p.keys : p.queries, sequences = p.sequences;
+    const auto start = [&](int number) {
+      if constexpr (BY_KEYS) return number ? clamped(element(p.key_ends, number), 0, length) : 0;
+      else return number ? clamped(element(p.query_ends, number), 0, length) : 0;
+    };
+    const auto first_slot = [&](int number) { return start(number) * fold(p) / OWN + number; };
+    first = 0, last = length, top = slot * OWN;
+    if constexpr (OWN_ENDS == OFFSETS) {
+      sequence = 0;
+      ROLLED for (int leap = 1 << 31 - __clz(sequences); leap > 0; leap /= 2) {
+        if (sequence + leap < sequences && first_slot(sequence + leap) <= slot) sequence += leap;
+      }
+      first = start(sequence), top = (slot - first_slot(sequence)) * OWN;
+      last = sequence + 1 < sequences ? start(sequence + 1) : length;
+    }
+    const Stretch q = Stretch::of<QUERY_ENDS>(p.query_ends, sequence, p.queries);
+    const Stretch k = Stretch::of<KEY_ENDS>(p.key_ends, sequence, p.keys);
+    const int diagonal = p.is_bottom_right ? k.end - q.end : k.begin - q.begin;
+    own = BY_KEYS ? k : q, streamed = BY_KEYS ? q : k;
+    low = BY_KEYS ? -diagonal - int(p.right) : diagonal - int(p.left);
+    high = BY_KEYS ? int(p.left) - diagonal : diagonal + int(p.right);
+  }
+
+  // A swizzle group's heads are finished together, so that what they stream stays in the L2 cache.
+  // Within it, the tiles that a causal mask leaves longest come first.
+  static DEV WorkTile numbered(const Params& p, Index flat) {
+    const int split = p.splits.divmod(flat);
+    const u32 place = p.group_tiles.divmod(flat);
+    Index head = flat * Index(p.swizzle_group);
+    const u32 height = math::min(Index(p.swizzle_group), Index(p.all_heads) - head);
+    head += place % height;
+    const int own_head = p.own_heads.divmod(head), slot = place / height;
+    return WorkTile(p, head, own_head, BY_KEYS ? slot : int(p.slots) - 1 - slot, split);
+  }
+
+  static DEV int fold(const Params& p) { return FOLDS ? int(p.group.divisor) : 1; }
+
+  DEV Row row(const Params& p, int i) const {
+    Index position = top + i;
+    const int member = FOLDS ? p.group.divmod(position) : 0;
+    return {head * fold(p) + member, first + int(position)};
+  }
+
+  // In the results, which have the splits one after another.
+  DEV Index batch(const Params& p) const {
+    return OWN_ENDS == OFFSETS ? split : split * Index(p.sequences) + sequence;
+  }
+};
+
+// For 32 steps: those in which the mask keeps a score, and those in which it drops one.
+struct alignas(8) MaskWord {
+  u32 keeps, drops;
+};
+
+DEV MaskWord* mask_words(const Params& p, const WorkTile& tile, int head) {
+  const Index sequence = tile.sequence * Index(p.mask_steps[0]);
+  const Index row = head * Index(p.mask_steps[1]) + tile.slot * Index(p.mask_steps[2]);
+  return reinterpret_cast<MaskWord*>(p.mask_words) + sequence + row;
+}
+
+// Goes through a tile's steps. BY_KEYS, it does so for each head of the group.
+struct Steps {
+  int begin, end, number, member = 0;
+  bool is_masked = HAS_KEEPS;  // the formula `keeps` may drop a score of this step
+
+  // Those within the band.
+  static DEV Stretch range(const Params& p, const WorkTile& tile) {
+    const int top = math::max(tile.row(p, 0).position, tile.own.begin);
+    const int bottom = math::min(tile.row(p, OWN - 1).position + 1, tile.own.end);
+    const int from = math::max(top + tile.low, tile.streamed.begin) - tile.streamed.begin;
+    const int to = math::min(bottom + tile.high, tile.streamed.end) - tile.streamed.begin;
+    if (top >= bottom || from >= to) return {0, 0};
+    return {int(u32(from) / STEP), int(u32(to + STEP - 1) / STEP)};
+  }
+
+  DEV Steps(const Params& p, const WorkTile& tile) {
+    const Stretch all = range(p, tile);
+    const int share = p.splits.divide(all.end - all.begin + int(p.splits.divisor) - 1);
+    number = begin = all.begin + tile.split * share;
+    end = math::min(begin + share, all.end);
+    settle(p, tile);
+  }
+
+  DEV bool exists() const { return number < end; }
+  DEV int first(const WorkTile& tile) const { return tile.streamed.begin + number * STEP; }
+
+  DEV int streamed_head(const Params& p, const WorkTile& tile) const {
+    if (BY_KEYS) return tile.head * int(p.group.divisor) + member;
+    return FOLDS ? tile.head : p.group.divide(tile.head);
+  }
+
+  DEV void advance(const Params& p, const WorkTile& tile) {
+    ++number;
+    settle(p, tile);
+  }
+
+  DEV void settle(const Params& p, const WorkTile& tile) {
+    ROLLED while (true) {
+      ROLLED while (HAS_KEEPS && p.mask_steps[2] && exists()) {
+        const int head = BY_KEYS ? streamed_head(p, tile) : tile.head;
+        const MaskWord word = mask_words(p, tile, head)[number / 32];
+        const u32 ahead = word.keeps >> number % 32;
+        number += ahead ? __ffs(ahead) - 1 : 32 - number % 32;
+        is_masked = word.drops >> number % 32 & 1;
+        if (ahead) break;
+      }
+      if (!BY_KEYS || exists() || ++member >= int(p.group.divisor)) return;
+      number = begin;
+    }
+  }
+};
+
+// Two scores that are neighbours along an axis: the site of a formula.
+template <int AXIS> struct ScorePair {
+  const Params& p;
+  Array<Index, 4> at;
+
+  // A place past the end repeats the last, unless it is only counted.
+  template <class X> DEV Array<typename X::Value, 2> load(const X& x) const {
+    const auto offset = [&](int shift, int margin) {
+      Array<Index, 4> own = at;
+      own[AXIS] += shift;
+      if constexpr (!is_same<typename X::Stored, position>) {
+        own[2] = math::min(own[2], Index(p.queries) - 1);
+        own[3] = math::min(own[3], Index(p.keys) - margin);
+      }
+      return x.offset(own);
+    };
+    if constexpr (X::MODE == CONTIGUOUS && AXIS == 3) return read<2>(x, offset(0, 2), AXIS);
+    else return {read_one(x.base + offset(0, 1)), read_one(x.base + offset(1, 1))};
+  }
+};
