@@ -192,13 +192,13 @@ def test_empty_operands(device, sizes, direction):
 
 def test_the_work_that_follows_joins_it(device):
     def ours(q, k, v, gate):
-        y = fp.attention(q, k, v, causal=True).transpose((0, 2, 1, 3)).reshape(2, 90, 128)
-        return y * fp.sigmoid(gate)
+        y = fp.attention(q, k, v, causal=True).transpose((0, 2, 1, 3))
+        return (y * fp.sigmoid(gate)).reshape(2, 90, 128)
 
     dtype = usual_type(device)
-    qkv, gate = operands(dtype, 2, 4, 4, 90, 90, 32), normal((2, 90, 128), dtype)
+    qkv, gate = operands(dtype, 2, 4, 4, 90, 90, 32), normal((2, 90, 4, 32), dtype)
     y, _ = attention(*map(exact, qkv), causal=True)
-    expected = y.transpose(1, 2).flatten(2) * exact(gate).sigmoid()
+    expected = (y.transpose(1, 2) * exact(gate).sigmoid()).flatten(2)
     for name, (y,) in each_result(device, ours, *qkv, gate, kernels=1):
         assert_within(y, expected, 4 * rounding(1.0, dtype), name)
 

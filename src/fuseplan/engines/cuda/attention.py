@@ -20,6 +20,7 @@ from fuseplan.symbolic import maximum, minimum
 
 LARGEST_HEAD = 256
 CACHED_BYTES = 24 << 20  # of what a swizzle group streams
+FEWEST_SORTED = 512  # of its tiles; fewer would not go evenly among the multiprocessors
 FEWEST_INSPECTED = (
     3  # steps; with fewer, a kernel that looks for empty ones costs more than they do
 )
@@ -244,7 +245,10 @@ def _add_tiles(
     streamed *= problem.group if problem.is_by_keys else 1
     sharers = 1 if problem.is_by_keys or form.folds else problem.group
     is_even = problem.band[:2] == (None, None) and not sizes
-    groups = ceil_div(form.all_heads, sharers * maximum(CACHED_BYTES // streamed, 1))
+    wanted = maximum(
+        sharers * (CACHED_BYTES // streamed), ceil_div(FEWEST_SORTED, form.slots(tile))
+    )
+    groups = ceil_div(form.all_heads, wanted)
     swizzle = sharers * (1 if is_even else ceil_div(form.all_heads, sharers * groups))
     launch.numbers(
         sequences=sequences,

@@ -183,7 +183,7 @@ class Match:
         result, masks = _without_masks(own[self.scores], set(own.values()))
         formulas = {"scale": scale}
         formulas |= {"keeps": functools.reduce(operator.and_, masks)} if masks else {}
-        if _bare(result) is scores:
+        if _bare(result, wide) is scores:
             return Attending(arrays, formulas, Band(), is_strict=True)
         mod = mods.ScoreMod.between(scores, [retype(result, wide).node])
         captured = tuple(map(Tensor, mod.captured))
@@ -218,9 +218,9 @@ def _regrouped(x: Node, batch: Shape, wanted: Sequence[int]) -> Tensor:
 
 def _without_masks(scores: Node, varying: set[Node]) -> tuple[Node, list[Tensor]]:
     """The scores before the selects of -inf that they end with, and what each of those keeps."""
-    masks = []
-    while _bare(scores).op.name == "where":
-        condition, a, b = _bare(scores).inputs
+    masks, wide = [], scores.dtype.compute
+    while _bare(scores, wide).op.name == "where":
+        condition, a, b = _bare(scores, wide).inputs
         kept = a if _number(b) == -math.inf else b if _number(a) == -math.inf else None
         if condition in varying or kept is None or kept not in varying:
             break

@@ -1,0 +1,133 @@
+"""Attention as users meet it: errors, autograd, stored graphs, and forms written by hand."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from attention_reference import assert_close, attention, operands, splitmix
+from support import assert_within, check_exactly, each_result, exact, normal, run, trace
+
+import fuseplan as fp
+
+Q, K, V = operands("float32", 2, 4, 2, 5, 7, 8)
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ({"q": normal((2, 5, 5, 8))}, "2 heads of k and v must divide the 5"),
+        ({"q_lengths": np.int32([1, 2]), "q_offsets": np.int32([0, 2])}, "exclude each other"),
+        ({"page_table": np.int32([[0], [1]])}, "needs kv_lengths"),
+        ({"kv_lengths": np.int32([1])}, "number of sequences"),
+        ({"dropout": 0.5}, "needs a seed"),
+        ({"mask": normal((5, 7))}, "must be bool"),
+        ({"bias": normal((7, 5))}, "does not broadcast"),
+        ({"score_mod": lambda s, b, h, i, j: s if i > j else 0}, "cannot be traced"),
+        ({"mask_mod": lambda b, h, i, j: i > fp.arange(3)}, "one value for each score"),
+    ],
+)
+def test_bad_arguments(options, words):
+    with pytest.raises(fp.GraphError, match=words):
+        fp.attention(**{"q": Q, "k": K, "v": V} | options)
+
+
+@pytest.mark.parametrize("lengths, page", [([8, 1], 0), ([-1, 1], 0), ([1, 1], 2), ([1, 1], -1)])
+def test_a_length_or_a_page_out_of_range(lengths, page):
+    with pytest.raises(fp.IndexRangeError, match=r"kv_lengths|page_table"):
+        fp.attention(Q, K, V, kv_lengths=np.int32(lengths), page_table=np.int32([[page], [0]]))
+
+
+def test_autograd():
+    def loss(attend, q, k, v, bias, sinks):
+        mod = {"score_mod": lambda s, b, h, i, j: s * s / 8 + (i - j) / 4}
+        y, lse = attend(q, k, v, bias=bias, sinks=sinks, causal=True, **mod)
+        return (y * y).sum() + lse.sum()
+
+    def ours(*args, **options):
+        return fp.attention(*args, return_lse=True, **options)
+
+    leaves = [exact(x).requires_grad_() for x in (Q, K, V, normal((4, 5, 7)), normal((4,)))]
+    found = torch.autograd.grad(fp.fuse(lambda *xs: loss(ours, *xs))(*leaves), leaves)
+    torch.testing.assert_close(found, torch.autograd.grad(loss(attention, *leaves), leaves))
+
+
+def test_a_stored_graph_keeps_its_mods():
+    def ours(q, k, v, table):
+        mods = {"score_mod": lambda s, b, h, i, j: s + table[h][i - j]}
+        return fp.attention(q, k, v, mask_mod=lambda b, h, i, j: j <= i + b, **mods)
+
+    table = normal((4, 9))
+    graph, values = trace(ours, Q, K, V, table)
+    expected, _ = attention(
+        *map(exact, (Q, K, V)),
+        score_mod=lambda s, b, h, i, j: s + exact(table)[h, i - j],
+        mask_mod=lambda b, h, i, j: j <= i + b,
+    )
+    loaded = fp.Graph.from_json(graph.to_json())
+    plan = fp.Plan.from_bytes(loaded.build("cpu").to_bytes())
+    assert_close(run(plan, graph, values, "cpu")["y0"], expected, "float32", "the plan")
+    assert_within(fp.reference(loaded, values)["y0"], expected, 1e-6)
+
+
+BY_HAND = {
+    "added": lambda s, mask: s * 0.25 + fp.where(mask, 0, -math.inf),
+    "selected": lambda s, mask: fp.where(mask, s / 4, -math.inf),
+    "hidden": lambda s, mask: fp.where(~mask, -math.inf, 0.25 * s),
+}
+
+
+@pytest.mark.parametrize("form", BY_HAND)
+@pytest.mark.parametrize("lead", [(), (3,), (2, 3), (2, 1, 3)])
+def test_written_by_hand(device, form, lead):
+    def ours(q, k, v, mask):
+        scores = BY_HAND[form](q @ k.mT, mask).astype("float32")
+        return fp.softmax(scores).astype(v.dtype) @ v
+
+    q = normal((*lead, 40, 32), "bfloat16")
+    k, v = (normal((*lead[:-1], 1, 300, 32)[-q.ndim :], "bfloat16", seed) for seed in (1, 2))
+    mask = (normal((40, 300)) > 0) & (np.arange(40)[:, None] > 0)
+    scores = (exact(q) @ exact(k).mT / 4).masked_fill(~exact(mask), -math.inf)
+    expected = scores.softmax(-1) @ exact(v)
+    assert expected[..., 0, :].isnan().all()
+    assert ".attention" in trace(ours, q, k, v, mask)[0].candidates("sm_90")[0].name
+    for name, (y,) in each_result(device, ours, q, k, v, mask, kernels=1):
+        assert_close(y, expected, "bfloat16", name)
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
+def test_the_kernels_compile(arch):
+    pytest.importorskip("cuda.bindings")
+
+    def ours(q, k, v, lengths):
+        options = {"kv_lengths": lengths, "mask_mod": lambda b, h, i, j: i % 7 != j % 5}
+        y, lse = fp.attention(q, k, v, return_lse=True, **options)
+        return fp.attention_backward(y, q, k, v, y, lse, **options)
+
+    graph, _ = trace(ours, *operands("float16", 2, 8, 2, 1000, 1000, 64), np.int32([9, 9]))
+    assert sum(k.engine.endswith(".attention") for k in graph.build(arch).kernels) == 3
+
+
+def test_workspace_is_linear_in_the_length():
+    g = fp.Graph()
+    q, k, v = (g.input(name, (1, 8, 131072, 128), "bfloat16") for name in "qkv")
+    y, lse = fp.attention(q, k, v, causal=True, return_lse=True)
+    for name, gradient in zip(
+        "abc", fp.attention_backward(y, q, k, v, y, lse, causal=True), strict=True
+    ):
+        g.output(name, gradient)
+    assert g.candidates("sm_90")[0].workspace_size < 2 * math.prod(q.shape) * 2
+
+
+@pytest.mark.parametrize("dtype, digits", [("bfloat16", 8), ("float32", 24), ("float64", 53)])
+def test_random_numbers_are_splitmix64s(device, dtype, digits):
+    def ours(seed):
+        return fp.random_uniform((33, 50), seed, dtype)
+
+    check_exactly(device, ours, (np.array(-5),), splitmix((33, 50), -5, digits))
+
+
+def test_dropout(device):
+    x = normal((40, 70))
+    expected = np.where(splitmix(x.shape, 3) >= 0.5, 2 * x, 0)
+    check_exactly(device, lambda x: fp.dropout(x, 0.5, 3), (x,), expected)
