@@ -15,7 +15,18 @@ def conv(x, w):
 
 
 CONV = (conv, lambda x, w: F.conv2d(x, w, padding=1))
+# Each query sees just one key.
+ATTENTION = (lambda q, k, v: fp.attention(q, k, v, window=(0, 0)), lambda q, k, v: v)
 PROBLEMS = {
+    "cuda.wgmma.attention": (*ATTENTION, *[(2, 3, 150, 40)] * 3),
+    "cuda.mma.attention": (*ATTENTION, *[(2, 3, 150, 40)] * 3),
+    "cuda.grouped": (*CONV, (2, 18, 9, 11), (40, 18, 3, 3)),
+    "cuda.depthwise": (
+        lambda x, w: fp.conv(x, w, groups=24),
+        lambda x, w: F.conv2d(x, w, groups=24),
+        (2, 24, 9, 11),
+        (24, 1, 3, 3),
+    ),
     "cuda.wgmma": (fp.matmul, torch.matmul, (200, 136), (136, 264)),
     "cuda.mma": (*CONV, (2, 24, 9, 11), (40, 24, 3, 3)),
     "cuda.simt": (*CONV, (2, 5, 9, 11), (7, 5, 3, 3)),
@@ -36,7 +47,10 @@ def test_every_engine_has_a_problem():
 @pytest.mark.quick
 @pytest.mark.parametrize("engine", PROBLEMS)
 def test_an_engine_sums_whole_numbers_exactly(gpu, engine):
-    if engine in ("cuda.wgmma", "cuda.halo") and torch.cuda.get_device_capability() != (9, 0):
+    if engine.startswith(("cuda.wgmma", "cuda.halo")) and torch.cuda.get_device_capability() != (
+        9,
+        0,
+    ):
         pytest.skip("it needs Hopper")
     ours, theirs, *shapes = PROBLEMS[engine]
     arrays = [np.random.default_rng(0).integers(-2, 3, shape).astype("float16") for shape in shapes]

@@ -64,7 +64,7 @@ def test_a_mismatch_names_the_structure(mismatch):
     "old, new, member",
     [
         ("i64 divisor, multiplier, shift;", "i64 divisor, shift, multiplier;", "FastDivmod::shift"),
-        ("i64 strides[RANK];", "i64 strides[RANK + 1];", "Operand<.*>::strides"),
+        ("i64 strides[SIDES];", "i64 strides[SIDES + 1];", "Operand<.*>::strides"),
         ("i64 steps[1 + GUARDS][AXES];", "i64 steps[2 + GUARDS][AXES];", "Walk<.*>::steps"),
         ("i64 mn_size;", "i64 spare, mn_size;", "GemmOperand<.*>::mn_size"),
     ],

@@ -170,7 +170,7 @@ def test_explain_tells_what_fused_and_why_it_was_cut():
 def test_the_picture_outlines_each_kernel_and_holds_names_as_text(tmp_path):
     g, name = fp.Graph(), '<b a="1">&\0'
     x = g.input(name, (fp.Dim("n", 4), 4))
-    g.output("y", fp.softmax(x @ x.T) @ x)
+    g.output("y", fp.softmax(x @ x.T, 0) @ x)
     plan = g.build("cpu")
     plan.draw(tmp_path / "p.svg")
     root = ElementTree.parse(tmp_path / "p.svg").getroot()

@@ -105,6 +105,7 @@ def _choices(
         mains = [
             next(x for x in mains if x.engine is each) for each in {x.engine: 0 for x in mains}
         ]
+        mains = [main._replace(is_lavish=True) for main in mains]
     others = []
     for problem in alternative.problems[1:] if mains else ():
         # A fill, or statistics, are ours to choose.
