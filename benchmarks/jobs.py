@@ -1,6 +1,7 @@
 """Compiling takes longer than measuring. So all jobs prepare at once, and then take turns."""
 
 import multiprocessing
+import os
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
@@ -30,6 +31,20 @@ def _job(prepare, names, ready, turn):
         results = {name: measure() for name, measure in measures.items()}
         torch.cuda.empty_cache()
     return results
+
+
+def add_arguments(parser):
+    default = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=["cpu", "cuda"], default=default)
+    parser.add_argument("--threads", type=int, default=2, help="for every side, on the CPU")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that prepare a GPU's cases")
+
+
+def use(device, threads):
+    if device == "cuda":
+        return use_the_gpu()
+    os.environ["FUSEPLAN_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
 
 
 def use_the_gpu():

@@ -11,7 +11,6 @@ import contextlib
 import fnmatch
 import functools
 import json
-import os
 import platform
 import re
 import statistics
@@ -133,11 +132,7 @@ def suite_of(kind, device):
 
 def prepared(options, name):
     torch.set_grad_enabled(False)
-    if options.device == "cuda":
-        jobs.use_the_gpu()
-    else:
-        os.environ["FUSEPLAN_NUM_THREADS"] = str(options.threads)
-        torch.set_num_threads(options.threads)
+    jobs.use(options.device, options.threads)
     case = suite_of(options.sweep, options.device)[name]
     measure = (on_gpu if options.device == "cuda" else on_cpu)(case, options)
 
@@ -175,9 +170,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("cases", nargs="*", default=["*"], help="names or patterns")
-    parser.add_argument(
-        "--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    jobs.add_arguments(parser)
     for name, meaning in SWEEPS.items():
         parser.add_argument(
             f"--{name}", dest="sweep", action="store_const", const=name, help=meaning
@@ -185,10 +178,6 @@ def main():
     parser.add_argument("--tune", action="store_true", help="the GPU's sweeps too")
     parser.add_argument("--vendors", action="store_true", help="tune with their engines too")
     parser.add_argument("--peers", nargs="*", help="default: eager, and cudnn for the GPU's suite")
-    parser.add_argument("--threads", type=int, default=2, help="for every side, on the CPU")
-    parser.add_argument(
-        "--jobs", type=int, default=1, help="processes that prepare the GPU's cases"
-    )
     parser.add_argument("--alternate", action="store_true", help="on the CPU, after every call")
     parser.add_argument("--json", type=Path, help="also write the times here, for report.py")
     options = parser.parse_args()

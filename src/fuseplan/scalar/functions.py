@@ -70,6 +70,15 @@ def exp(x: Expr, times: Expr | None = None, tail: Expr | None = None) -> Expr:
     return result * _power_of_two(half) * _power_of_two(exponent - half)
 
 
+def weight(x: Expr) -> Expr:
+    """e^x for an x that is not far above 0, as in a softmax. A result that would be subnormal is 0,
+    since products with those are slow."""
+    lowest = (2 - FORMATS[x.dtype].bias) / LOG2_E
+    exponent, rest = _reduce(minimum(x, -lowest))
+    power = _power_of_two(exponent)
+    return where(x < lowest, 0, fma(rest, power, power))
+
+
 def expm1(x: Expr) -> Expr:
     if x.is_rough:
         return where(abs(x) < 0.02, x * fma(x, 0.5, 1), exp(x) - 1)

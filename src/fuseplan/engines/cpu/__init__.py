@@ -1,5 +1,6 @@
 """The CPU engines. They write LLVM IR with explicit vectors, through the builder in `ir`."""
 
+from fuseplan.engines.cpu.attention import CpuAttention
 from fuseplan.engines.cpu.gemm import Gemm
 from fuseplan.engines.cpu.grouped import Grouped
 from fuseplan.engines.cpu.map import Map
@@ -8,4 +9,4 @@ from fuseplan.engines.cpu.reduce import Reduce
 from fuseplan.engines.cpu.window import Window
 from fuseplan.engines.cpu.winograd import Winograd
 
-ENGINES = (Gemm(), Planar(), Grouped(), Winograd(), Map(), Reduce(), Window())
+ENGINES = (Gemm(), Planar(), Grouped(), Winograd(), Map(), Reduce(), Window(), CpuAttention())

@@ -156,21 +156,8 @@ class Block(Tables):
             with f.loop(0, self.channels, lanes) as channel:
                 left = self.channels - channel
                 square = [kernel.read(self.b, each + channel, 1, left) for each in starts]
-                for i, values in enumerate(self._transposed(square)):
+                for i, values in enumerate(f.transposed(square)):
                     f.store(values, self._packed(column, tap * self.channels + channel + i))
-
-    def _transposed(self, square: list[Value]) -> list[Value]:
-        """Swap the off-diagonal blocks, from single elements up to halves."""
-        lanes, size = len(square), 1
-        while size < lanes:
-            low = [lanes + i - size if i & size else i for i in range(lanes)]
-            high = [lanes + i if i & size else i + size for i in range(lanes)]
-            square = [
-                self.f.shuffle(square[i & ~size], square[i | size], high if i & size else low)
-                for i in range(lanes)
-            ]
-            size *= 2
-        return square
 
     def _feed_a(self, row: Value) -> None:
         """Get the tile's rows ready for every tap of this block of K."""

@@ -160,6 +160,9 @@ class Function:
     def min(self, a: Integer, b: Integer) -> Value:
         return self.intrinsic("smin", *self.alike(a, b))
 
+    def max(self, a: Integer, b: Integer) -> Value:
+        return self.intrinsic("smax", *self.alike(a, b))
+
     def select(self, condition: Value, a: Integer, b: Integer) -> Value:
         a, b = (self.spread(value, condition.lanes) for value in self.alike(a, b))
         return self.emit(a.type, f"select {condition}, {a}, {b}")
@@ -186,6 +189,19 @@ class Function:
     def shuffle(self, a: Value, b: Value, picks: Sequence[int]) -> Value:
         type = vector(a.element, len(picks))
         return self.emit(type, f"shufflevector {a}, {b}, {self.sequence(picks, 'i32')}")
+
+    def transposed(self, square: list[Value]) -> list[Value]:
+        """Swap the off-diagonal blocks, from single elements up to halves."""
+        lanes, size = len(square), 1
+        while size < lanes:
+            low = [lanes + i - size if i & size else i for i in range(lanes)]
+            high = [lanes + i if i & size else i + size for i in range(lanes)]
+            square = [
+                self.shuffle(square[i & ~size], square[i | size], high if i & size else low)
+                for i in range(lanes)
+            ]
+            size *= 2
+        return square
 
     def all(self, mask: Value) -> Value:
         return self.call("i1", f"llvm.vector.reduce.and.{mangled(mask.type)}", mask)

@@ -45,13 +45,17 @@ class Spec(NamedTuple, Generic[K]):
 class Launch:
     def __init__(self, body: Body) -> None:
         self._program = body.program
-        scalars = [programs.scalar_argument(source) for source in body.scalars]
-        self._fields: dict[str, Sequence[Argument]] = {"scalars": scalars}
+        self._fields: dict[str, Sequence[Argument]] = {}
         self._operands: dict[str, OperandSpec] = {}
+        self.body(body)
+
+    def body(self, body: Body, prefix: str = "") -> None:
+        """With a prefix, the arguments of a further program."""
+        self._fields[f"{prefix}scalars"] = [programs.scalar_argument(x) for x in body.scalars]
         for number, access in enumerate(body.inputs):
-            self.operand(f"in{number}", access)
+            self.operand(f"{prefix}in{number}", access)
         for number, access in enumerate(body.outputs):
-            self.operand(f"out{number}", access)
+            self.operand(f"{prefix}out{number}", access)
 
     def numbers(self, **values: int | Sequence[int]) -> None:
         self._fields |= {name: v if isinstance(v, Sequence) else [v] for name, v in values.items()}
@@ -142,6 +146,13 @@ class Kernel:
         """The same function, with these in the place of its operands."""
         view = copy.copy(self)
         view.operands = self.operands | operands
+        return view
+
+    def running(self, program: Program, prefix: str) -> Kernel:
+        """The same function, with a further program of its launch."""
+        named = self.operands.items()
+        view = self.viewing({n.removeprefix(prefix): x for n, x in named if n.startswith(prefix)})
+        view.program, view._words = program, {"scalars": self._words[f"{prefix}scalars"]}
         return view
 
     def numbers(self, name: str) -> list[Value]:

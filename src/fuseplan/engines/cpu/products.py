@@ -74,17 +74,22 @@ class Accumulators:
         self.rows = [[Variable(zero) for _ in range(tile.vectors)] for _ in range(tile.m)]
 
     def add(
-        self, rows: Sequence[Value], panel: Value, k_size: Integer, offset: Offset = lambda k: k
+        self,
+        rows: Sequence[Value],
+        panel: Value,
+        k_size: Integer,
+        offset: Offset = lambda k: k,
+        pitch: int = 0,
     ) -> None:
         """For the tile's first rows. `offset` leads to a row's element k, and a panel's columns
-        lie together at each k."""
+        lie together at each k. If it is part of a wider one, that has `pitch` columns."""
         f, columns = self._f, Variable(panel)
 
         def add_next(k: Value) -> None:
             at = offset(k)
             self._prefetch_panel(columns.get())
             self._add_one([f.at(row, at, self._element) for row in rows], columns.get())
-            columns.set(f.at(columns.get(), self._tile.n, self._element))
+            columns.set(f.at(columns.get(), pitch or self._tile.n, self._element))
 
         if isinstance(k_size, int):
             for k in map(f.constant, range(k_size)):
