@@ -8,8 +8,9 @@ from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
 
 from fuseplan import settings
-from fuseplan.frontends.pytorch import internals, nodes, upsampling
+from fuseplan.frontends.pytorch import attention, internals, nodes, upsampling
 from fuseplan.frontends.pytorch.autograd import once_differentiable
+from fuseplan.frontends.pytorch.examples import is_static
 from fuseplan.frontends.pytorch.lowering import aten
 from fuseplan.frontends.pytorch.partition import Partition
 from fuseplan.frontends.pytorch.region import Options
@@ -46,7 +47,7 @@ def backend(
         inference_compiler=functools.partial(compile_as, "inference"),
         fw_compiler=functools.partial(compile_as, "forward"),
         bw_compiler=functools.partial(compile_as, "backward"),
-        decompositions=internals.get_decompositions(decomposed),
+        decompositions=internals.get_decompositions(decomposed) | attention.DECOMPOSITIONS,
     )
     upsampling.hide(module)
     compiled: Callable[..., Sequence[Array]] = compiler(module, inputs)
@@ -63,7 +64,7 @@ def _compile(
     if facts and freeze and role == "inference":
         changing = set(facts.mutated_inp_runtime_indices)
         frozen = {placeholders[i] for i in facts.static_input_indices if i not in changing}
-        frozen = set(filter(nodes.is_static, frozen))
+        frozen = set(filter(is_static, frozen))
     saved = facts.num_forward if facts else len(module.graph.output_node().args[0])
     upsampling.restore(module)
     partition = Partition(module, frozen, saved, role == "backward", options)

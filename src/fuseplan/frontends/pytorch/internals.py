@@ -4,8 +4,8 @@ Those of the call path are in `runtime.arrays.torch_internals`.
 """
 
 import operator
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch._decomp import get_decompositions
@@ -13,11 +13,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 __all__ = [
     "ForwardMetadata",
     "aot_autograd",
+    "arguments_by_name",
+    "disable_proxy_modes_tracing",
     "forward_metadata",
     "get_decompositions",
     "is_functionalized",
@@ -48,7 +51,15 @@ def forward_metadata() -> ForwardMetadata | None:
 
 def is_mutating(node: torch.fx.Node) -> bool:
     """Whether a node's ATen op writes to an operand."""
-    return bool(node.target._schema.is_mutable)
+    return hasattr(node.target, "_schema") and bool(node.target._schema.is_mutable)
+
+
+def arguments_by_name(
+    op: torch._ops.OpOverload, args: Sequence[object], kwargs: Mapping[str, object]
+) -> dict[str, Any]:
+    """Of a call of an ATen op, with the defaults."""
+    defaults = {each.name: each.default_value for each in op._schema.arguments}
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
 
 
 def is_functionalized(tensor: torch.Tensor) -> bool:

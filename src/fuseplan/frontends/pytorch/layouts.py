@@ -7,23 +7,19 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import fuseplan as fp
-from fuseplan.frontends.pytorch import nodes
+from fuseplan.frontends.pytorch.examples import examples, is_plain, order_of, traced
 from fuseplan.frontends.pytorch.lowering import aten
 from fuseplan.fusion.layouts import Layouts, innermost
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.node import ancestors
-from fuseplan.layout import Order, Shape, Strides, is_dense, memory_order
-
-
-def traced(example: torch.Tensor) -> tuple[Shape, Strides]:
-    return tuple(map(nodes.hint, example.shape)), tuple(map(nodes.hint, example.stride()))
+from fuseplan.layout import Order, is_dense, memory_order
 
 
 def of_outputs(
     graph: fp.Graph, values: Mapping[Node, Tensor], pinned: Mapping[Node, bool]
 ) -> dict[Node, Order]:
     """PyTorch's orders of axes. A result that only our regions read may have our innermost one."""
-    orders = {node: _order_of(*nodes.examples(node)) for node in pinned}
+    orders = {node: order_of(*examples(node)) for node in pinned}
     if all(pinned.values()):
         return orders
     given = {values[node].node: orders[node] for node in pinned if pinned[node]}
@@ -36,14 +32,10 @@ def of_outputs(
     return orders
 
 
-def _order_of(example: torch.Tensor) -> Order:
-    return memory_order(*traced(example)) or tuple(range(example.ndim))
-
-
 def as_traced(graph: Graph, value: Node, original: Node) -> Node:
     """A node that gives `value` in the order of axes that `original` had when it was traced."""
-    for example in nodes.examples(original):
-        if nodes.is_plain(example) and is_dense(*traced(example)):
+    for example in examples(original):
+        if is_plain(example) and is_dense(*traced(example)):
             order = memory_order(*traced(example))
             return graph.call_function(in_order, (value, order)) if order else value
     return value

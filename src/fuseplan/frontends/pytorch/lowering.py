@@ -135,8 +135,6 @@ def _hardtanh(x: Tensor, min_val: Value = -1, max_val: Value = 1) -> Tensor:
 
 
 def _to_copy(x: Tensor, dtype: torch.dtype | None = None, **placement: object) -> Tensor:
-    if placement.get("pin_memory"):
-        raise fail("its result is in pinned memory.")
     return converted(x, as_dtype(dtype or x.dtype, "_to_copy"))
 
 
@@ -181,6 +179,7 @@ POINTWISE: Lowerings = {
     aten.clamp_min: continuous(fp.maximum),
     aten.clamp_max: continuous(fp.minimum),
     aten.clone: lambda x, memory_format=None: x,
+    aten.lift_fresh_copy: lambda x: x,
     aten._to_copy: _to_copy,
     aten.elu: _elu,
     aten.gelu: fp.gelu,

@@ -1,16 +1,19 @@
 """One node of a captured graph: whether we can run it, and what it is in our ops."""
 
-import math
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch.fx import Node, map_arg
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx import GraphModule, Node, map_arg
 
 import fuseplan as fp
 from fuseplan.dtypes import as_dtype
+from fuseplan.frontends.pytorch.attention import ATTENTION
+from fuseplan.frontends.pytorch.examples import examples, hint, is_filler, is_plain
+from fuseplan.frontends.pytorch.flex import FLEX
+from fuseplan.frontends.pytorch.indexing import INDEXING, SOURCES
 from fuseplan.frontends.pytorch.internals import is_mutating
 from fuseplan.frontends.pytorch.lowering import (
     CONVOLUTIONS,
@@ -30,50 +33,36 @@ from fuseplan.symbolic import SymInt
 Translated: TypeAlias = Any
 
 LOWERINGS: Lowerings = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NORMS | OTHERS
+LOWERINGS |= SOURCES | INDEXING | ATTENTION | FLEX
 
 
 def op_of(node: Node) -> torch.fx.node.Target:
     return getattr(node.target, "overloadpacket", node.target)
 
 
+def _subgraph(node: Node) -> GraphModule | None:
+    """That an op takes as a function."""
+    found = node.op == "get_attr" and operator.attrgetter(node.target)(node.graph.owning_module)
+    return found if isinstance(found, GraphModule) else None
+
+
 def is_view(node: Node) -> bool:
-    return op_of(node) in VIEWS or (node.target is operator.getitem and is_view(node.args[0]))
+    """Or something else that costs nothing."""
+    if node.target is operator.getitem:
+        return is_view(node.args[0])
+    return op_of(node) in VIEWS or _subgraph(node) is not None
 
 
-def examples(node: Node) -> list[torch.Tensor]:
-    """The tensors that a node gave when it was traced. They have no data."""
-    value = node.meta.get("val")
-    values = value if isinstance(value, list | tuple) else [value]
-    return [item for item in values if isinstance(item, torch.Tensor)]
-
-
-def hint(size: int | torch.SymInt) -> int:
-    """A size as it was when traced. Reading it so adds no guard."""
-    return size.node.hint if isinstance(size, torch.SymInt) else size
-
-
-def is_plain(example: torch.Tensor) -> bool:
-    """Whether it has strides, and sizes that do not depend on data."""
-    if example.layout is not torch.strided or example.is_nested:
-        return False
-    return all(hint(size) is not None for size in (*example.shape, *example.stride()))
-
-
-def is_static(node: Node) -> bool:
-    """Whether it is one tensor, of the same shape in every call."""
-    example = node.meta.get("val")
-    return torch.is_tensor(example) and all(type(size) is int for size in example.shape)
-
-
-def is_filler(example: torch.Tensor) -> bool:
-    """Whether it is empty at every size, as the batch statistics of a norm that uses none are."""
-    return example.ndim == 1 and bool(statically_known_true(example.shape[0] == 0))
+def is_source(node: Node) -> bool:
+    return op_of(node) in SOURCES
 
 
 def lower(node: Node, find: Callable[[Node], Translated]) -> Translated:
     """A node's results as our tensors, given those of its inputs. A GraphError if it has none."""
     if node.target is operator.getitem:
         return find(node.args[0])[node.args[1]]
+    if module := _subgraph(node):
+        return functools.partial(_applied, module)
     try:
         return _lowered(node, find)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
@@ -81,14 +70,28 @@ def lower(node: Node, find: Callable[[Node], Translated]) -> Translated:
         raise fp.GraphError(f"fuseplan has no such form of it: {error}") from error
 
 
+def _applied(module: GraphModule, *args: Translated) -> Translated:
+    values = dict(zip(module.graph.find_nodes(op="placeholder"), args, strict=True))
+    *steps, output = (node for node in module.graph.nodes if node not in values)
+    for node in steps:
+        if op_of(node) not in LOWERINGS and node.target is not operator.getitem:
+            raise fp.GraphError(f"fuseplan has no op {op_of(node)}.")
+        values[node] = lower(node, values.__getitem__)
+    return map_arg(output.args[0], values.__getitem__)
+
+
 def _lowered(node: Node, find: Callable[[Node], Translated]) -> Translated:
     def operand(other: Node) -> Translated:
         value = find(other)  # a size that is computed with must not end up in the binary
-        return Size(value) if type(value) in (int, SymInt) and op_of(node) in POINTWISE else value
+        computes = op_of(node) in POINTWISE or (is_source(node) and other in node.args)
+        return Size(value) if type(value) in (int, SymInt) and computes else value
 
     args, kwargs = map_arg(node.args, operand), map_arg(node.kwargs, operand)
-    results: Translated = LOWERINGS[op_of(node)](*args, **kwargs)
     expected = node.meta["val"]
+    if kwargs.get("pin_memory"):
+        raise fp.GraphError("its result is in pinned memory.")
+    kwargs = {"dtype": expected.dtype} if is_source(node) else kwargs
+    results: Translated = LOWERINGS[op_of(node)](*args, **kwargs)
     if not isinstance(expected, list | tuple):
         return _like(results, expected)
     return [_like(result, example) for result, example in zip(results, expected, strict=False)]
@@ -112,6 +115,8 @@ def objection(node: Node) -> str | None:
 
     At other sizes, its region finds out for itself.
     """
+    if _subgraph(node):
+        return None
     if op_of(node) not in LOWERINGS:
         return "fuseplan has no such op"
     if is_mutating(node):
@@ -123,8 +128,10 @@ def objection(node: Node) -> str | None:
         return "a tensor is sparse, or its shape depends on data"
     graph = fp.Graph()
 
-    def stand_in(source: Node) -> Tensor | int:
+    def stand_in(source: Node) -> Translated:
         value = source.meta.get("val")
+        if _subgraph(source):
+            return lower(source, stand_in)
         if isinstance(value, torch.Tensor):
             return graph.input(f"x{len(graph.inputs)}", [*map(hint, value.shape)], value.dtype)
         if not isinstance(hint(value), int):
@@ -139,6 +146,8 @@ def objection(node: Node) -> str | None:
     for user in [node] if is_single else node.users:
         result = results if is_single else results[user.args[1]]
         shape = tuple(hint(size) for each in examples(user) for size in each.shape)
-        if (math.prod(shape) and examples(user)) if result is None else result.shape != shape:
+        if result is None and 0 not in shape and examples(user):
+            return "we lack one of its results"
+        if result is not None and result.shape != shape:
             return f"PyTorch's result has shape {shape}, and ours would not"
     return None

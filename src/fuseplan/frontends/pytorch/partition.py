@@ -8,6 +8,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fuseplan.frontends.pytorch import layouts, nodes
+from fuseplan.frontends.pytorch.examples import examples, is_filler
 from fuseplan.frontends.pytorch.frozen import Weights
 from fuseplan.frontends.pytorch.lowering import CONVOLUTIONS, MATMULS, aten
 from fuseplan.frontends.pytorch.region import Options, Precision, Region
@@ -35,6 +36,7 @@ class Partition:
         self._frozen, self._options = frozen, options
         self.regions: list[Region] = []
         self.left: dict[Node, str] = {}  # to PyTorch, and why
+        self._objections: dict[Node, str | None] = {}
         self._views: dict[Node, Node] = {}  # that a region can repeat, and what each is a view of
         self._home: dict[Node, Stretch] = {}
         layouts.loosen_views(module.graph)
@@ -71,8 +73,12 @@ class Partition:
         current: Stretch | None = None
         for node in graph.nodes:
             reason = self._objection(node)
+            if nodes.is_source(node) and all(map(self._objection, node.users)):
+                reason = reason or (
+                    None if current and _is_result(node) else "only PyTorch reads it"
+                )
             if reason is None and nodes.is_view(node):
-                self._views[node] = self._root(node.args[0])
+                self._views[node] = self._root(node.args[0]) if node.args else node
                 continue
             if reason is None and node.target is operator.getitem:
                 home = self._home[node] = self._home[node.args[0]]
@@ -87,11 +93,11 @@ class Partition:
                 if (
                     node.op == "call_function"
                     and node.target is not operator.getitem
-                    and nodes.examples(node)
+                    and examples(node)
                 ):
                     self.left[node] = reason
                 continue
-            current = current or Stretch(nodes.examples(node)[0].device)
+            current = current or Stretch(examples(node)[0].device)
             current.precision = _precision(node) or current.precision
             current.members.append(node)
             self._home[node] = current
@@ -99,7 +105,9 @@ class Partition:
 
     def _objection(self, node: Node) -> str | None:
         if node.target is not operator.getitem:
-            return nodes.objection(node)
+            if node not in self._objections:
+                self._objections[node] = nodes.objection(node)
+            return self._objections[node]
         is_ours = node.args[0] in self._views or node.args[0] in self._home
         return None if is_ours else "it is a part of PyTorch's result"
 
@@ -127,10 +135,17 @@ class Partition:
             elif node not in members:
                 inputs[node] = self._copy(node)
 
+        if not any(map(examples, inputs)):
+            for node in stretch.members:
+                self._copy(node)
+            self.left |= {
+                x: "it has no tensor to run beside" for x in stretch.members if examples(x)
+            }
+            return
         outputs = {}
         for node in (node for node in stretch.members if self._escapes(node, stretch)):
             example = node.meta.get("val")
-            if example is None or (node.target is operator.getitem and nodes.is_filler(example)):
+            if example is None or (node.target is operator.getitem and is_filler(example)):
                 self._copies[node] = None if example is None else self._empty(example)
             else:
                 outputs[node] = node in self._pinned
@@ -159,9 +174,13 @@ class Partition:
         return False
 
 
+def _is_result(node: Node) -> bool:
+    return all(user.op == "output" for user in node.users)
+
+
 def _precision(node: Node) -> Precision | None:
     """The TF32 switch that PyTorch would consult for a node."""
-    example, op = nodes.examples(node)[0], nodes.op_of(node)
+    example, op = examples(node)[0], nodes.op_of(node)
     if example.device.type != "cuda" or example.dtype is not torch.float32:
         return None
     switch: Precision = (
@@ -173,4 +192,4 @@ def _precision(node: Node) -> Precision | None:
 def _suits(stretch: Stretch, node: Node) -> bool:
     precision = _precision(node)
     is_alike = None in (precision, stretch.precision) or precision is stretch.precision
-    return is_alike and stretch.device == nodes.examples(node)[0].device
+    return is_alike and stretch.device == examples(node)[0].device

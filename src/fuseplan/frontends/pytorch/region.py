@@ -18,6 +18,7 @@ from fuseplan.frontends.dynamic import DynamicPlan, Extent, Pattern
 from fuseplan.frontends.graph import share_constant
 from fuseplan.frontends.pytorch import layouts, nodes
 from fuseplan.frontends.pytorch.autograd import in_memory
+from fuseplan.frontends.pytorch.examples import examples, traced
 from fuseplan.frontends.pytorch.frozen import Planned, Snapshot, Weights
 from fuseplan.frontends.pytorch.norms import reads_as_statistic
 from fuseplan.frontends.pytorch.symbols import Symbols
@@ -74,10 +75,7 @@ class Region:
             (node.target, repr(map_arg((node.args, node.kwargs), lambda x: {numbers[x]})))
             for node in self.members
         ]
-        types = [
-            tuple((x.dtype, x.device, *layouts.traced(x)) for x in nodes.examples(node))
-            for node in numbers
-        ]
+        types = [tuple((x.dtype, x.device, *traced(x)) for x in examples(node)) for node in numbers]
         outputs = [(numbers[node], is_pinned) for node, is_pinned in self._outputs.items()]
         return len(self._inputs), *calls, *types, *outputs
 
@@ -137,13 +135,13 @@ class Region:
 
     @cached_property
     def _in_aten(self) -> Callable[..., Sequence[torch.Tensor]]:
-        graph = Graph()
+        graph, root = Graph(), self.members[0].graph.owning_module
         copies = {node: graph.placeholder(node.name) for node in self._inputs}
         copies = {node: layouts.as_traced(graph, copy, node) for node, copy in copies.items()}
         for node in self.members:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in self._outputs))
-        forward: Callable[..., Sequence[torch.Tensor]] = GraphModule({}, graph).forward
+        forward: Callable[..., Sequence[torch.Tensor]] = GraphModule(root, graph).forward
         return forward
 
     def _allowed(self) -> tuple[bool, bool]:

@@ -1,4 +1,5 @@
-"""Finds attention that is written by hand, as softmax(q @ k.mT * s + m) @ v."""
+"""Finds what is written by hand: attention as softmax(q @ k.mT * s + m) @ v, a mask as a bias, and
+grouped heads as repeated ones."""
 
 import dataclasses
 import functools
@@ -67,6 +68,43 @@ def _number(node: Node) -> object:
     while node.op in (BROADCAST, CAST, RETYPE) and node.dtype.is_float:
         node = node.inputs[0]
     return node.attrs["value"] if node.op is NUMBER and "is_size" not in node.attrs else None
+
+
+def as_mask(bias: Tensor) -> Tensor | None:
+    """What a bias keeps, if it is selected from 0 and -inf."""
+    node = bias.node
+    while node.op is BROADCAST or (node.op in (CAST, RETYPE) and node.inputs[0].dtype.is_float):
+        node = node.inputs[0]
+    if node.op.name != "where" or not node.dtype.is_float:
+        return None
+    condition, numbers = retype(node.inputs[0], BOOL), [*map(_number, node.inputs[1:])]
+    return (
+        condition
+        if numbers == [0, -math.inf]
+        else ~condition
+        if numbers == [-math.inf, 0]
+        else None
+    )
+
+
+def without_repeats(attending: Attending) -> Attending:
+    """With one head for each group, if k and v both have each of theirs several times in a row."""
+
+    def unrepeated(x: Node) -> Tensor:
+        repeated = x.inputs[0] if _regroups(x) else x
+        if (
+            repeated.op is BROADCAST
+            and len(repeated.shape) == 5
+            and repeated.shape[0] == x.shape[0]
+        ):
+            (source,), (batch, heads, _, *matrix) = repeated.inputs, repeated.shape
+            if source.shape == (batch, heads, 1, *matrix):
+                return Tensor(source).reshape(batch, heads, *matrix)
+        return Tensor(x)
+
+    k, v = (unrepeated(attending.arrays[name].node) for name in "kv")
+    arrays = attending.arrays | {"k": k, "v": v}
+    return dataclasses.replace(attending, arrays=arrays) if k.shape[1] == v.shape[1] else attending
 
 
 def _folds(node: Node, combiner: str, x: Node) -> bool:

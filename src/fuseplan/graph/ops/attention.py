@@ -13,7 +13,7 @@ from typing import TypeAlias
 from fuseplan.dtypes import BOOL, INT32, DType, DTypeLike, promote
 from fuseplan.errors import Error
 from fuseplan.graph import checks
-from fuseplan.graph.attention import backward, mods
+from fuseplan.graph.attention import backward, mods, patterns
 from fuseplan.graph.attention.arguments import arrays_of, band_of, over_scores, range_checks
 from fuseplan.graph.attention.decomposition import Decomposition, stretch
 from fuseplan.graph.attention.nodes import Attending
@@ -108,6 +108,9 @@ def _attending(given: Attrs) -> Attending:
 
     masks = [] if given["mask"] is None else [over_scores(plain, "mask", given["mask"])]
     masks += [] if given["mask_mod"] is None else [lifted("mask_mod")]
+    bias = None if given["bias"] is None else over_scores(plain, "bias", given["bias"])
+    if bias is not None and (selected := patterns.as_mask(bias)) is not None:
+        masks, bias = [*masks, selected], None
     if other := [mask.dtype for mask in masks if mask.dtype is not BOOL]:
         raise fail(f"a mask must be bool, got {other[0]}. Pass what is to be added as bias.")
     if masks:
@@ -115,8 +118,7 @@ def _attending(given: Attrs) -> Attending:
 
     old = Tensor(mods.argument("score", space, wide))
     new = old if given["score_mod"] is None else lifted("score_mod", score=old)
-    if given["bias"] is not None:
-        bias = over_scores(plain, "bias", given["bias"])
+    if bias is not None:
         if bias.dtype is BOOL:
             raise fail("bias is added to the scores, so it cannot be bool. Pass that as mask.")
         new = retype(new, wide) + bias
@@ -152,7 +154,7 @@ def attention(
     return_lse: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """softmax(q @ k.mT * scale) @ v, with no scores stored. See [Attention](attention.md)."""
-    attending = _attending(locals())
+    attending = patterns.without_repeats(_attending(locals()))
     if attending.is_empty:
         y, lse = map(Decomposition(attending).result, ("y", "lse"))
     else:
