@@ -9,6 +9,7 @@ import math
 import random
 from typing import NamedTuple
 
+import attention_reference
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -106,6 +107,7 @@ class Drawing:
             self.view,
         ]
         kinds += [self.assemble, self.reduce, self.normalize, self.pool, self.matmul, self.conv]
+        kinds += [self.attend]
         wanted = len(self.values) + steps
         for _ in range(100):
             x = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
@@ -375,6 +377,27 @@ class Drawing:
         batch = [n if self.chance(0.7) else 1 for n in x.shape[:-2]] if self.chance(0.5) else []
         other = self.fresh([*batch, x.shape[-1], self.random.choice(SIZES)], x.tensor.dtype)
         return self.contract(fp.matmul, torch.matmul, x, other)
+
+    def attend(self, x):
+        require(len(x.shape) == 4 and 0 not in x.shape and x.tensor.dtype.is_float)
+        require(self.contractions < 1 and x.data.abs().max() < 4)
+        batch, heads, _, size = x.shape
+        lead = batch, self.random.choice([1, heads]), self.random.choice(SIZES)
+        k, v = (self.fresh([*lead, n], x.tensor.dtype) for n in (size, self.random.choice(SIZES)))
+        options = {
+            "causal": self.random.choice([False, True, "bottom_right"]),
+            "window": self.random.choice([None, None, (3, None), (20, 2)]),
+        }
+        self.contractions += 1
+        # Each probability is rounded, so the error follows the largest value and not the result.
+        y = self.apply(
+            lambda *qkv: fp.attention(*qkv, **options),
+            lambda *qkv: attention_reference.attention(*qkv, **options)[0],
+            *(x, k, v),
+            smooth=True,
+        )
+        error = EPSILON[str(x.tensor.dtype)]
+        return y._replace(shadows=[each + error * (each - y.data).sign() for each in y.shadows])
 
     def conv(self, x):
         require(3 <= len(x.shape) <= 5 and 0 not in x.shape)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from attention_reference import attention
 
 import fuseplan.torch
 from fuseplan.frontends.pytorch import backend
@@ -75,3 +76,13 @@ def test_serve_plan(run):
     found = run("serve_plan.py")
     expected = torch.from_numpy(found["requests"] @ found["weights"]).softmax(1)
     np.testing.assert_allclose(found["chances"], expected, atol=1e-5)
+
+
+def test_paged_decoding(run):
+    found = run("paged_decoding.py")
+    given = {"page_table": found["table"], "kv_lengths": found["lengths"]}
+    q, k, v = map(torch.from_numpy, (found["q"], *found["caches"]))
+    expected, _ = attention(q, k, v, **{name: torch.from_numpy(x) for name, x in given.items()})
+    assert_near(torch.from_numpy(found["y"]), expected)
+    page, place = divmod(found["lengths"][1] - 1, 16)
+    assert (found["caches"][0][found["table"][1, page], :, place] == found["k"][1]).all()

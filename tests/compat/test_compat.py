@@ -65,7 +65,7 @@ def test_the_programs_cover_every_operation():
     for case, program in zip(cases, PROGRAMS.values(), strict=True):
         program(case)
     used = {op["kind"] for case in cases for op in json.loads(repr(case.graph))["operations"]}
-    assert DECLARED.keys() - used == {"resample"}
+    assert DECLARED.keys() - used == {"resample", "sdpa", "sdpa_backward", "_callback_operand"}
 
 
 def test_install_makes_it_the_module_cudnn():
@@ -149,7 +149,7 @@ def test_the_keywords_of_every_release():
         (lambda g, x: g.relu(x, slope=1), TypeError, "slope"),
         (lambda g, x: g.relu(3), TypeError, "takes a tensor"),
         (lambda g, x: g.reduction(x, "sum"), TypeError, "reduction_mode"),
-        (lambda g, x: g.sdpa(x, x, x), cudnn.cudnnGraphNotSupportedError, "attention"),
+        (lambda g, x: g.sdpa_mxfp8(x, x, x), cudnn.cudnnGraphNotSupportedError, "attention"),
         (lambda g, x: g.moe_grouped_matmul(x), cudnn.cudnnGraphNotSupportedError, "experts"),
         (lambda g, x: g.block_scale_quantize(x), cudnn.cudnnGraphNotSupportedError, "block"),
         (lambda g, x: cudnn.ops.causal_conv1d(x), cudnn.cudnnGraphNotSupportedError, "conv1d"),

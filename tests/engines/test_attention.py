@@ -4,8 +4,18 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from attention_reference import attention, check_backward, check_forward, operands
-from support import assert_within, each_result, exact, normal, numpy_type, rounding
+from support import (
+    assert_within,
+    candidates_of,
+    each_result,
+    exact,
+    first_of_each_engine,
+    normal,
+    numpy_type,
+    rounding,
+)
 
 import fuseplan as fp
 
@@ -309,3 +319,17 @@ def test_backward_is_repeatable(device):
     k[[0, 512, 1023]], v[[0, 1023, 512, 1]] = (2**34, 2**34, 1024), (1, 1, -1, -1)
     first, *others = ([x["dq"][0] for x in each_hazard(device, [0], k, v)] for _ in range(4))
     assert all(each == first for each in others) and set(first) <= {0, 1}
+
+
+def test_offsets_past_int32(device):
+    """Three sequences of one token. The rows of dy lie 2^30 elements apart."""
+    memory = torch.empty(2**31 + 16, dtype=torch.half, device=device)
+    dy = memory.as_strided((1, 1, 3, 16), (0, 0, 2**30, 1))
+    dy.copy_(torch.tensor([1, 2, 3]).reshape(3, 1))
+    x, offsets = torch.zeros_like(dy), torch.arange(4, device=device)
+    g = fp.Graph()
+    named = {"dy": dy, "x": x, "lse": x[..., 0].float(), "offsets": offsets}
+    dy_, x_, lse, ends = (g.input_like(name, array) for name, array in named.items())
+    g.output("dv", fp.attention_backward(dy_, *[x_] * 4, lse, q_offsets=ends, kv_offsets=ends)[2])
+    for candidate in first_of_each_engine(candidates_of(g, device)):
+        assert torch.equal(candidate.build()(named), dy), candidate.name

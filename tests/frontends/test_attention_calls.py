@@ -131,3 +131,55 @@ def test_dropout(device):
     x = normal((40, 70))
     expected = np.where(splitmix(x.shape, 3) >= 0.5, 2 * x, 0)
     check_exactly(device, lambda x: fp.dropout(x, 0.5, 3), (x,), expected)
+
+
+def test_autograd_runs_forward_once(device, monkeypatch):
+    engines, build = [], fp.Graph.build
+
+    def noted(*args, **options):
+        plan = build(*args, **options)
+        engines.extend(kernel.engine for kernel in plan.kernels)
+        return plan
+
+    monkeypatch.setattr(fp.Graph, "build", noted)
+    qkv = [exact(x).requires_grad_() for x in operands("float16", 2, 4, 2, 50, 70, 32)]
+    leaves = [x.detach().to(device, torch.half).requires_grad_() for x in qkv]
+    y = fp.fuse(lambda *qkv: fp.attention(*qkv, causal=True))(*leaves)
+    expected = torch.autograd.grad(attention(*qkv, causal=True)[0].square().sum(), qkv)
+    for found, gradient in zip(torch.autograd.grad(y, leaves, 2 * y), expected, strict=True):
+        torch.testing.assert_close(found.cpu().double(), gradient, atol=1e-2, rtol=1e-2)
+    assert sum(name.endswith(".attention") for name in engines) == 3
+
+
+def test_second_gradients():
+    q, w = exact(Q).requires_grad_(), torch.ones(8, dtype=torch.double, requires_grad=True)
+    y = fp.fuse(lambda q, w: fp.attention(q, q, q) * w)(q, w)
+    (dw,) = torch.autograd.grad(y.sum(), w, create_graph=True)
+    (found,), (expected,) = (torch.autograd.grad(x.sum(), q) for x in (dw, attention(q, q, q)[0]))
+    torch.testing.assert_close(found, expected)
+    (dq,) = torch.autograd.grad(fp.attention(q, q, q).sum(), q, create_graph=True)
+    with pytest.raises(fp.GraphError, match="attention_backward has no gradient"):
+        dq.sum().backward()
+
+
+def test_a_new_length_compiles_nothing(device):
+    g, queries, keys = fp.Graph(), fp.Dim("queries", max=500), fp.Dim("keys", max=4000)
+    q = g.input("q", (2, 4, queries, 32), "float16")
+    k, v = (g.input(name, (2, 2, keys, 32), "float16") for name in "kv")
+    g.output("y", fp.attention(q, k, v, causal="bottom_right"))
+    plan, compiles = g.build(device), []
+    for lengths in ((300, 3000), (411, 2222), (290, 3999)):
+        qkv = [np.ascontiguousarray(x) for x in operands("float16", 2, 4, 2, *lengths, 32)]
+        y = plan({name: torch.from_numpy(x).to(device) for name, x in zip("qkv", qkv, strict=True)})
+        expected, _ = attention(*map(exact, qkv), causal="bottom_right")
+        assert_close(y.cpu().numpy(), expected, "float16", lengths)
+        compiles.append(fp.stats().compiles)
+    assert len(set(compiles)) == 1
+
+
+def test_a_tuned_plan_is_saved_and_loaded(device, tmp_path):
+    qkv = operands("float16", 2, 4, 2, 90, 140, 32)
+    graph, values = trace(lambda *qkv: fp.attention(*qkv, causal=True), *qkv)
+    graph.build(device, tune=True).save(tmp_path / "attention.plan")
+    (y,) = run(fp.load(tmp_path / "attention.plan"), graph, values, device).values()
+    assert_close(y, attention(*map(exact, qkv), causal=True)[0], "float16", "the loaded plan")

@@ -24,6 +24,7 @@ from fuseplan.frontends.arguments import (
 )
 from fuseplan.frontends.generalizer import Generalizer
 from fuseplan.frontends.graph import Graph
+from fuseplan.graph.attention.saved import reading, with_saved
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.node import Attribute
 from fuseplan.graph.registry import Returned
@@ -54,6 +55,8 @@ class Traced(NamedTuple):
     call: Call
     container: type | None  # of the results, if the function returns several
     gaps: tuple[int, ...]  # the places of those that are None
+    own: int  # the number of the function's own results; what follows is only for autograd
+    saved: Sequence[int]  # the places of the results that backward reads
 
 
 class Fused:
@@ -103,9 +106,9 @@ class Fused:
                 "a tensor requires a gradient, which out= or an array of another framework would"
                 " lose. Pass PyTorch tensors and no out=, or call this under torch.no_grad()."
             )
-        key = structure, pack.metas
-        call, container, gaps = self._plans.get(key) or self._plans.put(
-            key, self._trace(args, kwargs, pack.metas, count, out)
+        key = structure, pack.metas, needs_gradients
+        call, container, gaps, own, saved = self._plans.get(key) or self._plans.put(
+            key, self._trace(args, kwargs, pack.metas, count, out, needs_gradients)
         )
         scalars = native.pack(given.words) if given.words else b""
         if out is not None:
@@ -113,7 +116,7 @@ class Fused:
             return out
         if needs_gradients:
             forward = functools.partial(call.allocating, pack, scalars)
-            results = self._differentiably(forward, pack.arrays, args, kwargs)
+            results = self._differentiably(forward, saved, pack.arrays, args, kwargs)[:own]
         else:
             results = call.allocating(pack, scalars)
         for place in gaps:
@@ -123,6 +126,7 @@ class Fused:
     def _differentiably(
         self,
         forward: Callable[[], list[Array]],
+        saved: Sequence[int],
         arrays: Sequence[Array],
         args: tuple[object, ...],
         kwargs: dict[str, object],
@@ -132,12 +136,10 @@ class Fused:
         places = map(Place, itertools.count())
         skeleton = mapped((args, kwargs), lambda x: next(places) if adapters.framework_of(x) else x)
 
-        def backward(
-            inputs: Sequence[Array], seeds: Sequence[Array], wanted: Sequence[bool]
-        ) -> Returned:
-            return self._backward(inputs, seeds, wanted, skeleton)
+        def backward(*given: Sequence[Array]) -> Returned:
+            return self._backward(*given, skeleton)
 
-        return list(Differentiable.apply(forward, backward, *arrays))
+        return list(Differentiable.apply(forward, backward, saved, *arrays))
 
     @cached_property
     def _backward(self) -> "Fused":
@@ -145,14 +147,20 @@ class Fused:
         from fuseplan.graph.gradients import gradients
 
         def backward(
-            inputs: list[Tensor], seeds: list[Tensor], wanted: list[bool], skeleton: object
+            inputs: list[Tensor],
+            kept: list[Tensor],
+            seeds: list[Tensor],
+            wanted: list[bool],
+            skeleton: object,
         ) -> list[Tensor]:
             args, kwargs = mapped(skeleton, lambda x: inputs[x.number] if type(x) is Place else x)
             returned = self._function(*args, **kwargs)
             results = returned if isinstance(returned, list | tuple) else [returned]
+            results, places = with_saved([x for x in results if x is not None])
             seeded = [seed is not None for seed in seeds]
             pairs = ((results, seeded), (seeds, seeded), (inputs, wanted))
-            return gradients(*(list(itertools.compress(*pair)) for pair in pairs))
+            found = gradients(*(list(itertools.compress(*pair)) for pair in pairs))
+            return reading(found, [results[place] for place in places], kept)
 
         return Fused(backward, self._options)
 
@@ -163,6 +171,7 @@ class Fused:
         metas: PackMeta,
         count: int,
         out: Array,
+        needs_gradients: bool,
     ) -> Traced:
         if not count:
             raise GraphError(
@@ -191,14 +200,19 @@ class Fused:
             raise BindError(
                 f"out must be {len(results)} array(s), one for each result of {self._name}."
             )
+        own = len(results)
+        results, saved = with_saved(results) if needs_gradients else (results, [])
         for number, result in enumerate(results):
-            name = unused_name(graph, "out" if container is None else f"out[{number}]")
+            name = unused_name(
+                graph, "out" if container is None and not number else f"out[{number}]"
+            )
             declare_output(graph, name, result, targets[number] if targets else None)
 
         device = _device_of(graph, metas.each)
-        executable = self._generalizer.executable(graph, metas, device) if out is None else None
+        is_plain = out is None and not saved
+        executable = self._generalizer.executable(graph, metas, device) if is_plain else None
         executable = executable or graph.build(device, **self._options)._executable()
-        return Traced(Call(executable, metas), container, gaps)
+        return Traced(Call(executable, metas), container, gaps, own, saved)
 
     @property
     def _name(self) -> str:

@@ -149,13 +149,18 @@ def formulas_of(roots: list[Term], approximate: bool) -> Body:
 def stores_of(
     body: Body, terms: Terms, replace: Callable[[Term], Term] = lambda term: term
 ) -> list[tuple[Term, Access]]:
-    """The inverse of `body_of`. Each term passes through `replace` before its users are made."""
+    """The inverse of `body_of`."""
+    return [*zip(results_of(body, terms, replace), body.outputs, strict=True)]
+
+
+def results_of(
+    body: Body, terms: Terms, replace: Callable[[Term], Term] = lambda term: term
+) -> list[Term]:
+    """Each term passes through `replace` before its users are made."""
     made: list[Term] = []
     listed = {"load": body.inputs, "scalar": body.scalars}
     for step in body.program.instructions:
         value = listed[step.op][step.value] if step.op in listed else step.value
         args = tuple(made[arg] for arg in step.args)
         made.append(replace(terms.make(step.op, step.dtype, args, value, step.operand_types)))
-    return [
-        (made[result], to) for result, to in zip(body.program.results, body.outputs, strict=True)
-    ]
+    return [made[result] for result in body.program.results]

@@ -19,7 +19,17 @@ from fuseplan import symbolic
 from fuseplan.dtypes import BOOL, FLOAT64, INT64, DType
 from fuseplan.errors import GraphError
 from fuseplan.graph.checks import Integers
-from fuseplan.graph.node import NUMBER, Attribute, Attrs, Call, Node, current_call, fail, serials
+from fuseplan.graph.node import (
+    NUMBER,
+    Attribute,
+    Attrs,
+    Call,
+    Node,
+    calling,
+    current_call,
+    fail,
+    serials,
+)
 from fuseplan.graph.registry import PublicOp as PublicOp
 from fuseplan.graph.registry import Registry as Registry
 from fuseplan.graph.registry import Returned
@@ -86,6 +96,15 @@ def _record(call: Call, dims: frozenset[Dim] = frozenset()) -> Tensor | tuple[Te
         return _as_tensors(Registry.ops[call.op].body(*call.args, **call.kwargs), call, dims)
     finally:
         current_call.reset(token)
+
+
+def as_one_call(
+    name: str, operands: tuple[object, ...], function: Callable[[], Sequence[Tensor]]
+) -> list[Tensor]:
+    """Results that are made of nodes directly. Such a call has a name, but cannot be stored."""
+    call = Call(name, _frozen(operands, set()), {})
+    with calling(call):
+        return [Tensor(tensor.node, call) for tensor in function()]
 
 
 def call_again(

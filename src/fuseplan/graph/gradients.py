@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from fuseplan.dtypes import INT64
 from fuseplan.graph import derivatives
 from fuseplan.graph.attention.nodes import ATTENTION, BYPRODUCT
-from fuseplan.graph.calls import Tensor
-from fuseplan.graph.node import Call, Kind, Node, Op, ancestors, calling, fail
+from fuseplan.graph.calls import Tensor, as_one_call
+from fuseplan.graph.node import Kind, Node, Op, ancestors, fail
 from fuseplan.graph.ops import reductions
 from fuseplan.graph.ops.arithmetic import where
 from fuseplan.graph.ops.contractions import CONV, DGRAD, MATMUL, WGRAD, contract
@@ -30,11 +30,12 @@ def gradients(
     results: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> list[Tensor]:
     """The gradient of each input, given one for each result."""
-    call = Call("gradient", (tuple(results), tuple(seeds)), {})
-    with calling(call):
+
+    def found() -> list[Tensor]:
         totals = propagate(results, seeds, {tensor.node for tensor in inputs})
-        found = (totals[x.node] if x.node in totals else full(x.shape, 0, x.dtype) for x in inputs)
-        return [Tensor(tensor.node, call) for tensor in found]
+        return [totals[x.node] if x.node in totals else full(x.shape, 0, x.dtype) for x in inputs]
+
+    return as_one_call("gradient", (tuple(results), tuple(seeds)), found)
 
 
 def propagate(

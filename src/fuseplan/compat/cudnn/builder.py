@@ -4,8 +4,9 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable
-from typing import NoReturn, SupportsIndex
+from typing import NoReturn, SupportsIndex, cast
 
+from fuseplan.compat.cudnn import attention as attention
 from fuseplan.compat.cudnn import buffers, contractions, enums
 from fuseplan.compat.cudnn import norms as norms
 from fuseplan.compat.cudnn import pointwise as pointwise
@@ -16,7 +17,7 @@ from fuseplan.compat.cudnn.description import Description
 from fuseplan.compat.cudnn.enums import Word
 from fuseplan.compat.cudnn.errors import cudnnGraphNotSupportedError, translated
 from fuseplan.compat.cudnn.keywords import also_named
-from fuseplan.compat.cudnn.operations import DECLARED, Operation
+from fuseplan.compat.cudnn.operations import CALLBACK_OPERAND, DECLARED, Operation
 from fuseplan.compat.cudnn.tensors import Tensor, integers
 from fuseplan.dtypes import DTypeLike
 from fuseplan.graph.node import Attrs
@@ -27,7 +28,7 @@ from fuseplan.runtime.arrays.meta import Array
 from fuseplan.runtime.devices import CPU, Device
 
 UNCOVERED = {
-    "attention": "sdpa sdpa_backward sdpa_fp8 sdpa_fp8_backward sdpa_mxfp8 sdpa_mxfp8_backward"
+    "this form of attention": "sdpa_fp8 sdpa_fp8_backward sdpa_mxfp8 sdpa_mxfp8_backward"
     " scaled_dot_product_flash_attention scaled_dot_product_flash_attention_backward rope"
     " rope_backward",
     "mixture-of-experts": "moe_grouped_matmul moe_grouped_matmul_bwd",
@@ -42,6 +43,7 @@ class Builder:
         self._description = description
         self._device: Device | None = None  # of the arrays that tensors were made like
         self._templates: dict[int, tuple[Array, Tensor]] = {}  # arrays given as operands, by id
+        self._callbacks: list[tuple[Operation, str, Callable[..., object]]] = []  # not yet called
 
     def tensor(
         self,
@@ -94,10 +96,12 @@ class Builder:
         found.scalar_type = enums.checked(scalar_type, enums.scalar_type, "scalar_type")
         return found
 
-    def _operand(self, given: object, name: str) -> object:
+    def _operand(self, given: object, name: str, may_be_number: bool = False) -> object:
         """An array stands for a tensor like it."""
         if isinstance(given, list | tuple):
-            return [self._operand(item, f"{name}.{place}") for place, item in enumerate(given)]
+            return [self._operand(x, f"{name}.{n}", may_be_number) for n, x in enumerate(given)]
+        if may_be_number and isinstance(given, int | float):
+            return given
         if isinstance(given, Tensor) and given.on_claim != self._description._claim:
             raise ValueError(f"{name}: {given.label} is another graph's. Use tensor_like on it.")
         if given is None or isinstance(given, Tensor):
@@ -124,15 +128,16 @@ class Builder:
         }
         name = str(arguments.pop("name") or f"{kind}.{len(operations)}")
         compute = _library_type(arguments.pop("compute_data_type"))
-        for place, key in enumerate(declared.signature.parameters):
-            if key in declared.operands:
-                if (
-                    arguments[key] is None
-                    and declared.signature.parameters[key].default is not None
-                ):
+        callbacks: Attrs = {}
+        for place, (key, parameter) in enumerate(declared.signature.parameters.items()):
+            note, port = str(parameter.annotation), place if place < len(args) else key
+            if "Callback" in note:
+                callbacks[key], arguments[key] = arguments[key], None
+            elif key in declared.operands:
+                if arguments[key] is None and parameter.default is not None:
                     raise TypeError(f"{kind}: {key} takes a tensor, got None.")
-                port = place if place < len(args) else key
-                arguments[key] = self._operand(arguments[key], f"{name}::{port}")
+                arguments[key] = self._operand(arguments[key], f"{name}::{port}", "float" in note)
+        given = [self._operand(arguments.pop(key), f"{name}::{key}") for key in declared.given]
 
         count = declared.count(arguments) if declared.count else len(declared.ports)
         names = (name + ("" if port[0] == "_" else "::") + port for port in declared.ports)
@@ -143,11 +148,27 @@ class Builder:
         for place, result in enumerate(results):
             if result and place in out_dims:
                 result.set_dim(out_dims[place])
+        results += cast(list[Tensor | None], given)
         operations.append(Operation(kind, name, compute, arguments, results))
+        self._callbacks += [(operations[-1], key, x) for key, x in callbacks.items() if x]
         return operations[-1]
 
+    def _completed(self) -> Description:
+        """Callbacks run only now. Their operations go before the one that took them."""
+        operations = self._description.operations
+        while self._callbacks:
+            operation, key, callback = self._callbacks.pop(0)
+            place, count = operations.index(operation), len(operations)
+            (operand,) = self._record(CALLBACK_OPERAND, (), {"name": operation.name}).results
+            result = callback(self, operand)
+            if not isinstance(result, Tensor):
+                raise TypeError(f"{operation.name}: {key} must give a tensor, got {result!r:.60}.")
+            operation.arguments[key] = [operand, result]
+            operations[place:] = operations[count:] + operations[place:count]
+        return self._description
+
     def __repr__(self) -> str:
-        return json.dumps(self._description.to_json(), indent=1)
+        return json.dumps(self._completed().to_json(), indent=1)
 
 
 def _by_place(
@@ -168,7 +189,7 @@ def _method(kind: str) -> Callable[..., object]:
     def method(
         self: Builder, *args: object, **kwargs: object
     ) -> Tensor | list[Tensor | None] | None:
-        results = self._record(kind, args, kwargs).results
+        results = self._record(kind, args, kwargs).results[: len(DECLARED[kind].ports)]
         return results[0] if len(results) == 1 else list(results)
 
     method.__name__, method.__doc__ = kind, f"{kind}{DECLARED[kind].signature}"
@@ -182,7 +203,7 @@ def _refusal(feature: str) -> Callable[..., NoReturn]:
     return method
 
 
-for _kind in DECLARED:
+for _kind in DECLARED.keys() - {CALLBACK_OPERAND}:
     setattr(Builder, _kind, _method(_kind))
 for _feature, _kinds in UNCOVERED.items():
     for _kind in _kinds.split():

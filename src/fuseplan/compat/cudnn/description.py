@@ -81,6 +81,8 @@ class Description:
                 return [copied(item) for item in value]
             return twins[value] if isinstance(value, Tensor) else value
 
+        for twin in twins.values():
+            twin.ragged_offset = copied(twin.ragged_offset)
         operations = [Operation(**copied(vars(operation))) for operation in self.operations]
         return dataclasses.replace(self, tensors=[*twins.values()], operations=operations)
 

@@ -74,7 +74,7 @@ class pygraph(Builder):
         self._lowered, self._current, self.plans = self._lower(), None, []
 
     def _lower(self) -> Lowered:
-        lowered = Lowered(self._description)
+        lowered = Lowered(self._completed())
         self._description.fill_in(lowered.description)
         return lowered
 
@@ -205,7 +205,7 @@ class pygraph(Builder):
             return plan.variant(Variant(overrides), self._planning()[1])[1].workspace_size
 
     def key(self) -> int:
-        return self._description.key(with_sizes=not self._is_dynamic)
+        return self._completed().key(with_sizes=not self._is_dynamic)
 
     def query_tensor_attributes_of_uid(self, uid: int) -> Tensor:
         for tensor in (tensor for tensor in self._description.tensors if tensor.uid == uid):

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import fuseplan as fp
-from fuseplan.compat.cudnn import views
+from fuseplan.compat.cudnn import ragged, views
 from fuseplan.compat.cudnn.datatypes import THEIRS, dtype_of, first_set
 from fuseplan.compat.cudnn.description import NOT_SET, Description
 from fuseplan.compat.cudnn.enums import Word, data_type, tensor_reordering
@@ -26,6 +26,7 @@ class Variant(NamedTuple):
     overrides: tuple[Override, ...] = ()
     alignments: tuple[tuple[int, int], ...] = ()
     packed: tuple[int, ...] = ()  # the booleans that have one bit each
+    extents: tuple[tuple[int, int], ...] = ()  # the elements in each ragged tensor's buffer
 
 
 class Lowered:
@@ -48,8 +49,8 @@ class Lowered:
         self._producers = {y: op for op in description.operations for y in op.results if y}
         self._reshaped: set[int] = set()
 
-        overrides, alignments, self._packed = variant or Variant()
-        self._alignments = dict(alignments)
+        overrides, alignments, self._packed, extents = variant or Variant()
+        self._alignments, self._extents = dict(alignments), dict(extents)
         self._overrides = (
             Overrides(overrides, description, declared, reshaped) if overrides else None
         )
@@ -68,16 +69,19 @@ class Lowered:
         values = [self._value(tensor) for tensor in operation.operands()]
         compute = self._compute_type(operation, values)
 
-        def operand(tensor: Tensor | list[Tensor] | None, is_computed: bool) -> object:
+        def operand(tensor: object, is_computed: bool) -> object:
             if isinstance(tensor, list):
                 return [operand(item, is_computed) for item in tensor]
-            converts = is_computed and compute is not BOOL
-            return tensor and _cast(self._values[tensor], compute if converts else None)
+            if not isinstance(tensor, Tensor):
+                return tensor
+            return _cast(
+                self._values[tensor], compute if is_computed and compute is not BOOL else None
+            )
 
         arguments |= {key: operand(arguments[key], flag) for key, flag in declared.operands.items()}
         if self._overrides:
             self._overrides.prepare(operation)
-        context = Context(operation, compute, self._reinterpret, self._producers)
+        context = Context(operation, compute, self._reinterpret, self._producers, self._value)
         returned = declared.lower(context, **arguments)
         results = returned if isinstance(returned, tuple) else (returned,)
         for tensor, value in zip(operation.results, results, strict=False):
@@ -97,8 +101,8 @@ class Lowered:
         tensor.data_type = first_set(tensor.data_type, default, given.io_data_type, natural)
         if tensor.is_virtual and tensor.is_pass_by_value:
             raise ValueError(f"{tensor.label} cannot be both virtual and pass-by-value.")
-        if tensor.ragged_offset or tensor.vector_count > 1:
-            raise cudnnGraphNotSupportedError.about(f"the ragged or vectorized {tensor.label}")
+        if tensor.vector_count > 1:
+            raise cudnnGraphNotSupportedError.about(f"the vectorized {tensor.label}")
         if tensor.reordering_type is not tensor_reordering.NONE:
             raise cudnnGraphNotSupportedError.about(f"the reordered {tensor.label}")
         return dtype_of(tensor.data_type, tensor.label)
@@ -111,6 +115,9 @@ class Lowered:
 
     def _alignment(self, tensor: Tensor, dtype: DType) -> int:
         return max(dtype.size, self._alignments.get(tensor.uid, math.gcd(16, tensor.alignment)))
+
+    def _extent(self, tensor: Tensor) -> int:
+        return self._extents.get(tensor.uid) or ragged.span(tensor)
 
     # Inputs
 
@@ -132,6 +139,9 @@ class Lowered:
             if math.prod(shape) != 1:
                 raise ValueError(f"{tensor.label} is pass-by-value, but has dims {shape}.")
             return fp.full(shape, self.graph.scalar(self._name(tensor), dtype), dtype)
+        if tensor.ragged_offset:
+            memory = self._declare(tensor, (self._extent(tensor),), (1,))
+            return ragged.padded(memory, tensor, self._value(tensor.ragged_offset))
         if tensor.uid not in self._packed:
             return self._declare(tensor, shape, strides)
 
@@ -141,7 +151,10 @@ class Lowered:
         return views.from_flat_memory(flags.reshape(-1)[:count], shape, strides)
 
     def _reinterpret(self, tensor: Tensor, shape: Shape, strides: Strides) -> fp.Tensor | None:
-        if tensor in self._producers or tensor.is_pass_by_value or tensor.uid in self._packed:
+        is_plain = not (
+            tensor.is_pass_by_value or tensor.ragged_offset or tensor.uid in self._packed
+        )
+        if tensor in self._producers or not is_plain:
             return None
         return self._declare(tensor, shape, strides)
 
@@ -156,7 +169,7 @@ class Lowered:
 
     def _define(self, operation: Operation, tensor: Tensor, value: fp.Tensor) -> None:
         declared = DECLARED[operation.kind]
-        is_index = declared.ports[operation.results.index(tensor)] == "Index"
+        is_index = (*declared.ports, *declared.given)[operation.results.index(tensor)] == "Index"
         if is_index or (declared.is_view and tensor.is_virtual):
             tensor.data_type = first_set(tensor.data_type, THEIRS[value.dtype])
         dtype = self._dtype(tensor, THEIRS[value.dtype] if tensor.is_virtual else NOT_SET)
@@ -177,6 +190,9 @@ class Lowered:
 
     def _output(self, tensor: Tensor, value: fp.Tensor) -> None:
         name, aligned = self._name(tensor), self._alignment(tensor, value.dtype)
+        if offsets := tensor.ragged_offset:
+            memory = ragged.packed(value, tensor, self._value(offsets), self._extent(tensor))
+            return self.graph.output(name, memory, alignment=aligned)
         if tensor.uid not in self._packed:
             return self.graph.output(name, value, strides=tensor.stride, alignment=aligned)
         flags = fp.pad(views.flat_in_memory(value, tensor.stride), (0, -_bits(tensor) % 8))

@@ -15,6 +15,9 @@ from fuseplan.layout import Shape, Strides, channels_last, dense_strides
 # A parameter with one of these annotations takes a Tensor, and the function gets our tensor for it.
 Computed: TypeAlias = fp.Tensor  # converted to the compute type
 Stored: TypeAlias = fp.Tensor  # in its own type
+# A function of the graph and a tensor. It is recorded as that tensor, and the one that it gave.
+Callback: TypeAlias = Sequence[fp.Tensor]
+CALLBACK_OPERAND = "_callback_operand"  # the kind of operation that makes the first
 Results: TypeAlias = fp.Tensor | tuple[fp.Tensor, ...]
 
 
@@ -44,6 +47,7 @@ class Context:
         [Tensor, Shape, Strides], fp.Tensor | None
     ]  # an input's memory, read anew
     producers: Mapping[Tensor, Operation]
+    value: Callable[[Tensor], fp.Tensor]
 
     def dims(self, port: int = 0) -> Shape:
         """Those that the program gave a result; () if it gave none."""
@@ -93,6 +97,7 @@ class Declaration:
     signature: inspect.Signature  # of the method
     operands: dict[str, bool]  # whether each is converted to the compute type
     ports: tuple[str, ...]  # the ends of its results' names
+    given: tuple[str, ...]  # further results, which the program makes and passes in
     layout: Layout
     count: Callable[[Attrs], int] | None  # of the first results that exist, if not all
     is_view: bool
@@ -105,6 +110,7 @@ _COMMON = {"compute_data_type": data_type.NOT_SET, "name": ""}
 
 def operation(
     *ports: str,
+    given: tuple[str, ...] = (),
     layout: Layout = like_an_operand,
     count: Callable[[Attrs], int] | None = None,
     is_view: bool = False,
@@ -126,11 +132,11 @@ def operation(
         operands = {name: "Computed" in note for name, note in notes.items() if _is_tensor(note)}
         signature, name = inspect.Signature(parameters), kind or lower.__name__.strip("_")
         DECLARED[name] = Declaration(
-            lower, signature, operands, ports, layout, count, is_view, resizes or {}
+            lower, signature, operands, ports, given, layout, count, is_view, resizes or {}
         )
 
     return register
 
 
 def _is_tensor(annotation: str) -> bool:
-    return "Computed" in annotation or "Stored" in annotation
+    return any(alias in annotation for alias in ("Computed", "Stored", "Callback"))

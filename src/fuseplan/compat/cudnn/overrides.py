@@ -38,7 +38,7 @@ class Overrides:
     def prepare(self, operation: Operation) -> None:
         """Resize the results whose dims tell the operation what to do."""
         declaration = DECLARED[operation.kind]
-        for port, tensor in zip(declaration.ports, operation.results, strict=True):
+        for port, tensor in zip(declaration.ports, operation.results, strict=False):
             resize = declaration.resizes.get(port)
             if resize and tensor and tensor.is_virtual and self._is_stale(operation, tensor):
                 shape = resize(tuple(tensor.dim), self._declared[operation], operation)

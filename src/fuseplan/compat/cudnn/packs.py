@@ -68,7 +68,7 @@ class Ports:
 
     def variant(self, found: dict[int, Buffer], overrides: tuple[Override, ...]) -> Variant:
         shapes = {uid: shape for uid, shape, _ in overrides}
-        alignments, packed = [], []
+        alignments, packed, extents = [], [], []
         for uid, tensor in self.arrays.items():
             dtype, aligned = OURS[tensor.data_type], alignment_of(found[uid].address)
             count = math.prod(shapes.get(uid, tensor.dim))
@@ -78,7 +78,9 @@ class Ports:
                 alignments.append((uid, aligned))
             if dtype is BOOL and self._is_packed(found[uid], count):
                 packed.append(uid)
-        return Variant(overrides, tuple(alignments), tuple(packed))
+            if tensor.ragged_offset and (meta := found[uid].meta):
+                extents.append((uid, meta.high // dtype.size))
+        return Variant(overrides, tuple(alignments), tuple(packed), tuple(extents))
 
     def _is_packed(self, buffer: Buffer, count: int) -> bool:
         """Their norms keep a mask in bits, and their other engines in bytes."""

@@ -58,6 +58,7 @@ class Tensor:
     alignment: int = 16
     reordering_type: Word = enums.tensor_reordering.NONE
     ragged_offset: "Tensor | None" = None
+    ragged_offset_multiplier: int = 1
     vector_count: int = 1
     value: float | None = None  # of a scalar that is stored in the graph
     scalar_type: Word | None = None
@@ -73,6 +74,9 @@ class Tensor:
     get_alignment, set_alignment = _accessors("alignment", operator.index)
     get_reordering_type, set_reordering_type = _accessors("reordering_type", _reordering)
     get_ragged_offset, set_ragged_offset = _accessors("ragged_offset", _itself)
+    get_ragged_offset_multiplier, set_ragged_offset_multiplier = _accessors(
+        "ragged_offset_multiplier", operator.index
+    )
 
     def get_uid(self) -> int:
         return self.uid

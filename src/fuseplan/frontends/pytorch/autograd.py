@@ -19,28 +19,30 @@ def in_memory(x: torch.Tensor) -> torch.Tensor:
 
 
 class Differentiable(torch.autograd.Function):  # type: ignore[misc]
-    """Only the inputs are saved. The backward function computes again what else it needs."""
+    """It saves the inputs, and the results at `saved`. Backward computes the rest anew."""
 
     @staticmethod
     def forward(
         ctx: FunctionCtx,
         forward: Callable[[], Sequence[torch.Tensor]],
         backward: Callable[..., Gradients],
+        saved: Sequence[int],
         *inputs: torch.Tensor,
     ) -> tuple[torch.Tensor, ...]:
         results = tuple(forward())
         ctx.backward_function = backward
-        ctx.save_for_backward(*inputs)
+        ctx.save_for_backward(*inputs, *(results[place] for place in saved))
         ctx.mark_non_differentiable(*(y for y in results if not y.is_floating_point()))
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: FunctionCtx, *seeds: torch.Tensor | None) -> Gradients:
-        wanted = ctx.needs_input_grad[2:]
+        wanted = ctx.needs_input_grad[3:]
         seeds = tuple(seed if seed is None else in_memory(seed) for seed in seeds)
-        found = iter(ctx.backward_function(ctx.saved_tensors, seeds, wanted))
-        return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+        saved, count = ctx.saved_tensors, len(wanted)
+        found = iter(ctx.backward_function(saved[:count], saved[count:], seeds, wanted))
+        return None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
 
 def once_differentiable(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:

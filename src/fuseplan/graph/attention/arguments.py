@@ -1,10 +1,12 @@
 """Checks attention's arguments, and brings each to one form."""
 
+import dataclasses
 import functools
 
 from fuseplan.dtypes import INT64, promote
 from fuseplan.graph import checks
 from fuseplan.graph.attention.decomposition import stretch
+from fuseplan.graph.attention.mods import ScoreMod
 from fuseplan.graph.attention.nodes import Attending, Band
 from fuseplan.graph.calls import Tensor, tensor_of
 from fuseplan.graph.node import Attrs, fail
@@ -12,6 +14,7 @@ from fuseplan.graph.ops.arithmetic import where
 from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.indexing import checked
 from fuseplan.graph.ops.sources import positions
+from fuseplan.graph.ops.views import broadcast_to
 from fuseplan.graph.sizes import Size
 
 EXCLUSIVE = (("q_lengths", "q_offsets"), ("kv_lengths", "kv_offsets"), ("page_table", "kv_offsets"))
@@ -113,7 +116,18 @@ def over_scores(attending: Attending, name: str, given: object) -> Tensor:
     return x
 
 
-def range_checks(attending: Attending) -> tuple[Tensor, ...]:
+def completed(plain: Attending, formulas: dict[str, Tensor], old: Tensor, new: Tensor) -> Attending:
+    """With its formulas, its checks, and the mod that makes new scores of the old."""
+    mod = None
+    if new.node is not old.node:
+        mod = ScoreMod.between(old.node, [broadcast_to(retype(new, old.dtype), plain.space).node])
+    captured = tuple(map(Tensor, mod.captured)) if mod else ()
+    return dataclasses.replace(
+        plain, formulas=formulas, mod=mod, captured=captured, checks=_range_checks(plain)
+    )
+
+
+def _range_checks(attending: Attending) -> tuple[Tensor, ...]:
     arrays, (*_, queries, keys), found = attending.arrays, attending.space, []
     if max(queries, keys) > LONGEST:
         raise fail(f"it has {queries:,} queries and {keys:,} keys; the limit is {LONGEST:,}.")

@@ -90,10 +90,12 @@ class Decomposition:
             return self._of_queries(where(lse == -math.inf, 0, y))
         if name == "dv":
             return self._of_keys(self._by_keys(self._dropped(self._recomputed), "dy"))
-        slopes = self._modified[1:]
-        gradient = (
-            where(self._recomputed == 0, 0, self.dscores * slopes[0]) if slopes else self.dscores
-        )
+        return self.through_products(name, math.prod(self._modified[1:], start=self.dscores))
+
+    def through_products(self, name: str, gradient: Tensor) -> Tensor:
+        """dq or dk, from the gradient of the scaled products."""
+        if gradient is not self.dscores:  # a slope may be NaN under a mask
+            gradient = where(self._recomputed == 0, 0, gradient)
         if name == "dq":
             product = self._of_queries(self._by_queries(gradient, self._operand("k")))
         else:
@@ -117,10 +119,19 @@ class Decomposition:
         return -reductions.sum(self._only(each, self._queries), (0, 2), keepdims=True)
 
     @cached_property
-    def _modified(self) -> list[Tensor]:
-        attending = self._attending
+    def scaled(self) -> Tensor:
         products = self._by_queries(self._operand("q"), self._operand("k").mT)
-        scaled = products * attending.formulas["scale"]
+        return products * self._attending.formulas["scale"]
+
+    @cached_property
+    def largest(self) -> Tensor:
+        """Of each row's logits."""
+        sinks, largest = self._arrays.get("sinks"), _largest(self._masked, 3)
+        return largest if sinks is None else maximum(largest, sinks)
+
+    @cached_property
+    def _modified(self) -> list[Tensor]:
+        attending, scaled = self._attending, self.scaled
         return attending.mod.applied(scaled, attending.captured) if attending.mod else [scaled]
 
     @cached_property
@@ -143,8 +154,7 @@ class Decomposition:
     def _softmax(self) -> tuple[Tensor, Tensor]:
         """The probabilities, and the lse."""
         sinks, is_strict = self._arrays.get("sinks"), self._attending.is_strict
-        largest = _largest(self._masked, 3)
-        largest = largest if sinks is None else maximum(largest, sinks)
+        largest = self.largest
         shift = largest if is_strict else where(largest == -math.inf, 0, largest)
         grown = exp(self._masked - shift)
         total = reductions.sum(grown, 3, keepdims=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 import numbers
@@ -14,7 +13,7 @@ from fuseplan.dtypes import BOOL, INT32, DType, DTypeLike, promote
 from fuseplan.errors import Error
 from fuseplan.graph import checks
 from fuseplan.graph.attention import backward, mods, patterns
-from fuseplan.graph.attention.arguments import arrays_of, band_of, over_scores, range_checks
+from fuseplan.graph.attention.arguments import arrays_of, band_of, completed, over_scores
 from fuseplan.graph.attention.decomposition import Decomposition, stretch
 from fuseplan.graph.attention.nodes import Attending
 from fuseplan.graph.calls import Operand, Tensor, node_of, public, tensor_of
@@ -24,7 +23,6 @@ from fuseplan.graph.ops import randomness
 from fuseplan.graph.ops.arithmetic import maximum, minimum, where
 from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.sources import positions
-from fuseplan.graph.ops.views import broadcast_to
 
 __all__ = ["attention", "attention_backward"]
 
@@ -122,13 +120,7 @@ def _attending(given: Attrs) -> Attending:
         if bias.dtype is BOOL:
             raise fail("bias is added to the scores, so it cannot be bool. Pass that as mask.")
         new = retype(new, wide) + bias
-    mod = None
-    if new.node is not old.node:
-        mod = mods.ScoreMod.between(old.node, [broadcast_to(retype(new, wide), space).node])
-    captured = tuple(map(Tensor, mod.captured)) if mod else ()
-    return dataclasses.replace(
-        plain, formulas=formulas, mod=mod, captured=captured, checks=range_checks(plain)
-    )
+    return completed(plain, formulas, old, new)
 
 
 @public("y", "lse", prepare=_trace_mods)

@@ -214,6 +214,16 @@ def rows_of(x: Tensor, index: Tensor) -> Tensor:
     return Tensor(_gathered(x.node, selection, [Pick(placed, tensor_of(True), x.shape[0])]))
 
 
+def scattered(values: Tensor, index: Tensor, is_kept: Tensor, size: int) -> Tensor:
+    """A vector that has the kept values at their indices, which are distinct, and is not written
+    elsewhere."""
+    pick = Pick(minimum(maximum(index, 0), Size(size - 1)), is_kept, size)
+    selection = Selection(values.shape, (Span(0, size, 1),), (PICKED,))
+    return Tensor(
+        _updated(Node(EMPTY, (), (size,), values.dtype), selection, [pick], values, is_kept)
+    )
+
+
 def _list_indices(arguments: Attrs) -> None:
     """NumPy arrays of indices are recorded as lists, which keep any shape but an empty one."""
 
