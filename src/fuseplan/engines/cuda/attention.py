@@ -21,9 +21,7 @@ from fuseplan.symbolic import maximum, minimum
 LARGEST_HEAD = 256
 CACHED_BYTES = 24 << 20  # of what a swizzle group streams
 FEWEST_SORTED = 512  # of its tiles; fewer would not go evenly among the multiprocessors
-FEWEST_INSPECTED = (
-    3  # steps; with fewer, a kernel that looks for empty ones costs more than they do
-)
+FEWEST_INSPECTED = 3  # steps; with fewer, looking for empty ones costs more than they do
 SHORTEST_SPLIT = 256  # streamed positions
 ENDS = {"": 0, "lengths": 1, "offsets": 2}
 
@@ -81,9 +79,14 @@ class Form:
         """For a thread's 16 rows."""
         return len(self.problem.results) * self.columns // 2
 
+    @property
+    def rows(self) -> int:
+        """Of a head."""
+        return self.own_length * (self.problem.group if self.folds else 1)
+
     def slots(self, tile: AttentionTile) -> int:
         """The tiles of a head."""
-        rows = self.own_length * (self.problem.group if self.folds else 1)
+        rows = self.rows
         return rows // tile.own + self.sequences if self.is_packed else ceil_div(rows, tile.own)
 
     @property

@@ -12,6 +12,7 @@ from fuseplan.symbolic import minimum
 STEPS = (128, 96, 80, 64, 48, 32)
 MOST_HELD = {2: 200, 3: 132}  # registers for sums and scores, by the number of consumers
 FEWEST_STAGES, MOST_STAGES = 4, 8
+SHORT_STEP = 80  # where it takes all, as in attention to a short prompt
 SMALLEST_BOX = 8  # rows, after which the swizzle repeats
 
 
@@ -28,7 +29,9 @@ class WgmmaAttention(AttentionEngine):
             tiles = (AttentionTile(64 * consumers, n, hopper.threads(consumers), 1) for n in STEPS)
             held = 1 if form.adds_ds else 0.75  # for each streamed position
             fitting = (x for x in tiles if form.accumulators + held * x.step <= most)
-            found += [x for x in fitting if _stages(form, x, 1, target) >= FEWEST_STAGES][:1]
+            usable = [x for x in fitting if _stages(form, x, 1, target) >= FEWEST_STAGES]
+            whole = [x for x in usable if x.step == SHORT_STEP and form.streamed_length <= x.step]
+            found += whole or usable[:1]
         return [tile for tile in found if tile is found[0] or tile.step >= 64]
 
     def cycles(self, form: Form, tile: AttentionTile, steps: float, busy: int) -> float:

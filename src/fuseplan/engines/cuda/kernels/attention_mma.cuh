@@ -9,36 +9,40 @@ template <int ROWS, int CHANNELS> struct Matrix {
 
   char* start;
 
-  // `source` gives a row's first element, or null. What does not exist becomes zeros.
-  template <class Source> DEV void fetch(const Stored* any, int channels, Source source) const {
+  // `source` gives a row's first element, and whether it exists. All else becomes zeros.
+  template <class Source> DEV void fetch(int channels, Source source) const {
     constexpr u32 VECTORS = CHANNELS / 8, ROWS_A_TURN = THREADS / VECTORS;
     const int vector = threadIdx.x % VECTORS, bytes = clamped(2 * channels - 16 * vector, 0, 16);
-    if (threadIdx.x >= ROWS_A_TURN * VECTORS) return;
+    if (THREADS % VECTORS && threadIdx.x >= ROWS_A_TURN * VECTORS) return;
     UNROLL for (int top = 0; top < ROWS; top += ROWS_A_TURN) {
       const int row = top + threadIdx.x / VECTORS;
-      if (row >= ROWS) break;
-      const Stored* first = source(row);
-      const bool exists = first && bytes;
+      if (top + ROWS_A_TURN > ROWS && row >= ROWS) break;
+      const auto [first, exists] = source(row);
       char* const target = start + row * PITCH + 16 * vector;
-      cp_async<16>(target, exists ? first + 8 * vector : any, exists, bytes);
+      cp_async<16>(target, first + 8 * vector, exists & (bytes > 0), WHOLE_VECTORS ? 16 : bytes);
     }
   }
 
-  // Sixteen rows of the k-th 16 channels: as `a`, or as the transpose of `b`.
-  DEV Array<u32, 4> square(int top, int k) const {
+  // Sixteen rows of the k-th 16 channels, as four squares: the first two lie one above the other,
+  // or with ACROSS side by side.
+  template <bool ACROSS> DEV Array<u32, 4> squares(int top, int k, bool turns = false) const {
     Array<u32, 4> words;
-    const int lane = threadIdx.x % 32, row = top + lane % 16;
-    ldmatrix(shared_address(start) + row * PITCH + 32 * k + lane / 16 * 16, words.items);
+    const int lane = threadIdx.x % 32, row = top + lane % 8 + lane / (ACROSS ? 16 : 8) % 2 * 8;
+    const int byte = 32 * k + lane / (ACROSS ? 8 : 16) % 2 * 16;
+    ldmatrix(shared_address(start) + row * PITCH + byte, words.items, turns);
     return words;
   }
 
-  // The same as `b`.
-  DEV Array<u32, 4> turned(int top, int k) const {
-    Array<u32, 4> words;
-    const int lane = threadIdx.x % 32, row = top + lane / 16 * 8 + lane % 8;
-    ldmatrix(shared_address(start) + row * PITCH + 32 * k + lane / 8 % 2 * 16, words.items, true);
-    return words;
+  // As `b`, or as its transpose. An MMA's two words must be neighbours, or they would be moved.
+  template <bool TRANSPOSED> DEV Array<u32, 4> as_b(int top, int k) const {
+    const auto words = squares<TRANSPOSED>(top, k, !TRANSPOSED);
+    return {words[0], words[2], words[1], words[3]};
   }
+};
+
+struct RowSource {
+  const Stored* first;
+  bool exists;
 };
 
 template <class X> DEV const Stored* row_of(const X& x, int batch, int head, int position) {
@@ -62,13 +66,14 @@ struct Stage {
   DEV void fetch(const Params& p, const WorkTile& tile, const Steps& step) const {
     const int head = step.streamed_head(p, tile), top = step.first(tile);
     const auto rows_of = [&](const auto& x) {
-      return [&](int row) {
+      return [&, start = row_of(x, tile.sequence, head, top)](int row) {
         const auto at = located<PAGED>(p, tile, top + row);
-        return top + row < tile.streamed.end ? row_of(x, at[0], head, at[1]) : nullptr;
+        const Stored* first = PAGED ? row_of(x, at[0], head, at[1]) : start + i64(row) * x.step(2);
+        return RowSource{first, row < tile.streamed.end - top};
       };
     };
-    first.fetch(p.first.base, p.size, rows_of(p.first));
-    second.fetch(p.second.base, p.value_size, rows_of(p.second));
+    first.fetch(p.size, rows_of(p.first));
+    second.fetch(p.value_size, rows_of(p.second));
     if (BY_KEYS && threadIdx.x < STEP) {
       statistics[threadIdx.x] = Statistic::of(p, tile, {head, top + int(threadIdx.x)});
     }
@@ -81,9 +86,9 @@ DEV void products(Scores (&s)[WARP_TILES], Matrix<OWN, CHANNELS> own, int top,
                   Matrix<STEP, CHANNELS> streamed) {
   UNROLL for (int k = 0; k < CHANNELS / 16; ++k) {
     Array<u32, 4> a[WARP_TILES];
-    UNROLL for (int t = 0; t < WARP_TILES; ++t) a[t] = own.square(top + 16 * t, k);
+    UNROLL for (int t = 0; t < WARP_TILES; ++t) a[t] = own.template squares<false>(top + 16 * t, k);
     UNROLL for (int column = 0; column < STEP; column += 16) {
-      const auto b = streamed.square(column, k);
+      const auto b = streamed.template as_b<true>(column, k);
       UNROLL for (int t = 0; t < WARP_TILES; ++t) {
         UNROLL for (int half = 0; half < 2; ++half) {
           mma_sync<Stored>(&s[t][column / 2 + 4 * half], a[t], b, half);
@@ -100,7 +105,7 @@ DEV void add(Accum (&accum)[WARP_TILES], int which, const Scores (&s)[WARP_TILES
   UNROLL for (int t = 0; t < WARP_TILES; ++t) pack(s[t], weights[t]);
   UNROLL for (int k = 0; k < STEP / 16; ++k) {
     UNROLL for (int column = 0; column < COLUMNS; column += 16) {
-      const auto b = streamed.turned(16 * k, column / 16);
+      const auto b = streamed.template as_b<false>(16 * k, column / 16);
       UNROLL for (int t = 0; t < WARP_TILES; ++t) {
         UNROLL for (int half = 0; half < 2; ++half) {
           mma_sync<Stored>(&accum[t][which][column / 2 + 4 * half], weights[t][k], b, half);
@@ -123,13 +128,13 @@ void kernel(const __grid_constant__ Params p) {
     return [&](int i) {
       const Row row = tile.row(p, i);
       const Stored* first = row_of(x, tile.sequence, row.head, row.position);
-      return tile.own.has(row.position) ? first : nullptr;
+      return RowSource{first, tile.own.has(row.position)};
     };
   };
   Steps step(p, tile), ahead = step;
   if (step.exists()) {
-    own_first.fetch(p.own_first.base, p.size, own_rows_of(p.own_first));
-    if (ADDS_DS) own_second.fetch(p.own_second.base, p.value_size, own_rows_of(p.own_second));
+    own_first.fetch(p.size, own_rows_of(p.own_first));
+    if (ADDS_DS) own_second.fetch(p.value_size, own_rows_of(p.own_second));
   }
   const auto fetch = [&](int stage) {
     if (ahead.exists()) {

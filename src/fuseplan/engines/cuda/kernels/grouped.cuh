@@ -53,7 +53,7 @@ DEV int own_part() { return threadIdx.x % 4 * PARTS / 4; }
 
 DEV void multiply(const InputPatch& patch, const void* weights, int first, Accum& accum) {
   const int lane = threadIdx.x % 32, second = lane / 16;
-  const u32 filter = shared_address(weights) + (lane / 8 % 2 * 2 * PAIRS + second) * 128;
+  const u32 filter = shared_address(weights) + (second * 2 * PAIRS + lane / 8 % 2) * 128;
   u32 pixels[WARP_TILES];
   UNROLL for (int t = 0; t < WARP_TILES; ++t) {
     const u32 position = math::min(first + 16 * t + lane % 16, POSITIONS - 1);
@@ -66,6 +66,7 @@ DEV void multiply(const InputPatch& patch, const void* weights, int first, Accum
       if (column % 16 == 0) {
         const int matrix = column / 8 * 2 * PAIRS + 2 * pair;
         ldmatrix(filter + lane % 8 * 16 + matrix * 128, b.items, !FILTER_K_MAJOR);
+        b = {b[0], b[2], b[1], b[3]};  // an MMA's two are loaded as neighbours
       }
       UNROLL for (int t = 0; t < WARP_TILES; ++t) {
         if (column % BUNDLE_COLUMNS == 0) {

@@ -33,17 +33,18 @@ template <int TILE_MN, bool K_MAJOR, int SIZE = sizeof(Stored)> struct Staged {
 
   // A fragment of 16 x MMA_K. Register i holds `mn` + 8 * (i % 2) and up, of the first or (i >= 2)
   // second half of K. With doubles a register spans all of K, so there are two of those.
-  DEV auto registers(int mn, int k) const {
+  // An MMA's two registers of `b` are loaded as neighbours, or they would have to be moved.
+  template <bool IS_B> DEV auto registers(int mn, int k) const {
     const int lane = threadIdx.x % 32;
+    const int mn_half = lane / (IS_B ? 16 : 8) % 2, k_half = lane / (IS_B ? 8 : 16) % 2;
     Array<Either<SIZE == 8, double, u32>, 4> values;
     if constexpr (SIZE == 8) {
       UNROLL for (int i = 0; i < 2; ++i) values[i] = *at(mn + 8 * i + lane / 4, k + lane % 4);
-    } else if constexpr (K_MAJOR) {
-      const Stored* row = at(mn + lane % 16, k + lane / 16 * MMA_K / 2);
-      ldmatrix(shared_address(row), values.items);
-    } else if constexpr (SIZE == 2) {
-      const Stored* row = at(mn + lane / 8 % 2 * 8, k + lane / 16 * 8 + lane % 8);
-      ldmatrix(shared_address(row), values.items, true);
+    } else if constexpr (K_MAJOR || SIZE == 2) {
+      const int shift = K_MAJOR ? lane % 8 : 0;
+      const Stored* row = at(mn + 8 * mn_half + shift, k + k_half * MMA_K / 2 + lane % 8 - shift);
+      ldmatrix(shared_address(row), values.items, !K_MAJOR);
+      if constexpr (IS_B) values = {values[0], values[2], values[1], values[3]};
     } else {
       UNROLL for (int i = 0; i < 4; ++i) {
         const Stored* element = at(mn + i % 2 * 8 + lane / 4, k + i / 2 * 4 + lane % 4);
@@ -112,12 +113,12 @@ void kernel(const __grid_constant__ Params p) {
     const StagedA a{shared + step % STAGES * STAGE_BYTES};
     const StagedB b{a.start + StagedA::BYTES};
     UNROLL for (int k = 0; k < TILE_K; k += MMA_K) {
-      decltype(b.registers(0, 0)) right[WARP_N / 16];
+      decltype(b.registers<true>(0, 0)) right[WARP_N / 16];
       UNROLL for (int j = 0; j < WARP_N / 16; ++j) {
-        right[j] = b.registers(warp_n + 16 * j, k);
+        right[j] = b.registers<true>(warp_n + 16 * j, k);
       }
       UNROLL for (int i = 0; i < WARP_M / 16; ++i) {
-        const auto left = a.registers(warp_m + 16 * i, k);
+        const auto left = a.registers<false>(warp_m + 16 * i, k);
         UNROLL for (int j = 0; j < WARP_N / 8; ++j) {
           mma_sync<Stored>(&accum[i][4 * j], left, right[j / 2], j % 2);
         }
