@@ -107,7 +107,7 @@ class Drawing:
             self.view,
         ]
         kinds += [self.assemble, self.reduce, self.normalize, self.pool, self.matmul, self.conv]
-        kinds += [self.attend]
+        kinds += [self.attend, self.index, self.order]
         wanted = len(self.values) + steps
         for _ in range(100):
             x = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
@@ -288,6 +288,24 @@ class Drawing:
         return self.apply(
             lambda a: fp.upsample(a, scale), lambda a: F.interpolate(a, scale_factor=scale), x
         )
+
+    def index(self, x):
+        require(x.shape and 0 not in x.shape and x.tensor.dtype != "bool")
+        places = self.numbers.integers(-x.shape[0], x.shape[0], self.random.choice(SIZES)).tolist()
+        if self.chance(0.5):
+            return self.apply(lambda a: a[places], lambda a: a[places], x)
+        values = self.fresh((len(places), *x.shape[1:]), x.tensor.dtype)
+        at = (torch.tensor(places),)
+        return self.apply(
+            lambda a, b: a.at[places].add(b), lambda a, b: a.index_put(at, b, True), x, values
+        )
+
+    def order(self, x):
+        require(x.shape)
+        axis = self.random.randrange(len(x.shape))
+        if self.chance(0.5):
+            return self.apply(lambda a: fp.cumsum(a, axis), lambda a: a.cumsum(axis), x)
+        return self.apply(lambda a: fp.sort(a, axis), lambda a: a.sort(axis)[0], x)
 
     def reduce(self, x):
         axes, keep = self.axes(x), self.chance(0.6)

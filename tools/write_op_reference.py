@@ -20,6 +20,11 @@ FAMILIES = {
     "norms": "Softmax and norms",
     "views": "Views",
     "indexing": "Indexing",
+    "additions": "Adding at indices",
+    "scans": "Scans",
+    "sorting": "Sorting",
+    "resizing": "Resizing",
+    "losses": "Losses",
     "randomness": "Random numbers",
     "sources": "Sources",
 }

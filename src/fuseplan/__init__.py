@@ -14,6 +14,7 @@ from fuseplan.frontends.graph import Graph as Graph
 from fuseplan.frontends.graph import reference as reference
 from fuseplan.graph.calls import Registry as _Registry
 from fuseplan.graph.calls import Tensor as Tensor
+from fuseplan.graph.ops import additions as _additions  # noqa: F401
 from fuseplan.graph.ops.activations import *
 from fuseplan.graph.ops.arithmetic import *
 from fuseplan.graph.ops.attention import *
@@ -21,10 +22,14 @@ from fuseplan.graph.ops.contractions import *
 from fuseplan.graph.ops.conversion import *
 from fuseplan.graph.ops.elementary import *
 from fuseplan.graph.ops.indexing import *
+from fuseplan.graph.ops.losses import *
 from fuseplan.graph.ops.norms import *
 from fuseplan.graph.ops.pooling import *
 from fuseplan.graph.ops.randomness import *
 from fuseplan.graph.ops.reductions import *
+from fuseplan.graph.ops.resizing import *
+from fuseplan.graph.ops.scans import *
+from fuseplan.graph.ops.sorting import *
 from fuseplan.graph.ops.sources import *
 from fuseplan.graph.ops.views import *
 from fuseplan.graph.sizes import Dim as Dim

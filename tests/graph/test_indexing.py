@@ -283,9 +283,3 @@ def test_values_may_have_leading_axes_of_one():
 def test_errors(function, message):
     with pytest.raises(fp.GraphError, match=message):
         trace(function, iota(4, 5), ints(3, 4))
-
-
-def test_there_is_no_gradient_through_an_index():
-    x = torch.ones(3, requires_grad=True)
-    with pytest.raises(fp.GraphError, match="no gradient"):
-        fp.take(x, torch.tensor([0])).sum().backward()

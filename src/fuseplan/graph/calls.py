@@ -274,7 +274,7 @@ class Tensor:
 
     @property
     def at(self) -> At:
-        """`x.at[index].set(values)` is x with those elements replaced."""
+        """`x.at[index].set(values)` is x with those elements replaced, and `.add` adds to them."""
         return At(self)
 
     def __pos__(self) -> Tensor:
@@ -318,6 +318,9 @@ class Indexed:
 
     def set(self, values: Operand) -> Tensor:
         return _applied("update", self._x, values, *_parted(self._index))
+
+    def add(self, values: Operand) -> Tensor:
+        return _applied("add_at", self._x, values, *_parted(self._index))
 
 
 def _parted(index: object) -> tuple[list[object], tuple[object, ...]]:

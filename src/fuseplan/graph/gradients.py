@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from fuseplan.dtypes import INT64
 from fuseplan.graph import derivatives
 from fuseplan.graph.attention.nodes import ATTENTION, BYPRODUCT
-from fuseplan.graph.calls import Tensor, as_one_call
+from fuseplan.graph.calls import Tensor, as_one_call, tensor_of
 from fuseplan.graph.node import Kind, Node, Op, ancestors, fail
-from fuseplan.graph.ops import reductions
+from fuseplan.graph.ops import additions, reductions
 from fuseplan.graph.ops.arithmetic import where
 from fuseplan.graph.ops.contractions import CONV, DGRAD, MATMUL, WGRAD, contract
 from fuseplan.graph.ops.conversion import retype
+from fuseplan.graph.ops.indexing import GATHER, PICKED, UPDATE, Pick, gathered, updated
 from fuseplan.graph.ops.pooling import WINDOW_REDUCE, WINDOW_TRANSPOSE, fold, pad_axis, spread
 from fuseplan.graph.ops.sources import full, positions
 from fuseplan.graph.ops.views import (
@@ -70,8 +71,6 @@ def propagate(
                 found = (None if y in totals else full(y.shape, 0, y.dtype),)
             elif node.op is ATTENTION:
                 found = RULES[ATTENTION](g, node, dlse=dlse.get(node))
-            elif node.op not in RULES:
-                raise fail(f"{node.op.name} has no gradient. Detach what is indexed or updated.")
             else:
                 found = RULES[node.op](g, node, *operands)
             for operand, gradient in zip(node.inputs, found, strict=False):
@@ -131,8 +130,10 @@ def _convolution(g: Tensor, node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, T
     return first, second
 
 
-def _reduce(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor]:
+def _reduce(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor | None]:
     combiner, axes, y = node.attrs["combiner"], node.attrs["axes"], Tensor(node)
+    if "is_shift" in node.attrs:
+        return (None,)
     if combiner == "sum":
         return (broadcast_to(g, x.shape),)
     if combiner == "prod":  # the product of the others, without dividing by zero
@@ -160,6 +161,24 @@ def _window_transpose(g: Tensor, node: Node, dy: Tensor, *indexed: Tensor) -> tu
     return (fold("sum", node.attrs["windows"], g),)
 
 
+def _picks(node: Node, indices: Sequence[Tensor], is_valid: Tensor) -> list[Pick]:
+    pairs = zip(node.inputs[0].shape, node.attrs["selection"].axes, strict=True)
+    sizes = (size for size, axis in pairs if axis == PICKED)
+    return [Pick(index, is_valid, size) for index, size in zip(indices, sizes, strict=True)]
+
+
+def _gather(g: Tensor, node: Node, x: Tensor, *indices: Tensor) -> tuple[Tensor]:
+    picks = _picks(node, indices, tensor_of(True))
+    return (additions.gradient_of(x.shape, node.attrs["selection"], picks, g),)
+
+
+def _update(g: Tensor, node: Node, x: Tensor, *operands: Tensor) -> tuple[Tensor, Tensor]:
+    _, is_kept, *indices = operands
+    selection, picks = node.attrs["selection"], _picks(node, indices, is_kept)
+    cleared = updated(g.node, selection, picks, full((), 0, g.dtype), is_kept)
+    return Tensor(cleared), where(is_kept, gathered(g.node, selection, picks), 0)
+
+
 # Attention's rule, which differentiates its mod, is in attention/backward.py.
 RULES: dict[Op, Callable[..., Sequence[Tensor | None]]] = {
     RESHAPE: lambda g, node, x: (g.reshape(x.shape),),
@@ -168,6 +187,8 @@ RULES: dict[Op, Callable[..., Sequence[Tensor | None]]] = {
     SLICE: _slice,
     CONCATENATE: _concatenate,
     REPEAT: _repeat,
+    GATHER: _gather,
+    UPDATE: _update,
     MATMUL: _matmul,
     CONV: _convolution,
     DGRAD: _convolution,

@@ -109,7 +109,7 @@ def without_repeats(attending: Attending) -> Attending:
 
 def _folds(node: Node, combiner: str, x: Node) -> bool:
     wanted = {"combiner": combiner, "axes": (len(x.shape) - 1,)}
-    return _operands(node, "reduce") == [x] and node.attrs == wanted
+    return _operands(node, "reduce") == [x] and wanted.items() <= node.attrs.items()
 
 
 def _softmax_operand(p: Node) -> Node | None:

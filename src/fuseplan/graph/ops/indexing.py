@@ -128,7 +128,7 @@ def _pick(index: Tensor, axis: int, shape: Shape) -> Pick:
     return Pick(clamped, clamped == wrapped, size)
 
 
-def _selected(shape: Shape, index: object, given: Sequence[object]) -> tuple[Selection, list[Pick]]:
+def selected(shape: Shape, index: object, given: Sequence[object]) -> tuple[Selection, list[Pick]]:
     """`index` has PICK in the place of each of the given indices."""
     entries = one_entry_an_axis(index, shape)
     is_picked = [isinstance(entry, str) and entry == PICK for entry in entries]
@@ -175,12 +175,12 @@ def _are_neighbours(index: object) -> bool:
     return places[-1] - places[0] < len(places)
 
 
-def _gathered(x: Node, selection: Selection, picks: Sequence[Pick]) -> Node:
+def gathered(x: Node, selection: Selection, picks: Sequence[Pick]) -> Node:
     operands = (x, *(pick.positions.node for pick in picks))
     return Node(GATHER, operands, selection.shape, x.dtype, {"selection": selection})
 
 
-def _updated(
+def updated(
     x: Node,
     selection: Selection,
     picks: Sequence[Pick],
@@ -200,31 +200,61 @@ def _is_last(picks: Sequence[Pick], is_valid: Tensor) -> Tensor:
     spans = tuple(Span(0, size, 1) for size in sizes)
     selection = Selection(is_valid.shape, spans, (PICKED,) * len(picks))
     writer = positions(is_valid.shape)
-    table = _updated(Node(EMPTY, (), sizes, INT64), selection, picks, writer, is_valid)
-    table = _updated(table, selection, picks, writer, is_valid, "max")
-    return Tensor(_gathered(table, selection, picks)) == writer
+    table = updated(Node(EMPTY, (), sizes, INT64), selection, picks, writer, is_valid)
+    table = updated(table, selection, picks, writer, is_valid, "max")
+    return Tensor(gathered(table, selection, picks)) == writer
 
 
 def rows_of(x: Tensor, index: Tensor) -> Tensor:
     """x[index], with no check: an index that is out of range is clamped."""
-    clamped = minimum(maximum(retype(index, INT64), 0), Size(x.shape[0] - 1))
     shape, spans = index.shape + x.shape[1:], tuple(Span(0, size, 1) for size in x.shape)
     selection = Selection(shape, spans, (PICKED, *range(index.ndim, len(shape))))
-    placed = reshape(clamped, index.shape + (1,) * (x.ndim - 1))
-    return Tensor(_gathered(x.node, selection, [Pick(placed, tensor_of(True), x.shape[0])]))
+    placed = reshape(index, index.shape + (1,) * (x.ndim - 1))
+    return Tensor(gathered(x.node, selection, [_clamped(placed, x.shape[0])]))
+
+
+def _lines(shape: Shape, axis: int, source: Shape) -> Selection:
+    axes = tuple(PICKED if each == axis else each for each in range(len(shape)))
+    return Selection(shape, tuple(Span(0, size, 1) for size in source), axes)
+
+
+def _clamped(index: Tensor, size: int) -> Pick:
+    return Pick(minimum(maximum(retype(index, INT64), 0), Size(size - 1)), tensor_of(True), size)
+
+
+def _along_lines(x: Node, pick: Pick, axis: int) -> Node:
+    shape = checks.broadcast([(*x.shape[:axis], 1, *x.shape[axis + 1 :]), pick.positions.shape])
+    source = broadcast_to(x, (*shape[:axis], x.shape[axis], *shape[axis + 1 :]))
+    return gathered(source.node, _lines(shape, axis, source.shape), [pick])
+
+
+def along_lines(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """take_along_axis, with no check: an index that is out of range is clamped."""
+    return Tensor(_along_lines(x.node, _clamped(index, x.shape[axis]), axis))
+
+
+def moved_along_lines(x: Tensor, to: Tensor, is_kept: Tensor, axis: int, length: int) -> Tensor:
+    """Its inverse, for indices that are distinct. What gets no kept value is not written."""
+    empty = Node(EMPTY, (), (*to.shape[:axis], length, *to.shape[axis + 1 :]), x.dtype)
+    selection = _lines(to.shape, axis, empty.shape)
+    return Tensor(updated(empty, selection, [_clamped(to, length)], x, is_kept))
 
 
 def scattered(values: Tensor, index: Tensor, is_kept: Tensor, size: int) -> Tensor:
-    """A vector that has the kept values at their indices, which are distinct, and is not written
-    elsewhere."""
-    pick = Pick(minimum(maximum(index, 0), Size(size - 1)), is_kept, size)
+    """The same into a vector, from any shape."""
     selection = Selection(values.shape, (Span(0, size, 1),), (PICKED,))
-    return Tensor(
-        _updated(Node(EMPTY, (), (size,), values.dtype), selection, [pick], values, is_kept)
-    )
+    empty = Node(EMPTY, (), (size,), values.dtype)
+    return Tensor(updated(empty, selection, [_clamped(index, size)], values, is_kept))
 
 
-def _list_indices(arguments: Attrs) -> None:
+def fitted(values: Tensor, selection: Selection) -> Tensor:
+    """Without leading axes of size 1 that the selection lacks."""
+    while values.ndim > len(selection.shape) and values.shape[0] == 1:
+        values = reshape(values, values.shape[1:])
+    return broadcast_to(values, selection.shape)
+
+
+def list_indices(arguments: Attrs) -> None:
     """NumPy arrays of indices are recorded as lists, which keep any shape but an empty one."""
 
     def listed(indices: object) -> object:
@@ -235,30 +265,27 @@ def _list_indices(arguments: Attrs) -> None:
     arguments["indices"] = listed(arguments["indices"])
 
 
-@public(prepare=_list_indices)
+@public(prepare=list_indices)
 def _gather(x: Operand, indices: Sequence[IndexOperand], index: object) -> Node:
     """x[index], where each "*" in the index stands for the next tensor or list of indices."""
     node = array_of(x)
-    return _gathered(node, *_selected(node.shape, index, indices))
+    return gathered(node, *selected(node.shape, index, indices))
 
 
-@public(prepare=_list_indices)
+@public(prepare=list_indices)
 def _update(x: Operand, values: Operand, indices: Sequence[IndexOperand], index: object) -> Node:
     """x.at[index].set(values), with indices as in gather. Of those that repeat, the last wins."""
     node = array_of(x)
-    selection, picks = _selected(node.shape, index, indices)
+    selection, picks = selected(node.shape, index, indices)
     is_kept = tensor_of(True)
     for pick in picks:
         is_kept = is_kept & pick.is_valid
     if not are_identical(is_kept.shape, (1,) * is_kept.ndim):
         is_kept = is_kept & _is_last(picks, is_kept)
-    new = cast(values, node.dtype)
-    while new.ndim > len(selection.shape) and new.shape[0] == 1:
-        new = reshape(new, new.shape[1:])
-    return _updated(node, selection, picks, new, is_kept)
+    return updated(node, selection, picks, fitted(cast(values, node.dtype), selection), is_kept)
 
 
-@public(prepare=_list_indices)
+@public(prepare=list_indices)
 def take(x: Operand, indices: IndexOperand, axis: int | None = None) -> Tensor:
     """The elements at these indices along an axis, or of the flattened x. Negative ones wrap."""
     node = array_of(x)
@@ -267,7 +294,7 @@ def take(x: Operand, indices: IndexOperand, axis: int | None = None) -> Tensor:
     return _gather(node, [indices], (*[slice(None)] * checks.axis(axis, node.shape), PICK))
 
 
-@public(prepare=_list_indices)
+@public(prepare=list_indices)
 def take_along_axis(x: Operand, indices: IndexOperand, axis: int | None = -1) -> Node:
     """Each line of x along an axis, at the indices of its own line. The other axes broadcast."""
     node, index = array_of(x), _index_tensor(indices)
@@ -276,8 +303,4 @@ def take_along_axis(x: Operand, indices: IndexOperand, axis: int | None = -1) ->
     axis = checks.axis(axis, node.shape)
     if index.ndim != len(node.shape):
         raise fail(f"indices of shape {index.shape} must have as many axes as {node.shape}.")
-    shape = checks.broadcast([(*node.shape[:axis], 1, *node.shape[axis + 1 :]), index.shape])
-    source = broadcast_to(node, (*shape[:axis], node.shape[axis], *shape[axis + 1 :]))
-    spans = tuple(Span(0, size, 1) for size in source.shape)
-    axes = tuple(PICKED if each == axis else each for each in range(len(shape)))
-    return _gathered(source.node, Selection(shape, spans, axes), [_pick(index, axis, node.shape)])
+    return _along_lines(node, _pick(index, axis, node.shape), axis)

@@ -113,7 +113,7 @@ def softmax(x: Operand, axis: Integers | None = -1) -> Tensor:
     if 0 in x.shape:
         return retype(x, dtype)
     # The exponential has the result's type, so that 16 bits get the cheaper approximation.
-    grown = retype(exp(retype(x - reductions.max(x, axes, keepdims=True), dtype)), x.dtype)
+    grown = retype(exp(retype(x - reductions.shift(x, axes), dtype)), x.dtype)
     return retype(grown * (1 / reductions.sum(grown, axes, keepdims=True)), dtype)
 
 

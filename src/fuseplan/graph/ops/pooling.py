@@ -15,7 +15,7 @@ from fuseplan.graph.node import Kind, Node, Op, fail
 from fuseplan.graph.ops.arithmetic import fmod, maximum, minimum, where
 from fuseplan.graph.ops.conversion import cast, retype
 from fuseplan.graph.ops.reductions import widened
-from fuseplan.graph.ops.sources import positions
+from fuseplan.graph.ops.sources import coordinate, positions
 from fuseplan.graph.ops.views import broadcast_to
 from fuseplan.graph.sizes import Size
 from fuseplan.graph.windows import Window, each_tap, paddings, slide, spatial_rank
@@ -114,11 +114,6 @@ def _plane_positions(shape: Shape) -> Tensor:
     return broadcast_to(positions(shape[2:]), shape)
 
 
-def _coordinate(size: int, axis: int, rank: int) -> Tensor:
-    """0, 1, 2, ... along one of `rank` trailing axes."""
-    return positions((size,) + (1,) * (rank - 1 - axis))
-
-
 def _largest(windows: Windows, x: Tensor) -> Tensor:
     return retype(fold("max", windows, retype(x, INT32) if x.dtype is BOOL else x), x.dtype)
 
@@ -173,7 +168,7 @@ def _count(windows: Windows, padding: Integers, count_padding: object) -> Tensor
         w = windows[axis]
         # Overhang beyond the declared padding never counts.
         low, high = (-before, w.size + after) if padded else (0, w.size)
-        start = _coordinate(w.count, axis, len(windows)) * w.stride - w.before
+        start = coordinate(w.count, axis, len(windows)) * w.stride - w.before
         if low <= -w.before and w.size + w.after <= high:
             count = count * Size(w.taps)
         else:
@@ -263,7 +258,7 @@ def pad(x: Operand, pad_width: Integers, value: Operand = 0) -> Tensor:
     inside: Tensor | bool = True
     for axis, window in enumerate(windows):
         if padded[axis]:
-            source = _coordinate(window.count, axis, x.ndim) - Size(window.before)
+            source = coordinate(window.count, axis, x.ndim) - Size(window.before)
             inside = (source >= 0) & (source < Size(window.size)) & inside
     border = retype(value, x.dtype) if x.node.is_defaulted else cast(value, x.dtype)
     return where(inside, _largest(windows, x), border)

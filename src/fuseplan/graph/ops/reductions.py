@@ -38,7 +38,12 @@ Axes = tuple[int, ...]
 
 
 def _fold(
-    x: NumPyArray, position: NumPyArray | None = None, *, combiner: str, axes: Axes
+    x: NumPyArray,
+    position: NumPyArray | None = None,
+    *,
+    combiner: str,
+    axes: Axes,
+    is_shift: bool = False,
 ) -> NumPyArray:
     if position is None:
         return getattr(np, combiner)(x, axes, keepdims=True)
@@ -67,6 +72,13 @@ def _reduce(combiner: str, x: Tensor, axes: Axes) -> Tensor:
     nodes = tuple(operand.node for operand in operands)
     node = Node(REDUCE, nodes, shape, nodes[-1].dtype, {"combiner": combiner, "axes": axes})
     return retype(node, dtype)
+
+
+def shift(x: Tensor, axes: Axes) -> Tensor:
+    """The largest, where it only keeps an exponential in range, and so needs no gradient."""
+    node = _reduce("max", x, axes).node
+    node.attrs = node.attrs | {"is_shift": True}
+    return Tensor(node)
 
 
 def _finish(result: Tensor, axes: Axes, keepdims: object, dtype: DType | None = None) -> Tensor:

@@ -25,6 +25,11 @@ def positions(shape: Shape) -> Tensor:
     return Tensor(Node(INDEX, (), shape, INT64))
 
 
+def coordinate(size: int, axis: int, rank: int) -> Tensor:
+    """0, 1, 2, ... along one of `rank` axes."""
+    return positions(tuple(size if each == axis % rank else 1 for each in range(rank)))
+
+
 @public()
 def full(shape: Integers, value: Operand, dtype: DTypeLike = None) -> Tensor:
     """A tensor filled with a number or a run-time scalar."""
