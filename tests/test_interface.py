@@ -31,6 +31,8 @@ INTERNAL = {
         "varies_with",
         "call_names",
         "hold",
+        "overwrite",
+        "rewritten",
         "snapshot",
         "call",
         "node",

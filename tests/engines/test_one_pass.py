@@ -8,6 +8,7 @@ from support import (
     assert_within,
     channels_last,
     check,
+    each_result,
     exact,
     normal,
     rounding,
@@ -144,3 +145,26 @@ def test_rows_that_are_no_whole_vectors(device, shape, dtype):
 
     expected = exact(x) * exact(by_row) + exact(by_column) + torch.arange(shape[2])
     check(device, ours, (x, by_row, by_column), expected, slack=2e-4, kernels=1)
+
+
+@pytest.mark.parametrize(
+    "dtype, length", [("bfloat16", 50257), ("float16", 1027), ("float32", 9001)]
+)
+def test_long_rows_that_are_no_whole_vectors(device, dtype, length):
+    x, w = normal((11, length), dtype, scale=3), normal((length,), dtype, seed=1)
+    x[range(8), [0, 1, 3, 6, -1, -2, -5, -7]] = 13  # the edges count most
+    expected = (exact(x) + exact(w)).softmax(1).numpy()
+    for name, (y,) in each_result(device, lambda x, w: fp.softmax(x + w), x, w, every=True):
+        assert_within(y, expected, rounding(expected, dtype, 40 if dtype == "float32" else 2), name)
+
+
+def test_a_bundle_of_equal_programs(device):
+    arrays = [normal((n,), seed=n) for n in (1, 70001, *range(5, 130))]
+    expected = [x * 2 + 1 for x in arrays]
+    names = []
+    for name, results in each_result(
+        device, lambda *xs: [x * 2 + 1 for x in xs], *arrays, kernels=1
+    ):
+        assert all(np.array_equal(*pair) for pair in zip(results, expected, strict=True))
+        names.append(name)
+    assert "parts=127" in names[0]

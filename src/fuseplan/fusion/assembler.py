@@ -6,7 +6,6 @@ stored anyway. Then only that is assembled, by one kernel, as in a rotary embedd
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,7 +15,6 @@ from fuseplan.fusion.terms import tidy, walk
 from fuseplan.graph.node import Kind, Node
 from fuseplan.graph.ops.views import CONCATENATE
 from fuseplan.layout import restride
-from fuseplan.lazy import cached_property
 
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
@@ -34,17 +32,6 @@ class Assembler:
     def __init__(self, fuser: Fuser) -> None:
         self._fuser, self._schedule = fuser, fuser.schedule
         self.apart: dict[Node, Parts] = {}  # each has one user, which has yet to be lowered
-
-    @cached_property
-    def _users(self) -> dict[Node, list[Node | None]]:
-        """None stands for an output."""
-        users = defaultdict[Node, list[Node | None]](list)
-        for node in self._fuser.nodes:
-            for operand in dict.fromkeys(node.inputs):
-                users[operand].append(node)
-        for root in self._fuser.roots:
-            users[root].append(None)
-        return users
 
     def lower(self, node: Node) -> Value | None:
         """None for a node that stays in parts."""
@@ -75,7 +62,7 @@ class Assembler:
 
     def _next(self, node: Node) -> Node | None:
         """Its only user, if that is pointwise and no larger."""
-        user, *others = self._users[node]
+        user, *others = self._fuser.users[node]
         if others or user is None or user.op.kind is not Kind.POINTWISE:
             return None
         return user if user.shape == node.shape and user.dtype.size <= node.dtype.size else None
@@ -83,7 +70,7 @@ class Assembler:
     def _ends_stored(self, node: Node) -> bool:
         while following := self._next(node):
             node = following
-        return not any(user and user.op.kind in FUSING for user in self._users[node])
+        return not any(user and user.op.kind in FUSING for user in self._fuser.users[node])
 
     def _continued(self, node: Node, parts: Parts) -> Value | None:
         if self._next(node) and len(walk(x.term for x in parts.values)) <= MOST_PART_TERMS:

@@ -6,7 +6,7 @@ by its strides alone, never by its name.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 
 from fuseplan.dtypes import BOOL
 from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor, WindowAnchor
@@ -16,7 +16,10 @@ from fuseplan.fusion.groups import Group, Value, made_by, row_major, short_run
 from fuseplan.fusion.indexer import Indexer
 from fuseplan.fusion.layouts import Layouts, natural_order
 from fuseplan.fusion.overlaps import extra_reads
+from fuseplan.fusion.overwriter import Late, Overwriter
 from fuseplan.fusion.problems import Access, Given
+from fuseplan.fusion.projections import with_joined_projections
+from fuseplan.fusion.reuse import Reuse
 from fuseplan.fusion.schedule import Schedule
 from fuseplan.fusion.terms import Term, Terms, tidy, walk
 from fuseplan.graph.attention.patterns import with_attention
@@ -32,12 +35,14 @@ from fuseplan.graph.node import (
     Kind,
     Node,
     Op,
+    Users,
     ancestors,
     unbound,
+    users_of,
 )
 from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
-from fuseplan.graph.ops.views import BROADCAST, RESHAPE, SLICE
+from fuseplan.graph.ops.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 from fuseplan.layout import Order, Shape, dense_strides
 from fuseplan.lazy import cached_property
 from fuseplan.symbolic import dims_in
@@ -63,30 +68,45 @@ class Fuser:
         schedule: Schedule,
         targets: dict[Node, list[Access]],
         known: dict[Node, Value],
+        late: Sequence[Late] = (),
     ) -> None:
         """It writes each of the `targets`. `known` has the values of inputs not the graph's."""
         self.graph, self.schedule, self.terms = graph, schedule, schedule.terms
         self.slots = {name: slot for slot, name in enumerate(slot_names(graph))}
         self.values = known
         self._folds: dict[Node, Value] = {}
+        self._aligned: dict[Node, Value] = {}
         self.roots, self.unwritten = list(targets), {x: [*to] for x, to in targets.items()}
         self.written: dict[Node, Access] = {}
+        self._late = late
+        self.roots += [each.node for each in late]
         self.nodes = ancestors(self.roots)
 
     @staticmethod
-    def of(graph: Graph) -> "Fuser":
-        graph, slots = with_attention(graph), {name: n for n, name in enumerate(slot_names(graph))}
+    def of(graph: Graph, late: Container[str] = ()) -> "Fuser":
+        """The `late` outputs are written when all else is done."""
+        graph = with_joined_projections(with_attention(graph))
+        slots = {name: n for n, name in enumerate(slot_names(graph))}
         schedule = Schedule(len(slots), {slots[name] for name in graph.constants}, Terms())
         targets: dict[Node, list[Access]] = {}
-        for port in graph.outputs.values():
-            targets.setdefault(port.node, []).append(_access(port, slots))
-        return Fuser(graph, schedule, targets, {})
+        last, schedule.state = [], {slots[name] for name in graph.overwritten}
+        for name, port in graph.outputs.items():
+            if name in late:
+                old = _access(graph.inputs[graph.overwritten[name]], slots)
+                last.append(Late(port.node, _access(port, slots), old))
+            else:
+                targets.setdefault(port.node, []).append(_access(port, slots))
+        return Fuser(graph, schedule, targets, {}, last)
 
     @cached_property
     def orders(self) -> Mapping[Node, Order | None]:
         """Worked out only if some value is stored."""
         ports = (*self.graph.outputs.values(), *self.graph.inputs.values())
         return Layouts(self.nodes, {port.node: port.order for port in ports}).orders
+
+    @cached_property
+    def users(self) -> Users:
+        return users_of(self.nodes, self.roots)
 
     def run(self) -> Schedule:
         assembler = Assembler(self)
@@ -101,8 +121,10 @@ class Fuser:
             Kind.INDEXING: Indexer(self).lower,
             Kind.ATTENTION: Attender(self).lower,
         }
-        rereads = extra_reads(self.nodes)
+        rereads, overwriter = extra_reads(self.nodes), Overwriter(self, self._late)
+        reuse = Reuse(self)
         for node in self.nodes:
+            reuse.prepare(node)
             if assembler.apart and not assembler.apart.keys().isdisjoint(node.inputs):
                 value = assembler.pointwise(node)
             else:
@@ -115,6 +137,10 @@ class Fuser:
                 self.written[node] = target
             if value.group is None and _is_worth_storing(value.term, rereads.get(node, 0)):
                 self.stored(node)
+            else:
+                reuse.note(node, value)
+            overwriter.note(node)
+        overwriter.finish()
         return self.schedule
 
     def _filled(self, node: Node, number: int) -> Value:
@@ -124,7 +150,18 @@ class Fuser:
         return self._freed(self.values[node], node)
 
     def _freed(self, value: Value, node: Node) -> Value:
-        return self.schedule.free(value, self.orders[node]) if value.group else value
+        if value.group is None:
+            return value
+        return self.schedule.free(value, self.orders[node], is_shared=len(self.users[node]) > 1)
+
+    def formula(self, node: Node) -> Value:
+        """A free value that stores little: pointwise work on a reduction's rows is done again."""
+        value = self.values[node]
+        is_row = value.group and value.group.reduced_axes and value.shape == value.group.shape
+        if not is_row or node.op.kind is not Kind.POINTWISE:
+            return self.free(node)
+        operands = [self.free_broadcast(self.formula(x), x, node.shape) for x in node.inputs]
+        return self.applied(node, operands, node.shape)
 
     def stored(self, node: Node, order: Order | None = None) -> Value:
         if node in self.written:
@@ -318,12 +355,28 @@ class Fuser:
         sizes = (*shape, *(size for value in reads for size in value.shape))
         return self.schedule.is_constant(*reads) and not dims_in(sizes)
 
+    def _matrix(self, node: Node) -> Value:
+        """A matmul's operand. What several use, in any view, is stored or aligned just once."""
+        value, is_shared = self.values[node], len(self.users[node]) > 1
+        if self.schedule.is_constant(value):
+            return self.stored(node)
+        if node.op in (TRANSPOSE, RESHAPE) and len(self.users[source := node.inputs[0]]) > 1:
+            viewed = self._seen_through(self._matrix(source), node.op, node.shape, node.attrs)
+            if viewed and 1 in viewed.term.value.strides[-2:]:
+                return made_by(node, viewed)
+        is_stored = value.is_in_memory or node in self.written
+        is_ours = node not in self._aligned and not value.group and (is_shared or not is_stored)
+        if is_ours and (padded := self.schedule.padded(value, self.orders[node])):
+            self._aligned[node] = padded
+        return self._aligned.get(node) or self.stored(node)
+
     def _contraction(self, node: Node) -> Value:
         if any(0 in operand.shape for operand in node.inputs):
             return self._filled(node, 0)
-        # An operand that has yet to be stored gets the layout that convolutions read fastest.
-        order = None if node.op is MATMUL else natural_order(node)
-        a, b = (self.stored(operand, order) for operand in node.inputs)
+        if node.op is MATMUL:
+            a, b = map(self._matrix, node.inputs)
+        else:  # an operand that has yet to be stored gets the layout that convolutions read fastest
+            a, b = (self.stored(operand, natural_order(node)) for operand in node.inputs)
         anchor = ContractionAnchor(node, a.term.value, b.term.value)
         after, is_constant = max(a.after, b.after), self.runs_once(node.shape, [a, b])
         group = self.schedule.begin(node.shape, anchor, after, is_constant)

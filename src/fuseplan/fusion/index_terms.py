@@ -50,7 +50,7 @@ def reports(
     is_above = _apply(terms, "greater_equal", index, given)
     cases = (is_negative, is_below if wraps else is_negative, is_above)
     is_wrong = terms.make("where", BOOL, cases, (), (BOOL,) * 3)
-    words = (index, given if wraps else _given(terms, ~size), _given(terms, label))
+    words = (index, given if wraps else _given(terms, -1 - size), _given(terms, label))
     stores = (terms.make("scatter", INT64, (w, terms.number(0, INT64), is_wrong)) for w in words)
     return [(store, Access(FAULT, INT64, at, (0,) * rank)) for at, store in enumerate(stores)]
 

@@ -3,6 +3,7 @@ fills a buffer with the old value, and then overwrites a part of it."""
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -19,6 +20,8 @@ from fuseplan.lazy import cached_property
 
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
+
+SPARSE = 4  # elements for each that is picked, from which they are computed again and not stored
 
 
 class Indexer:
@@ -63,14 +66,13 @@ class Indexer:
             stores = index_terms.reports(
                 self._terms, index.term, size, wraps, number, len(node.shape)
             )
-            self._schedule.overwrite(
-                UpdateAnchor(), *((index._replace(term=term), to) for term, to in stores)
-            )
+            self._schedule.check(*((index._replace(term=term), to) for term, to in stores))
         return index
 
     def _gather(self, node: Node) -> Value:
         x, *indices = node.inputs
-        source = self._fuser.free(x)
+        is_sparse = math.prod(map(float, node.shape)) * SPARSE < math.prod(map(float, x.shape))
+        source = self._fuser.formula(x) if is_sparse else self._fuser.free(x)
         picks = [self._over(node.shape, index) for index in indices]
         terms = [pick.term for pick in picks]
         term = index_terms.gathered(

@@ -1,7 +1,7 @@
 """Merges neighbouring groups into one task, which offers them both apart and as one problem."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Set
 from typing import NamedTuple
 
@@ -10,12 +10,20 @@ from fuseplan.fusion import describe
 from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.column_sums import with_column_sums
 from fuseplan.fusion.groups import MAX_TERMS
-from fuseplan.fusion.problems import Access, Attention, Body, Contraction, Pointwise, Problem
+from fuseplan.fusion.problems import (
+    Access,
+    Attention,
+    Body,
+    Bundle,
+    Contraction,
+    Pointwise,
+    Problem,
+)
 from fuseplan.fusion.statistics import MOST_FOLLOWERS, statistics_of
 from fuseplan.fusion.terms import Term, Terms, body_of, stores_of, tidy
 from fuseplan.layout import Shape, dense_strides, restride, same_elements
 
-MOST_ACCUMULATORS = 4
+MOST_ACCUMULATORS, MOST_BUNDLED = 4, 256
 
 
 class Pending(NamedTuple):
@@ -38,18 +46,25 @@ class Pending(NamedTuple):
 
 class Merger:
     def __init__(
-        self, tasks: Iterable[Pending], temporaries: Set[int], in_place: Container[tuple[int, int]]
+        self, tasks: Iterable[Pending], temporaries: Set[int], in_place: Set[tuple[int, int]]
     ) -> None:
         """`in_place` are the inputs and outputs that may be one array."""
         uses = Counter(buffer for task in tasks for buffer in (*task.reads, *task.writes))
         self._private = {each for each in temporaries if uses[each] == 2}  # a writer and a reader
         self._temporaries, self._in_place = temporaries, in_place
+        self._overwritten = defaultdict[int, list[int]](list)  # the inputs that each output may be
+        for old, to in in_place:
+            self._overwritten[to].append(old)
 
     def merged(self, first: Pending, then: Pending) -> Pending | None:
         if isinstance(first.whole, Attention) or isinstance(then.whole, Attention):
             return None
+        if isinstance(first.whole, Bundle) or isinstance(then.whole, Bundle):
+            return self._bundled(first, then)
         if with_sums := _with_statistics(first, then) or _with_column_sums(first, then):
             return with_sums
+        if bundle := self._bundled(first, then):
+            return bundle
         # No engine takes the rest but for a product with a vector.
         earlier, product = first.whole, then.whole
         if earlier is None or not _is_plain_matrix_vector(product):
@@ -72,6 +87,23 @@ class Merger:
         elif isinstance(earlier, Contraction) and _is_plain_matrix_vector(earlier):
             whole = _with_accumulators(earlier, product, passed, internal)
         return whole and _as_one(first, then, whole, internal)
+
+    def _bundled(self, first: Pending, then: Pending) -> Pending | None:
+        """Only results, so that no workspace is held longer."""
+        earlier, part = first.whole, then.whole
+        if not isinstance(earlier, Pointwise | Bundle) or not isinstance(part, Pointwise):
+            return None
+        parts = (*earlier.parts, part) if isinstance(earlier, Bundle) else (earlier, part)
+        if earlier.body.program != part.body.program or part.features or len(parts) > MOST_BUNDLED:
+            return None
+        written = {*parts[0].body.outputs, *part.body.outputs}
+        if first.is_copy or then.is_copy or any(x.buffer in self._temporaries for x in written):
+            return None
+        overwritten = (old for to in then.writes for old in self._overwritten[to])
+        if first.writes.keys() & {*then.reads, *then.writes} or first.reads.keys() & overwritten:
+            return None
+        bundle = Alternative(Bundle(parts), knobs=(("parts", len(parts)),))
+        return _joined(first, then, [Alternative(parts[0], after=parts[1:]), bundle])
 
 
 def _is_plain_matrix_vector(problem: Problem | None) -> bool:

@@ -182,6 +182,9 @@ class Pointwise(_OneBody):
     shape: Shape
     body: Body
 
+    def traffic(self) -> int:
+        return self.body.traffic(self.shape)
+
     def with_runs_beside_last(self) -> tuple[Pointwise, bool]:
         """If an input runs along another axis than the output, make that axis the last but one."""
         strided = (x for x in self.body.inputs if x.buffer != POSITION and abs(x.strides[-1]) > 1)
@@ -521,4 +524,29 @@ class Attention:
         return arrays + self.scoring.traffic(self.space) + self.body.traffic(self.shape)
 
 
-Problem = Pointwise | Reduction | Windowed | Contraction | Attention
+@dataclass(frozen=True)
+class Bundle:
+    """The same pointwise program on several sets of arrays, in any order, as in an optimizer."""
+
+    parts: tuple[Pointwise, ...]
+
+    @property
+    def body(self) -> Body:
+        return self.parts[0].body
+
+    @property
+    def features(self) -> frozenset[str]:
+        return self.body.features | {"bundle"}
+
+    @property
+    def accesses(self) -> tuple[Access, ...]:
+        return tuple(access for part in self.parts for access in part.accesses)
+
+    def renumbered(self, number: Numbering) -> Bundle:
+        return Bundle(tuple(part.renumbered(number) for part in self.parts))
+
+    def traffic(self) -> int:
+        return sum(part.traffic() for part in self.parts)
+
+
+Problem = Pointwise | Bundle | Reduction | Windowed | Contraction | Attention

@@ -6,12 +6,19 @@ from collections import defaultdict
 from fuseplan.dtypes import INT64, DType, NumPyArray
 from fuseplan.fusion.anchors import Anchor, UpdateAnchor, can_share
 from fuseplan.fusion.groups import MAX_TERMS, Group, Value
+from fuseplan.fusion.layouts import innermost
 from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
-from fuseplan.fusion.terms import Term, Terms, narrowest_cut, sources, tidy, walk
-from fuseplan.layout import Order, Shape, dense_strides
+from fuseplan.fusion.terms import Term, Terms, loads, narrowest_cut, sources, tidy, walk
+from fuseplan.layout import Order, Shape, dense_strides, round_up
 from fuseplan.symbolic import dims_in, dims_within
 
+SHORTEST_PADDED = 256  # elements of a row
 SIBLINGS_TRIED = 4  # of the groups that read one buffer; keeps planning linear
+
+
+def _is_as_wide(load: Access, value: Value) -> bool:
+    moves = all(step or size == 1 for step, size in zip(load.strides, value.space, strict=False))
+    return moves and load.buffer != POSITION and load.dtype.size >= value.term.dtype.size
 
 
 class Schedule:
@@ -26,9 +33,11 @@ class Schedule:
         self.literals: dict[int, NumPyArray] = {}  # those of the constants that ops have listed
         self.labels: dict[int, str] = {}  # of the checks of indices, by the number that they report
         self.updated: set[int] = set()  # buffers whose first contents do not last
+        self.state: set[int] = set()  # outputs that replace inputs
         self._last_writer: dict[int, int] = defaultdict(lambda: -1)
         self._readers: dict[int, list[Group]] = defaultdict(list)
         self._last_scalar: list[Group] = []
+        self._checks: dict[Shape, Group] = {}
 
     def allocate(self, shape: Shape, dtype: DType, order: Order | None, *of: Value) -> Access:
         """A buffer for these values."""
@@ -64,14 +73,23 @@ class Schedule:
         return self.groups[-1]
 
     def place(
-        self, term: Term, after: int, shape: Shape, anchor: Anchor, is_constant: bool
+        self,
+        term: Term,
+        after: int,
+        shape: Shape,
+        anchor: Anchor,
+        is_constant: bool,
+        is_state: bool = False,
     ) -> Group:
-        """A group for this term: a sibling that sweeps the same space, or else a new one."""
-        loads = {found.value.buffer for found in walk([term]) if found.op == "load"} - {POSITION}
-        nearby = {group for buffer in loads for group in self._readers[buffer][-SIBLINGS_TRIED:]}
+        """A group for this term: a sibling that sweeps the same space, or else a new one. State joins
+        only work on the same arrays, so that an optimizer has one program for all its parameters."""
+        buffers = {load.buffer for load in loads(walk([term]))} - {POSITION}
+        nearby = {group for buffer in buffers for group in self._readers[buffer][-SIBLINGS_TRIED:]}
         if not shape:  # counters and the like, of which a model has one for each layer
             nearby.update(self._last_scalar)
-        for group in sorted(nearby.union(self.groups[-1:]), key=lambda group: -group.index):
+        if not is_state:
+            nearby.update(self.groups[-1:])
+        for group in sorted(nearby, key=lambda group: -group.index):
             fits = group.index > after and group.shape == shape and can_share(group.anchor, anchor)
             if fits and group.is_constant == is_constant and group.admit(term):
                 break
@@ -81,7 +99,7 @@ class Schedule:
         if not shape:
             self._last_scalar = [group]
         group.anchor = anchor or group.anchor
-        for buffer in loads:
+        for buffer in buffers:
             if self._readers[buffer][-1:] != [group]:
                 self._readers[buffer].append(group)
         return group
@@ -92,7 +110,9 @@ class Schedule:
             return
         access, is_constant = tidy(target, value.shape), target.buffer in self.constants
         if value.group is None:
-            group = self.place(value.term, value.after, value.shape, None, is_constant)
+            group = self.place(
+                value.term, value.after, value.shape, None, is_constant, target.buffer in self.state
+            )
         elif len(value.group.stores) > MAX_TERMS // 2 and (copy := self._stored_already(value)):
             return self.write(copy, target)
         elif value.group.is_constant == is_constant and (moved := value.to_group(access)):
@@ -110,10 +130,35 @@ class Schedule:
             for value, access in stores:
                 self._add_store(group, value, tidy(access, value.shape))
 
+    def check(self, *stores: tuple[Value, Access]) -> None:
+        """The same for the report of a fault. Checks of one shape share a group if they can."""
+        first = stores[0][0]
+        group = self._checks.get(first.shape)
+        if group and first.after < group.index and group.admit(*(x.term for x, _ in stores)):
+            for value, access in stores:
+                self._add_store(group, value, tidy(access, value.shape))
+        elif 0 not in first.shape:
+            self.overwrite(UpdateAnchor(), *stores)
+            self._checks[first.shape] = self.groups[-1]
+            self.groups[-1].admit(*(x.term for x, _ in stores))
+
     def _add_store(self, group: Group, value: Value, access: Access) -> None:
         group.stores.append((value.term, access))
         group.take_provenance(value)
         self._last_writer[access.buffer] = max(self._last_writer[access.buffer], group.index)
+
+    def padded(self, value: Value, order: Order | None) -> Value | None:
+        """A copy of a free value whose rows are aligned, as tensor cores need them; or None, if
+        they would be so anyway."""
+        shape, dtype = value.shape, value.term.dtype
+        run = shape[innermost(shape, order) or 0] if len(shape) > 1 else 0
+        if dims_in(shape) or not dtype.is_half or run < SHORTEST_PADDED or run % 8 == 0:
+            return None
+        dense, pitch = self.allocate(shape, dtype, order, value), round_up(run, 8)
+        self.temporaries[dense.buffer] = self.temporaries[dense.buffer] // run * pitch
+        target = dense.moved([step if step <= 1 else step // run * pitch for step in dense.strides])
+        self.write(value, target)
+        return self.load(target, shape)
 
     def store(self, value: Value, order: Order | None) -> Value:
         """The value as a plain load. A new buffer gets this order of axes if it can."""
@@ -136,12 +181,14 @@ class Schedule:
                 return self.load(moved, value.shape)
         return None
 
-    def free(self, value: Value, order: Order | None) -> Value:
+    def free(self, value: Value, order: Order | None, is_shared: bool = False) -> Value:
         """The value in a form that any later group can compute."""
         if value.group is None:
             return value
         cut = narrowest_cut(value.term)
-        if cut is value.term:
+        beside = [x for x in loads(walk([value.term])) if x not in loads(walk([cut]))]
+        # If several users would each read a wide operand too, such as a residual, nothing is saved.
+        if cut is value.term or (is_shared and any(_is_as_wide(x, value) for x in beside)):
             return self.store(value, order)
         hole = self.terms.make("cut", cut.dtype)
         rest = self.terms.move(self.terms.swap(value.term, cut, hole), value.from_group)
@@ -156,10 +203,9 @@ class Schedule:
     def fold(self, value: Value, order: Order | None) -> Value:
         """A free value, made of constants, as a load of what is computed once."""
         terms = walk([value.term])
-        loads = [t.value for t in terms if t.op == "load" and t.value.buffer != POSITION]
-        moving = [t.value.strides for t in terms if t.op == "load"]
+        moving = [load.strides for load in loads(terms)]
         shape = tuple(n if any(s[a] for s in moving) else 1 for a, n in enumerate(value.shape))
-        elements = sum(distinct_bytes(load, shape) // load.dtype.size for load in loads)
+        elements = sum(distinct_bytes(load, shape) // load.dtype.size for load in loads(terms))
         is_plain = all(t.op in ("load", "retype") for t in terms)
         if is_plain or dims_in(shape) or math.prod(shape) > elements:
             return value  # nothing would be saved

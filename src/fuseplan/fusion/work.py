@@ -1,7 +1,7 @@
 """The result of fusion, as planning sees it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -47,8 +47,8 @@ class Work(NamedTuple):
     labels: dict[int, str]  # of the checks of indices
 
 
-def split(graph: Graph) -> Work:
-    fuser = Fuser.of(graph)
+def split(graph: Graph, late: frozenset[str] = frozenset()) -> Work:
+    fuser = Fuser.of(graph, late)
     schedule = fuser.run()
     live, sizes = schedule.live_groups(), schedule.temporaries
     groups = [group for group in live if not group.is_constant]
@@ -80,6 +80,11 @@ def split(graph: Graph) -> Work:
 
     plain = [pending(group) for group in groups]
     in_place = _in_place(graph, groups, plain)
+    pairs = {name: (fuser.slots[old], fuser.slots[name]) for name, old in graph.overwritten.items()}
+    safe = in_place | _read_first(plain, pairs.values())
+    if early := {name for name, pair in pairs.items() if pair not in safe} - late:
+        return split(graph, late | early)
+    in_place |= {*pairs.values()}
     tasks = [
         finished(task) for task in _merged(groups, plain, Merger(plain, sizes.keys(), in_place))
     ]
@@ -179,6 +184,13 @@ def _of_contraction(
         if phases
         else [Alternative(whole)]
     )
+
+
+def _read_first(tasks: list[Pending], pairs: Iterable[tuple[int, int]]) -> set[tuple[int, int]]:
+    """The pairs whose input is done with before their output is begun."""
+    last_read = {buffer: n for n, task in enumerate(tasks) for buffer in task.reads}
+    first_written = {buffer: n for n, task in [*enumerate(tasks)][::-1] for buffer in task.writes}
+    return {(old, new) for old, new in pairs if last_read.get(old, -1) < first_written.get(new, 0)}
 
 
 def _in_place(

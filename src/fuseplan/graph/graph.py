@@ -1,9 +1,9 @@
 """A graph's boundary: its inputs, scalars, constants and outputs."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import SupportsIndex, TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from fuseplan.errors import GraphError, suggest
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Tensor, node_of
 from fuseplan.graph.checks import Integers
-from fuseplan.graph.node import INPUT, SCALAR, Call, Node, Owner
+from fuseplan.graph.node import INPUT, SCALAR, Call, Node, Owner, substituted
 from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.sources import full
 from fuseplan.graph.sizes import Dim, Size, leaves
@@ -67,6 +67,7 @@ class Graph:
         self.scalars: dict[str, Tensor] = {}
         self.constants: dict[str, NumPyArray] = {}
         self.outputs: dict[str, Port] = {}
+        self.overwritten: dict[str, str] = {}  # the input whose array an output always takes
         self.dims: dict[str, Dim] = {}
         self._owner = Owner(self)
 
@@ -77,7 +78,7 @@ class Graph:
 
     def __setstate__(self, state: _State) -> None:
         _, fields, constants = state
-        vars(self).update(fields)
+        vars(self).update({"overwritten": {}} | fields)
         for name, (memory, shape, strides) in constants.items():
             self.constants[name] = np.ndarray(shape, memory.dtype, memory, strides=strides)
 
@@ -165,6 +166,12 @@ class Graph:
         aligned = _alignment(where, alignment, node.dtype)
         self.outputs[name] = Port(name, tensor, node, strides, aligned, layout)
 
+    def overwrite(self, input: str, name: str, tensor: Tensor) -> None:
+        """Declare a result that replaces an input, in its array."""
+        self._claim("output", name)
+        self.outputs[name] = replace(self.inputs[input], name=name, tensor=tensor, node=tensor.node)
+        self.overwritten[name] = input
+
     def hold(self, name: str, values: NumPyArray) -> None:
         """Make an input a constant, with a copy of these values."""
         port = self.inputs[name]
@@ -182,7 +189,18 @@ class Graph:
         copy = Graph()
         copy.inputs, copy.scalars = dict(self.inputs), dict(self.scalars)
         copy.constants, copy.outputs = dict(self.constants), dict(self.outputs)
-        copy.dims = self.dims
+        copy.dims, copy.overwritten = self.dims, dict(self.overwritten)
+        return copy
+
+    def rewritten(
+        self, replacement: Callable[[Node, Mapping[Node, Node]], Node | Literal[False] | None]
+    ) -> "Graph":
+        """A copy for planning, with other nodes in the place of some. See `substituted`."""
+        made, copy = (
+            substituted((x.node for x in self.outputs.values()), replacement),
+            self.snapshot(),
+        )
+        copy.outputs = {name: replace(x, node=made[x.node]) for name, x in self.outputs.items()}
         return copy
 
     def call_names(self) -> dict[Call, str]:

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -210,6 +211,19 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
                 found.add(operand)
                 pending.append(operand)
     return sorted(found, key=lambda node: node.serial)
+
+
+Users = Mapping[Node, list[Node | None]]  # None stands for an output
+
+
+def users_of(nodes: Iterable[Node], roots: Iterable[Node]) -> Users:
+    users = defaultdict[Node, list[Node | None]](list)
+    for node in nodes:
+        for operand in dict.fromkeys(node.inputs):
+            users[operand].append(node)
+    for root in roots:
+        users[root].append(None)
+    return users
 
 
 def substituted(

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 
 from fuseplan.graph.calls import Tensor
-from fuseplan.graph.ops.elementary import exp, log, rsqrt
+from fuseplan.graph.ops.elementary import rsqrt
 from fuseplan.graph.sizes import Size
 
 
@@ -81,12 +81,3 @@ def batch_gradients(
     gain, count = affine(rstd, scale), _batch_count(dy)
     dx = _residual(dy, normed, dbias * (1 / count), dscale * (1 / count)) * gain
     return dx, dscale, dbias
-
-
-def log_softmax(x: Tensor, axis: int) -> Tensor:
-    shifted = x - x.max(axis, keepdims=True)
-    return shifted - log(exp(shifted).sum(axis, keepdims=True))
-
-
-def log_softmax_backward(dy: Tensor, y: Tensor, axis: int) -> Tensor:
-    return dy - exp(y) * dy.sum(axis, keepdims=True)

@@ -74,6 +74,7 @@ def fused(graph: Graph) -> Fusion:
         tuple(_parameter(port, True) for port in graph.outputs.values()),
         tuple((name, tensor.dtype) for name, tensor in graph.scalars.items()),
         frozenset((slots[read], slots[to]) for read, to in work.in_place if read in slots),
+        tuple((slots[buffers[old]], slots[buffers[new]]) for new, old in graph.overwritten.items()),
     )
     values = {buffers[name]: array for name, array in graph.constants.items()} | work.literals
     return Fusion(work, workspace.lay_out(work), signature, slots, values)

@@ -15,6 +15,7 @@ from fuseplan.dtypes import FLOAT32, DType
 from fuseplan.fusion.problems import (
     Access,
     Attention,
+    Bundle,
     Contraction,
     Problem,
     Reduction,
@@ -68,6 +69,7 @@ def traffic(problems: tuple[Problem, ...]) -> int:
 
 def _uses(problem: Problem) -> Iterator[tuple[Access, Shape]]:
     """Each access, with the sizes that its strides run over."""
+    assert not isinstance(problem, Bundle)  # the first alternative has its parts
     if isinstance(problem, Contraction):
         shapes = (problem.operand(name)[1] for name in "ab")
         sides = zip(zip(*problem.pairs, strict=True), shapes, strict=True)

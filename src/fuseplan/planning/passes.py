@@ -13,7 +13,15 @@ from fuseplan.fusion.anchors import (
 )
 from fuseplan.fusion.fuser import Fuser, slot_names
 from fuseplan.fusion.groups import Group
-from fuseplan.fusion.problems import Access, Attention, Contraction, Given, Problem, Reduction
+from fuseplan.fusion.problems import (
+    Access,
+    Attention,
+    Bundle,
+    Contraction,
+    Given,
+    Problem,
+    Reduction,
+)
 from fuseplan.fusion.terms import walk
 from fuseplan.fusion.work import Task, split
 from fuseplan.graph import resize
@@ -144,6 +152,8 @@ def _problem(problem: Problem) -> str:
         sizes = {"results": problem.results, "space": problem.space, "size": problem.size}
     elif isinstance(problem, Reduction):
         sizes = {"kept": problem.kept, "reduced": problem.reduced}
+    elif isinstance(problem, Bundle):
+        sizes = {"shapes": tuple(part.shape for part in problem.parts)}
     else:
         sizes = {"shape": problem.shape}
     stated = _applied(type(problem).__name__, (), sizes)

@@ -39,6 +39,7 @@ class Signature(NamedTuple):
     outputs: tuple[Parameter, ...]
     scalars: tuple[tuple[str, DType], ...]
     in_place: frozenset[tuple[int, int]]  # the (input, output) slots that may be one array
+    overwritten: tuple[tuple[int, int], ...] = ()  # those that always are
 
     @property
     def workspace_slot(self) -> int:
@@ -180,6 +181,20 @@ def check_overlap(signature: Signature, seen: Sequence[Seen]) -> None:
             " may only be the very array that its own kernel reads element by element. Pass a"
             " separate one."
         )
+
+
+def check_overwritten(signature: Signature, inputs: Sequence[Seen]) -> None:
+    """An optimizer has hundreds, so they are swept in the order of their addresses."""
+    changing = {old for old, _ in signature.overwritten}
+    spans = sorted((at + meta.low, at + meta.high, slot) for slot, (at, meta) in enumerate(inputs))
+    unended: list[tuple[int, int]] = []
+    for low, high, slot in spans:
+        unended = [(end, other) for end, other in unended if end > low]
+        for _, other in unended:
+            if {slot, other} & changing and _share_memory(inputs[slot], inputs[other]):
+                first, second = (signature.inputs[each].name for each in (slot, other))
+                raise BindError(f"{first!r} overlaps {second!r}, and one of them is changed.")
+        unended.append((high, slot))
 
 
 def check_workspace(

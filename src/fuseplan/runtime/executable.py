@@ -68,13 +68,20 @@ class Call:
         self._writes = [(slot, meta.framework.will_write) for slot, meta in outputs]
         self._apart: set[bytes] = set()  # addresses at which nothing overlaps
         self._tail = executable.tail
+        self._overwritten = {to - len(signature.inputs): old for old, to in signature.overwritten}
 
     def allocating(self, pack: Pack, scalars: bytes = b"") -> list[Array]:
-        """Run into new outputs."""
+        """Run into new outputs, and into the inputs that some replace."""
         framework, device = self._framework, self._device
         results, addresses = [], []
-        for output in self._signature.outputs:
-            array, address = framework.empty(output.shape, output.strides, output.dtype, device)
+        if self._overwritten:
+            given = [address for address, _ in pack.seen()]
+            self._check_overwritten(pack)
+        for place, output in enumerate(self._signature.outputs):
+            if (old := self._overwritten.get(place)) is None:
+                array, address = framework.empty(output.shape, output.strides, output.dtype, device)
+            else:
+                array, address = pack.arrays[old], given[old]
             results.append(array)
             addresses.append(address)
         stream = framework.current_stream(device) if self._on_gpu else 0
@@ -139,8 +146,16 @@ class Call:
 
         return run
 
+    def _check_overwritten(self, pack: Pack) -> None:
+        if pack.addresses not in self._apart:
+            binder.check_overwritten(self._signature, pack.seen())
+            self._note_apart(pack)
+
     def _check_overlap(self, pack: Pack) -> None:
         binder.check_overlap(self._signature, pack.seen())
+        self._note_apart(pack)
+
+    def _note_apart(self, pack: Pack) -> None:
         if len(self._apart) >= REMEMBERED:
             self._apart.clear()
         self._apart.add(pack.addresses)

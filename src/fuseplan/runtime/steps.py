@@ -90,3 +90,10 @@ class Step(NamedTuple):
 def sources_of(steps: Iterable[Step]) -> Iterator[str]:
     """What must be compiled for these steps."""
     return (step.source for step in steps if not step.library)
+
+
+def by_source(steps: Iterable[Step]) -> dict[str, list[Step]]:
+    found: dict[str, list[Step]] = {}
+    for step in steps:
+        found.setdefault(step.source, []).append(step)
+    return found

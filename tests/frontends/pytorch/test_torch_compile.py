@@ -67,6 +67,28 @@ LAYERS = {
     "joins": lambda: Function(
         lambda x: torch.cat([F.pad(x, (1, 2)), x], -1) * torch.stack([x, -x]).sum()
     ),
+    "resized": lambda: nn.Sequential(
+        *(nn.Upsample((7, 5), mode="bilinear"), nn.Upsample(scale_factor=1.7)),
+        *(
+            nn.Upsample((9, 4), mode="bicubic", align_corners=True),
+            nn.Upsample((20, 9), mode="nearest-exact"),
+        ),
+    ),
+    "adaptive pools": lambda: nn.Sequential(nn.AdaptiveMaxPool2d((4, 5)), nn.AdaptiveAvgPool2d(3)),
+    "a global pool, channels-last": lambda: Function(
+        lambda x: F.adaptive_avg_pool2d(x.contiguous(memory_format=torch.channels_last), 1).sin()
+    ),
+    "borders": lambda: nn.Sequential(nn.ReflectionPad2d(2), nn.ReplicationPad2d((1, 0, 3, -1))),
+    "shifts": lambda: Function(
+        lambda x: x.roll((2, -3), (1, 3)).flip(2).tril(1)[:, 1, ::2].repeat(2, 1, 3)
+    ),
+    "orders": lambda: Function(lambda x: x.sort(1)[0].cumsum(2).topk(3)[0] + x.max(3, True)[0]),
+    "picks": lambda: Function(
+        lambda x: x[:, x[0, 0].argmax(1) % 4].gather(3, x[:, :1].argsort()[..., :2])
+    ),
+    "a loss": lambda: Function(
+        lambda x: F.cross_entropy(x, x.argmin(1), x[0, :, 0, 0].detach().abs(), ignore_index=2)
+    ),
     "attention by hand": lambda: Function(
         lambda x: (x @ x.mT).masked_fill(x[..., :6] > 1, -9).softmax(-1) @ x
     ),
@@ -77,10 +99,7 @@ LAYERS = {
 def test_a_layer_and_its_gradients(device, layer):
     x = torch.randn(IMAGE, dtype=torch.float64, device=device)
     assert_same_training(LAYERS[layer]().to(device, torch.float64), x)
-    theirs = {"slice_backward", "select_backward", "scalar_tensor", "zeros"}
-    if torch.__version__ < "2.13":  # whose gradient of Mish makes its ones in this way
-        theirs |= {"empty_like", "fill"}
-    assert left_to_pytorch() <= theirs
+    assert not left_to_pytorch()
 
 
 def test_hardswish(device):
@@ -96,21 +115,20 @@ def test_upsampling_stays_whole_at_any_size(device, mode):
     for size in (4, 6, 7):
         x = torch.randn(2, 3, size, 5, device=device)
         torch.testing.assert_close(forward(x), model(x))
-    assert left_to_pytorch() <= {"upsample_bilinear2d"}
+    assert not left_to_pytorch()
 
 
 def test_what_we_lack_stays_with_pytorch(device):
     model = nn.Sequential(
         nn.Conv2d(4, 4, 3),
-        nn.Dropout(),
-        nn.AdaptiveAvgPool2d(3),
-        Function(lambda x: x.cumsum(1) * 2),
+        nn.AvgPool2d(2, divisor_override=3),
+        Function(lambda x: x.atan() * 2),
     )
     assert_same_training(
         model.to(device, torch.float64), torch.randn(IMAGE, device=device).double()
     )
-    assert "_adaptive_avg_pool2d (its windows are uneven)" in fuseplan.torch.report()
-    assert "cumsum (fuseplan has no such op)" in fuseplan.torch.report()
+    assert "avg_pool2d (it has no divisor_override)" in fuseplan.torch.report()
+    assert "atan (fuseplan has no such op)" in fuseplan.torch.report()
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
@@ -158,7 +176,7 @@ def test_twenty_training_steps_follow_eager(device):
 def test_a_transformer(device):
     tokens = torch.randint(50, (2, 7), device=device)
     assert_same_training(models.Encoder().to(device), tokens, tolerance=1e-4)
-    assert all("attention" in op or "embedding" in op for op in left_to_pytorch())
+    assert not left_to_pytorch()
 
 
 def test_other_lengths_compile_nothing_twice(device):
@@ -175,7 +193,7 @@ def test_other_lengths_compile_nothing_twice(device):
 def test_equal_layers_share_the_plan_of_each_length():
     def layers(x, weights):
         for w, gain in zip(weights, (2, 2, 2, 3), strict=True):
-            x = (x @ w * gain).tanh().cumsum(0)
+            x = (x @ w * gain).tanh().atan()
         return x
 
     model, weights = compiled(layers, dynamic=True), list(torch.randn(4, 8, 8).double())

@@ -36,7 +36,7 @@ def each_vector(
     instructions `indices`, and stores."""
     axis, operands = len(first) - 2, kernel.program_operands()
     # Several vectors a row leave no registers for what each shares.
-    invariant = _invariant(kernel, indices, axis) if vectors == 1 else []
+    invariant = kernel.invariant([axis], indices) if vectors == 1 else []
     shared = kernel.compute_at(invariant, {}, first, count)
     starts = {name: Variable(x.moved(x.offset(first)).start) for name, x in operands.items()}
 
@@ -57,19 +57,6 @@ def each_vector(
     else:
         with kernel.f.loop(0, rows) as row:
             turn(row)
-
-
-def _invariant(kernel: Kernel, indices: Sequence[int], axis: int) -> list[int]:
-    """Those instructions whose values stay the same along an axis."""
-    found: list[int] = []
-    for index in indices:
-        step = kernel.program.instructions[index]
-        if step.op == "load":
-            stays = kernel.operands[f"in{step.value}"].spec.strides[axis] == 0
-        else:
-            stays = step.op not in ("accumulator", "scatter") and set(step.args) <= set(found)
-        found += [index] if stays else []
-    return found
 
 
 def is_light(kernel: Kernel, indices: Sequence[int], axis: int) -> bool:

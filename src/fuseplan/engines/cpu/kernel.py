@@ -292,6 +292,18 @@ class Kernel:
                 )
         return values
 
+    def invariant(self, axes: Sequence[int], indices: Sequence[int] | None = None) -> list[int]:
+        """Those instructions whose values stay the same along these axes."""
+        found: list[int] = []
+        for index in range(len(self.program.instructions)) if indices is None else indices:
+            step = self.program.instructions[index]
+            if step.op == "load":
+                stays = all(self.operands[f"in{step.value}"].spec.strides[a] == 0 for a in axes)
+            else:
+                stays = step.op not in ("accumulator", "scatter") and set(step.args) <= set(found)
+            found += [index] if stays else []
+        return found
+
     def rendered(self, expr: Expr) -> Expr:
         return as_expr(self.vectors.value(expr))
 

@@ -1,28 +1,55 @@
 """cpu.map: pointwise work and copies."""
 
+import functools
+import itertools
 import math
 
 from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import machine, tiles
+from fuseplan.engines.cpu.ir import Function, Variable
 from fuseplan.engines.cpu.kernel import Kernel, Launch, Spec
-from fuseplan.fusion.problems import Pointwise, Problem
-from fuseplan.runtime.steps import Step, Target
+from fuseplan.fusion.problems import Bundle, Pointwise, Problem
+from fuseplan.runtime.steps import Step, Target, by_source
 
 
 class Map(Engine):
     name, device, general, notes = "cpu.map", "cpu", True, machine.NOTES
-    features, is_symbolic = programs.FEATURES | {"scatter"}, True
+    features, is_symbolic = programs.FEATURES | {"scatter", "bundle"}, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
-        if not isinstance(problem, Pointwise):
+        if not isinstance(problem, Pointwise | Bundle):
             return "it takes pointwise work only"
-        moving = problem.body.traffic(problem.shape) / machine.BYTES_PER_SECOND
-        return [Config({}, machine.CALL + moving + math.prod(problem.shape) * 0.1 / machine.CLOCK)]
+        parts = problem.parts if isinstance(problem, Bundle) else (problem,)
+        computing = sum(math.prod(part.shape) for part in parts) * 0.1 / machine.CLOCK
+        return [Config({}, machine.CALL + problem.traffic() / machine.BYTES_PER_SECOND + computing)]
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+        if isinstance(problem, Bundle):
+            steps = [map_step(part, target) for part in problem.parts]
+            return [_bundled(alike) for alike in by_source(steps).values()]
         assert isinstance(problem, Pointwise)
         return [map_step(problem, target)]
+
+
+def _bundled(steps: list[Step]) -> Step:
+    """Each one's arguments follow the number of the task that is past its last."""
+    ends = [*itertools.accumulate(step.blocks for step in steps)]
+    pairs = zip(ends, steps, strict=True)
+    arguments = tuple(word for end, step in pairs for word in (end, *step.arguments))
+    source = _choosing(steps[0].source, len(steps[0].arguments))
+    return steps[0]._replace(source=source, arguments=arguments, blocks=ends[-1])
+
+
+@functools.lru_cache(64)
+def _choosing(source: str, words: int) -> str:
+    f = Function()
+    part, first = Variable(f.arguments), Variable(f.constant(0))
+    with f.repeat_while(lambda: f.task >= f.load("i64", part.get())):
+        first.set(f.load("i64", part.get()))
+        part.set(f.at(part.get(), words + 1, "i64"))
+    f.do(f"call void @part({f.at(part.get(), 1, 'i64')}, {f.task - first.get()}, {f.scratch})")
+    return source.replace("define void @kernel", "define internal void @part") + f.text()
 
 
 def map_step(problem: Pointwise, target: Target) -> Step:
@@ -36,6 +63,7 @@ def map_step(problem: Pointwise, target: Target) -> Step:
 
 def _write(spec: Spec[int]) -> Kernel:
     kernel = Kernel(spec, spec.machine.lanes())
+    once = kernel.compute_at(kernel.invariant(range(spec.knobs)), {}, [0], None)
     with tiles.each_vector(kernel, rank=spec.knobs) as (at, count):
-        kernel.evaluate(at, count)
+        kernel.evaluate(at, count, known=once)
     return kernel

@@ -22,6 +22,7 @@ LARGEST_HEAD = 256
 CACHED_BYTES = 24 << 20  # of what a swizzle group streams
 FEWEST_SORTED = 512  # of its tiles; fewer would not go evenly among the multiprocessors
 FEWEST_INSPECTED = 3  # steps; with fewer, looking for empty ones costs more than they do
+LEAST_INSPECTED = 16 << 20  # bytes; few queries would read fewer in the time of a launch
 SHORTEST_SPLIT = 256  # streamed positions
 ENDS = {"": 0, "lengths": 1, "offsets": 2}
 
@@ -119,6 +120,8 @@ class Form:
         """Of the words that tell of empty steps, by sequence, head and slot; or ()."""
         problem = self.problem
         if not problem.has("keeps") or self.streamed_length <= (FEWEST_INSPECTED - 1) * tile.step:
+            return ()
+        if self.rows <= 16 and problem.traffic() < LEAST_INSPECTED:
             return ()
         program = problem.scoring.program
         needed = programs.needed(program, [program.results[problem.formulas.index("keeps")]])

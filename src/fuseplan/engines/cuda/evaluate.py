@@ -198,7 +198,7 @@ def _field(index: int, part: int) -> str:
 
 
 def _sweep_body(program: Program, sweep: Sweep, known: dict[int, Expr], sums: int) -> list[str]:
-    loop = Loop(program, "Site::INNER", known, owner="spot.owner(i)")
+    loop = Loop(program, "inner_of(decltype(&spot)())", known, owner="spot.owner(i)")
     loop.compute(sweep.inner, load="spot.load(p.in{0}, kept{0})")
     if factors := programs.summed_factors(program, sweep):
         a, b = (loop.code.value(loop.values[factor]) for factor in factors)

@@ -5,9 +5,9 @@ import math
 from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cuda import costs, evaluate
-from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
+from fuseplan.engines.cuda.source import ALONE, NOTES, Launch, bundled, mode_of, widest_vector
 from fuseplan.engines.programs import Mode
-from fuseplan.fusion.problems import POSITION, Access, Pointwise, Problem
+from fuseplan.fusion.problems import POSITION, Access, Bundle, Pointwise, Problem
 from fuseplan.layout import Shape, ceil_div, next_power_of_two
 from fuseplan.runtime.steps import Step, Target
 
@@ -17,23 +17,28 @@ STACK = 8  # patches of a transpose that lie one above another
 
 class Map(Engine):
     name, device, general, notes = "cuda.map", "cuda", True, NOTES
-    features, is_symbolic = programs.FEATURES | {"scatter"}, True
+    features, is_symbolic = programs.FEATURES | {"scatter", "bundle"}, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
-        if not isinstance(problem, Pointwise):
+        if not isinstance(problem, Pointwise | Bundle):
             return "it takes pointwise work only"
-        seconds = costs.LAUNCH + costs.memory_time(problem.body.traffic(problem.shape), target)
+        seconds = costs.LAUNCH + costs.memory_time(problem.traffic(), target)
         return [Config({}, seconds)]
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+        if isinstance(problem, Bundle):
+            return bundled([self._step(part) for part in problem.parts])
         assert isinstance(problem, Pointwise)
+        return [self._step(problem)]
+
+    def _step(self, problem: Pointwise) -> Step:
         problem, transposes = problem.with_runs_beside_last()
         shape, body = problem.shape, problem.body
         output = body.outputs[0]
         large = tuple(access for access in body.inputs if _is_large(access))
         width = widest_vector(body._replace(inputs=large), -1)
         if not transposes and _runs_over_rows(problem, width):
-            return [self._flat_step(problem, width)]
+            return self._flat_step(problem, width)
         rows = width if transposes else 1
         if len(shape) > 1:
             # Strided stores cost most, so the output's alignment sets the width.
@@ -55,8 +60,8 @@ class Map(Engine):
         launch.numbers(threads=threads, rows=shape[-2] if rows > 1 else 1, columns=shape[-1])
         launch.divisors(patches=patches)
         launch.body(body, shape, modes)
-        parts = ("Params", evaluate.pointwise(body.program), "rectangle.cuh", "map.cuh")
-        return [launch.step(self.name, parts, ceil_div(threads, THREADS), THREADS)]
+        parts = ("Params", evaluate.pointwise(body.program), "rectangle.cuh", "map.cuh", ALONE)
+        return launch.step(self.name, parts, ceil_div(threads, THREADS), THREADS)
 
     def _flat_step(self, problem: Pointwise, width: int) -> Step:
         shape, body = problem.shape, problem.body
@@ -66,7 +71,7 @@ class Map(Engine):
         launch.divisors(sizes=shape)
         launch.covers(math.prod(shape))
         launch.body(body, shape, [_flat_mode(access, shape, width) for access in body.accesses])
-        parts = ("Params", evaluate.pointwise(body.program), "map_flat.cuh")
+        parts = ("Params", evaluate.pointwise(body.program), "map_flat.cuh", ALONE)
         return launch.step(self.name, parts, ceil_div(threads, THREADS), THREADS)
 
 

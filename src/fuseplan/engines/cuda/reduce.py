@@ -6,7 +6,8 @@ from fuseplan.engines import programs
 from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.source import NOTES, Launch, cluster_dims, mode_of, widest_vector
-from fuseplan.fusion.problems import Body, Problem, Reduction
+from fuseplan.engines.programs import Mode
+from fuseplan.fusion.problems import POSITION, Access, Body, Problem, Reduction
 from fuseplan.fusion.rewrite import as_reduction, in_two_stages, split_reduction
 from fuseplan.layout import ceil_div, common_power_of_two, next_power_of_two, round_up
 from fuseplan.runtime.steps import Address, Step, Target
@@ -17,6 +18,8 @@ MOST_KEPT = 32  # elements of a row that one thread holds in registers, for each
 LONG_SHARE = 2048  # positions of a row for one thread; more are summed in three levels
 MOST_SHARED = 48 << 10
 BUSY_THREADS = 1024  # on each multiprocessor: enough loads in flight to fill the memory bus
+SHORTEST_RAGGED = 1024  # elements of a row
+MOST_PREFETCHED = 16 << 20  # bytes, which the L2 cache keeps
 CLUSTER_TIME = 1e-6  # seconds that its barriers cost
 # With column sums: the threads of a multiprocessor, and the values that each then has room for.
 SUMMING_THREADS, MOST_HELD = 512, 80
@@ -33,6 +36,7 @@ class Shape(NamedTuple):
     chunks: int
     in_flight: int = 0  # if not the usual number
     cluster: int = 1
+    lead: int | None = None  # if rows are no whole vectors: the input that is read in aligned ones
 
 
 class Reduce(Engine):
@@ -94,7 +98,7 @@ class Reduce(Engine):
             return [_step(problem, _plain_shape(problem), splits=1, is_long=True)]
         splits = config.knobs[SPLITS]
         if splits == 1:
-            return [reduction_step(problem, target)]
+            return [reduction_step(problem, target, prefetches=problem is not given)]
         first, second = in_two_stages(problem, splits, workspace)
         return [reduction_step(first, target, splits), reduction_step(second, target)]
 
@@ -139,8 +143,32 @@ def _plain_shape(problem: Reduction) -> Shape:
     return Shape(width, problem.rows // width, problem.length, lanes, THREADS, chunks=0)
 
 
+def _lies_like(first: Access, other: Access) -> bool:
+    is_alike = (first.strides, first.dtype.size) == (other.strides, other.dtype.size)
+    return is_alike and other.base_alignment >= 16 and (first.offset - other.offset) % 8 == 0
+
+
+def _widest_shape(problem: Reduction) -> Shape:
+    """Long rows of any length take whole vectors, if all that is large is misaligned alike."""
+    plain, body = _plain_shape(problem), problem.body
+    width = widest_vector(body, -1)
+    is_one_run = problem.along_rows and len(problem.reduced) == 1 and not problem.sums
+    if not is_one_run or plain.width == width or problem.length < SHORTEST_RAGGED:
+        return plain
+    large = [
+        x for x in body.accesses if x.buffer != POSITION and x.strides[-1] and any(x.strides[:-1])
+    ]
+    if not large or large[0] not in body.inputs or programs.can_split(programs.row_sweeps(problem)):
+        return plain
+    if large[0].strides[-1] != 1 or not all(_lies_like(large[0], x) for x in large):
+        return plain
+    return plain._replace(
+        width=width, length=problem.length // width, lead=body.inputs.index(large[0])
+    )
+
+
 def _shape(problem: Reduction, splits: int, target: Target) -> Shape:
-    plain = _plain_shape(problem)
+    plain = _widest_shape(problem)
     width, rows, length = plain[:3]
     wanted = BUSY_THREADS * target.cores
 
@@ -166,11 +194,11 @@ def _shape(problem: Reduction, splits: int, target: Target) -> Shape:
     if lanes == 1024 and chunks * width > MOST_KEPT // 2:  # so many threads get few registers each
         lanes, chunks = (512, 2 * chunks) if 2 * chunks * width <= MOST_KEPT else (1024, 0)
     stays = sweeps > 1 and chunks * width <= MOST_KEPT
-    return Shape(width, rows, length, lanes, max(lanes, THREADS), chunks if stays else 0)
+    return plain._replace(lanes=lanes, threads=max(lanes, THREADS), chunks=chunks if stays else 0)
 
 
 def _clustered(problem: Reduction, cluster: int, lanes: int) -> Shape:
-    plain = _plain_shape(problem)
+    plain = _widest_shape(problem)
     chunks = next_power_of_two(ceil_div(plain.length, cluster * lanes))
     chunks = chunks if chunks * plain.width <= MOST_KEPT else 0
     return plain._replace(lanes=lanes, threads=lanes, chunks=chunks, cluster=cluster)
@@ -227,10 +255,13 @@ def _summing_steps(problem: Reduction, target: Target, workspace: int) -> list[S
     return [first._replace(blocks=blocks), short_step(problem.sums.join(blocks, workspace))]
 
 
-def reduction_step(problem: Reduction, target: Target, splits: int = 1) -> Step:
+def reduction_step(
+    problem: Reduction, target: Target, splits: int = 1, prefetches: bool = False
+) -> Step:
     """With several splits, the first kept axis numbers them."""
     shape = _shape(problem, splits, target)
-    return _step(problem, shape, splits, _span(shape.length, splits) > LONG_SHARE * shape.lanes)
+    is_long = _span(shape.length, splits) > LONG_SHARE * shape.lanes
+    return _step(problem, shape, splits, is_long, prefetches=prefetches)
 
 
 def short_step(problem: Reduction) -> Step:
@@ -241,7 +272,22 @@ def short_step(problem: Reduction) -> Step:
     return _step(problem, shape, splits=1, is_long=False)
 
 
-def _step(problem: Reduction, shape: Shape, splits: int, is_long: bool, workspace: int = 0) -> Step:
+def _matrices(problem: Reduction) -> list[int]:
+    """The inputs that have an aligned run of whole vectors for each row."""
+    if not problem.along_rows or len(problem.reduced) > 1 or problem.length % 16:
+        return []
+    inputs = enumerate(problem.body.inputs)
+    return [n for n, x in inputs if any(x.strides[:-1]) and x.run_alignment(-1) == 16]
+
+
+def _step(
+    problem: Reduction,
+    shape: Shape,
+    splits: int,
+    is_long: bool,
+    workspace: int = 0,
+    prefetches: bool = False,
+) -> Step:
     sums, body = problem.sums.parts if problem.sums else 0, _stored(problem)
     axis, space = _vector_axis(problem), problem.kept + problem.reduced
     vectors = [size // shape.width if a == axis else size for a, size in enumerate(space)]
@@ -257,12 +303,24 @@ def _step(problem: Reduction, shape: Shape, splits: int, is_long: bool, workspac
         LONG=is_long,
         CLUSTER=shape.cluster,
         SUMS=sums,
+        RAGGED=shape.lead is not None,
     )
     if sums:
         launch.field("float*", "summaries", Address(workspace))
     launch.numbers(rows=shape.rows, length=shape.length, span=_span(shape.length, splits))
     launch.divisors(kept=vectors[: len(problem.kept)], reduced=vectors[len(problem.kept) :])
-    launch.body(body, space, [mode_of(access, axis, shape.width) for access in body.accesses])
+    modes = [mode_of(access, axis, shape.width) for access in body.accesses]
+    if shape.lead is not None:
+        lead = body.inputs[shape.lead]
+        modes = [
+            Mode.CONTIGUOUS if _lies_like(lead, x) else Mode.STRIDED if x.strides[-1] else mode
+            for x, mode in zip(body.accesses, modes, strict=True)
+        ]
+    launch.body(body, space, modes)
+    matrices = _matrices(problem) if prefetches else []
+    size = sum(body.inputs[n].dtype.size for n in matrices) * problem.length
+    early = MOST_PREFETCHED // (size * (shape.threads // shape.lanes)) if matrices else 0
+    launch.numbers(elements=problem.length, early_blocks=early)
 
     entries = shape.threads // 32 if problem.along_rows else shape.threads * shape.width
     shared = entries * _state_bytes(problem) if shape.lanes > 1 else 0
@@ -271,7 +329,9 @@ def _step(problem: Reduction, shape: Shape, splits: int, is_long: bool, workspac
     blocks = ceil_div(shape.rows, shape.threads // shape.lanes) * shape.cluster
     bounds = f", {SUMMING_THREADS // shape.threads}" if sums else ""
     macros = (
-        f"{cluster_dims(shape.cluster)}#define LAUNCH_BOUNDS __launch_bounds__(THREADS{bounds})"
+        f"{cluster_dims(shape.cluster)}#define LAUNCH_BOUNDS __launch_bounds__(THREADS{bounds})\n"
+        f"#define LEAD {'out0' if shape.lead is None else f'in{shape.lead}'}\n"
+        f"#define PREFETCHED {''.join(f', p.in{number}' for number in matrices)}"
     )
     parts = (macros, "cluster.cuh", "states.cuh", "Params", program, "reduce.cuh")
     return launch.step(Reduce.name, parts, blocks, shape.threads, shared)

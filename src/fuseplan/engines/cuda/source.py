@@ -1,6 +1,7 @@
 """Puts a launch together: constants, the argument structure, the program and the kernel's files."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,13 +11,15 @@ from fuseplan.engines.cuda.structs import Struct, StructLayout
 from fuseplan.engines.programs import Mode, address_of
 from fuseplan.fusion.problems import POSITION, Access, Body
 from fuseplan.layout import Shape, reach
-from fuseplan.runtime.steps import Argument, Step
+from fuseplan.runtime.steps import Argument, Step, by_source
 
 # Kernels index with 32 bits below this. The margin covers tiles that hang over an edge.
 NARROW_LIMIT = 2**31 - 2**27
 
 BLOCK_RESERVE = 1024  # bytes of shared memory that the hardware takes for each block
 
+ALONE = "alone.cuh"
+MOST_ARGUMENTS = 500  # words, which every driver passes to a kernel
 NOTES = frozenset({"runtime_compilation", "graph_capture"})
 
 
@@ -124,6 +127,25 @@ class Launch:
         )
         source = _source(is_wide, constants, tuple(self._fields), self._params.layouts(), parts)
         return Step(engine, source, tuple(self._params.arguments), blocks, threads, shared_memory)
+
+
+def bundled(steps: Sequence[Step]) -> list[Step]:
+    """Independent steps that end in ALONE, in as few launches as their arguments fit in."""
+    found = []
+    for source, alike in by_source(steps).items():
+        count = MOST_ARGUMENTS // (len(alike[0].arguments) + 1)
+        if count < 2 or len(alike) < 2:
+            found += alike
+            continue
+        entry = f"constexpr int PARTS = {count};\n{_file('bundle.cuh')}"
+        for start in range(0, len(alike), count):
+            parts = alike[start : start + count]
+            parts += [parts[-1]._replace(blocks=0)] * (count - len(parts))
+            ends = [*itertools.accumulate(part.blocks for part in parts)]
+            arguments = (*ends, *(word for part in parts for word in part.arguments))
+            whole = source.removesuffix(_file(ALONE)) + entry
+            found.append(parts[0]._replace(source=whole, arguments=arguments, blocks=ends[-1]))
+    return found
 
 
 @functools.cache

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import fuseplan as fp
-from fuseplan.frontends.pytorch import internals, seeds
+from fuseplan.frontends.pytorch import internals, randomness
 from fuseplan.frontends.pytorch.examples import hint, is_plain, order_of
 from fuseplan.frontends.pytorch.lowering import Lowered, Lowerings, aten
 from fuseplan.graph.attention import patterns
@@ -112,7 +112,7 @@ def _operands(form: str, given: Attrs, seed: torch.Tensor | None) -> Attribute:
 
 def _decompose_forward(form: str, op: Attribute, *args: object, **kwargs: object) -> object:
     given = internals.arguments_by_name(op, args, kwargs)
-    seed = seeds.drawn(given["query"].device) if given["dropout_p"] else None
+    seed = randomness.seed(given["query"].device) if given["dropout_p"] else None
     if given.get("return_debug_mask") or not (operands := _operands(form, given, seed)):
         return NotImplemented
     (q, k, v), rest = operands
@@ -132,7 +132,7 @@ def _decompose_forward(form: str, op: Attribute, *args: object, **kwargs: object
 def _decompose_backward(form: str, op: Attribute, *args: object, **kwargs: object) -> object:
     given = internals.arguments_by_name(op, args, kwargs)
     seed = given["philox_seed"] if given["dropout_p"] else None
-    is_theirs = seed is not None and not seeds.is_ours(seed)
+    is_theirs = seed is not None and not randomness.is_seed(seed)
     if is_theirs or not (operands := _operands(form, given, seed)):
         return NotImplemented
     (q, k, v), rest = operands

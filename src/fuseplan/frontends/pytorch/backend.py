@@ -8,21 +8,20 @@ from functorch.compile import make_boxed_func
 from torch.fx import GraphModule
 
 from fuseplan import settings
-from fuseplan.frontends.pytorch import attention, internals, nodes, upsampling
+from fuseplan.frontends.pytorch import (
+    decompositions,
+    internals,
+    nodes,
+    randomness,
+    saving,
+    upsampling,
+)
 from fuseplan.frontends.pytorch.autograd import once_differentiable
 from fuseplan.frontends.pytorch.examples import is_static
-from fuseplan.frontends.pytorch.lowering import aten
 from fuseplan.frontends.pytorch.partition import Partition
 from fuseplan.frontends.pytorch.region import Options
 from fuseplan.planning.filters import check_build_options
 from fuseplan.runtime.arrays.meta import Array
-
-# Ops that PyTorch's own decompositions turn into ones that we have.
-DECOMPOSED = """
-    addcdiv addcmul celu elu_backward glu hardsigmoid hardswish
-    hardswish_backward lerp linalg_vector_norm log_sigmoid_forward log_sigmoid_backward mish
-    mish_backward mse_loss mse_loss_backward native_dropout_backward softplus_backward std var_mean
-"""
 
 _compiled: deque[tuple[str, Partition]] = deque(maxlen=64)
 
@@ -42,12 +41,13 @@ def backend(
     freeze = options.pop("freeze", False) and not has_subclass
     check_build_options(options)
     compile_as = functools.partial(_compile, options, freeze)
-    decomposed = [getattr(aten, name) for name in DECOMPOSED.split()]
     compiler = internals.aot_autograd(
         inference_compiler=functools.partial(compile_as, "inference"),
         fw_compiler=functools.partial(compile_as, "forward"),
         bw_compiler=functools.partial(compile_as, "backward"),
-        decompositions=internals.get_decompositions(decomposed) | attention.DECOMPOSITIONS,
+        decompositions=decompositions.table(),
+        partition_fn=saving.partition,
+        keep_inference_input_mutations=True,
     )
     upsampling.hide(module)
     compiled: Callable[..., Sequence[Array]] = compiler(module, inputs)
@@ -64,9 +64,11 @@ def _compile(
     if facts and freeze and role == "inference":
         changing = set(facts.mutated_inp_runtime_indices)
         frozen = {placeholders[i] for i in facts.static_input_indices if i not in changing}
+        frozen -= {node.args[0] for node in module.graph.nodes if internals.is_mutating(node)}
         frozen = set(filter(is_static, frozen))
     saved = facts.num_forward if facts else len(module.graph.output_node().args[0])
     upsampling.restore(module)
+    randomness.draw_at_once(module.graph)
     partition = Partition(module, frozen, saved, role == "backward", options)
     _compiled.append((role, partition))
     settings.log.info("%s", "\n".join(_describe(role, partition)))

@@ -11,6 +11,7 @@ import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
+from torch._inductor import inductor_prims
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -29,6 +30,8 @@ __all__ = [
     "suggest_memory_format",
     "version_of",
 ]
+
+FMA = inductor_prims.fma.overloadpacket  # which Dynamo makes of addcmul_ and its like
 
 # How often a tensor has been written in place.
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")

@@ -13,6 +13,7 @@ import torch
 
 import fuseplan as fp
 from fuseplan.dtypes import as_dtype
+from fuseplan.frontends.pytorch import internals
 from fuseplan.frontends.pytorch.promotion import (
     Value,
     continuous,
@@ -23,7 +24,7 @@ from fuseplan.frontends.pytorch.promotion import (
     type_of,
 )
 from fuseplan.graph import derivatives
-from fuseplan.graph.calls import Tensor
+from fuseplan.graph.calls import Tensor, as_one_call
 from fuseplan.graph.checks import Integers
 from fuseplan.graph.derivatives import clip_backward
 from fuseplan.graph.node import Attribute, fail
@@ -37,6 +38,24 @@ Lowerings: TypeAlias = dict[Hashable, Lowering]  # by ATen op, with all its over
 Sizes: TypeAlias = Sequence[int]
 V = TypeVar("V", Tensor, Value)
 SIXTH = float(np.float32(1 / 6))  # PyTorch's, even for float64
+
+
+def composite(lower: Lowering) -> Lowering:
+    """One that makes nodes itself, and not by public ops alone."""
+
+    def as_call(*args: object, **kwargs: object) -> Lowered:
+        is_single = []
+
+        def results() -> Sequence[Tensor]:
+            found: Attribute = lower(*args, **kwargs)
+            is_single.append(isinstance(found, Tensor))
+            return [found] if is_single[0] else found
+
+        name = lower.__name__.strip("_").replace("<lambda>", "index")
+        found = as_one_call(name, (*args, *kwargs.values()), results)
+        return found[0] if is_single[0] else found
+
+    return as_call
 
 
 def _scaled(x: V, factor: Value) -> V:
@@ -138,6 +157,34 @@ def _to_copy(x: Tensor, dtype: torch.dtype | None = None, **placement: object) -
     return converted(x, as_dtype(dtype or x.dtype, "_to_copy"))
 
 
+def _copy(x: Tensor, source: Value, non_blocking: bool = False) -> Tensor:
+    value = converted(source, x.dtype)
+    return fp.broadcast_to(value if isinstance(value, Tensor) else fp.cast(value, x.dtype), x.shape)
+
+
+def _refused(argument: str) -> Tensor:
+    raise fail(f"it does not take {argument}.")
+
+
+def _floating(x: Tensor) -> Tensor:
+    return x if x.dtype.is_float else x.astype("float32")
+
+
+def _sign(x: Tensor) -> Tensor:
+    return x if x.dtype == "bool" else fp.where(rounded(x) > 0, 1, fp.where(rounded(x) < 0, -1, 0))
+
+
+def _truncated(x: Tensor) -> Tensor:
+    return fp.where(x < 0, fp.ceil(x), fp.floor(x))
+
+
+def _logarithm(x: Tensor, base: int) -> Tensor:
+    """In float64, so that a power of the base gives a whole number."""
+    if x.dtype == "float64":
+        raise fail("it would not be exact at the powers of its base.")
+    return fp.log(x.astype("float64")) / math.log(base)
+
+
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     if (alpha, scale, input_scale) == (1, 1, 1):
         return fp.elu(x)
@@ -170,6 +217,7 @@ POINTWISE: Lowerings = {
     aten.mul: continuous(fp.multiply),
     aten.div: _divide,
     aten.floor_divide: lambda a, b: _divide(a, b, "floor"),
+    internals.FMA: lambda a, b, c: continuous(fp.add)(continuous(fp.multiply)(a, b), c),
     aten.neg: fp.negative,
     aten.reciprocal: lambda x: 1 / x,
     aten.bitwise_not: fp.invert,
@@ -179,8 +227,20 @@ POINTWISE: Lowerings = {
     aten.clamp_min: continuous(fp.maximum),
     aten.clamp_max: continuous(fp.minimum),
     aten.clone: lambda x, memory_format=None: x,
+    **dict.fromkeys((aten.copy, aten.copy_, aten.fill), _copy),
+    aten.zero: lambda x: _copy(x, 0),
+    **dict.fromkeys((aten.sign, aten.sgn), _sign),
+    aten.round: lambda x, decimals=0: (
+        fp.round(rounded(x)) if decimals == 0 else _refused("decimals")
+    ),
+    aten.trunc: lambda x: _truncated(rounded(x)),
+    aten.isinf: lambda x: (abs(rounded(x)) == math.inf) if x.dtype.is_float else x != x,
+    aten.exp2: lambda x: 2.0 ** _floating(x),
+    aten.log2: lambda x: _logarithm(x, 2),
+    aten.log10: lambda x: _logarithm(x, 10),
+    aten.atanh: lambda x: (fp.log1p(x) - fp.log1p(-_floating(x))) / 2,
     aten.lift_fresh_copy: lambda x: x,
-    aten._to_copy: _to_copy,
+    **dict.fromkeys((aten._to_copy, torch.ops.prims.convert_element_type), _to_copy),
     aten.elu: _elu,
     aten.gelu: fp.gelu,
     aten.gelu_backward: fp.gelu_backward,
@@ -246,13 +306,12 @@ MATMULS: Lowerings = {
 }
 
 
-def _reduction(op: Callable[..., Tensor]) -> Lowering:
+def _reduction(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def lower(
         x: Tensor, dim: Sizes | None = None, keepdim: bool = False, dtype: torch.dtype | None = None
     ) -> Tensor:
-        return op(
-            x if dtype is None else converted(x, as_dtype(dtype, "dtype")), dim or None, keepdim
-        )
+        x = x if dtype is None else converted(x, as_dtype(dtype, "dtype"))
+        return op(x, dim if dim and x.ndim else None, keepdim)
 
     return lower
 
@@ -260,13 +319,17 @@ def _reduction(op: Callable[..., Tensor]) -> Lowering:
 def _variance(
     x: Tensor, dim: Sizes | None = None, correction: float | None = None, keepdim: bool = False
 ) -> Tensor:
-    return fp.var(x, dim or None, keepdim, ddof=1 if correction is None else correction)
+    return fp.var(
+        x, dim if dim and x.ndim else None, keepdim, ddof=1 if correction is None else correction
+    )
 
 
-def _batched(x: Tensor, rank: int) -> Tensor:
-    if x.ndim != rank + 2:
-        raise fail("it takes a batch, as (N, C, ...).")
-    return x
+def batched(function: Lowering, rank: int, *images: Tensor) -> Attribute:
+    """ATen's pools also take one image, with no batch."""
+    if images[0].ndim == rank + 2:
+        return function(*images)
+    found: Attribute = function(*(x[None] for x in images))
+    return [x[0] for x in found] if isinstance(found, tuple) else found[0]
 
 
 def _pooling(rank: int) -> Lowerings:
@@ -278,17 +341,16 @@ def _pooling(rank: int) -> Lowerings:
         dilation: Integers = 1,
         ceil_mode: bool = False,
     ) -> Lowered:
-        return fp.max_pool(
-            _batched(x, rank), window, stride or None, padding, dilation, ceil_mode, True
-        )
+        geometry = window, stride or None, padding, dilation, ceil_mode
+        return batched(lambda x: fp.max_pool(x, *geometry, return_indices=True), rank, x)
 
     def largest_backward(
         dy: Tensor, x: Tensor, window: Sizes, stride: Sizes, *rest: Attribute
     ) -> Tensor:
-        *geometry, indices = rest
-        return fp.max_pool_backward(
-            _batched(dy, rank), indices, x.shape, window, stride or None, *geometry
-        )
+        def spread(dy: Tensor, indices: Tensor, x: Tensor) -> Tensor:
+            return fp.max_pool_backward(dy, indices, x.shape, window, stride or None, *rest[:-1])
+
+        return batched(spread, rank, dy, rest[-1], x)
 
     def geometry(window: Sizes, stride: Sizes = (), *rest: Attribute) -> tuple[Attribute, ...]:
         if rest[3:] not in ((), (None,)):
@@ -297,42 +359,45 @@ def _pooling(rank: int) -> Lowerings:
 
     def average(x: Tensor, *rest: Attribute) -> Tensor:
         pool = fp.avg_pool if x.dtype.is_float else integer_avg_pool
-        return pool(_batched(x, rank), *geometry(*rest))
+        return batched(lambda x: pool(x, *geometry(*rest)), rank, x)
 
-    def adaptive(x: Tensor, result: Sizes) -> list[int]:
-        pairs = list(zip(_batched(x, rank).shape[2:], result, strict=True))
-        if any(not count or size % count for size, count in pairs):
-            raise fail("its windows are uneven.")
-        return [size // count for size, count in pairs]
-
-    def factors(small: Sizes, large: Sizes, *scales: float | None) -> list[int]:
-        found = [int(big // size) for size, big in zip(small, large, strict=True)]
-        is_whole = [size * n for size, n in zip(small, found, strict=True)] == list(large)
-        if not is_whole or any(s not in (None, n) for s, n in zip(scales, found, strict=False)):
-            raise fail("it takes whole factors only.")
-        return found
-
-    def upsample_backward(dy: Tensor, large: Sizes, small: Sizes, *scales: float | None) -> Tensor:
-        window = factors(small[2:], large, *scales)
-        return fp.avg_pool(dy, window) * math.prod(window)
+    def average_backward(dy: Tensor, x: Tensor, *rest: Attribute) -> Tensor:
+        return batched(
+            lambda dy, x: fp.avg_pool_backward(dy, x.shape, *geometry(*rest)), rank, dy, x
+        )
 
     found: dict[str, Lowering] = {
         "max_pool{}d_with_indices": largest,
         "max_pool{}d_with_indices_backward": largest_backward,
         "avg_pool{}d": average,
-        "avg_pool{}d_backward": lambda dy, x, *rest: fp.avg_pool_backward(
-            _batched(dy, rank), x.shape, *geometry(*rest)
-        ),
-        "_adaptive_avg_pool{}d": lambda x, size: fp.avg_pool(x, adaptive(x, size)),
-        "_adaptive_avg_pool{}d_backward": lambda dy, x: fp.avg_pool_backward(
-            dy, x.shape, adaptive(x, dy.shape[2:])
-        ),
-        "upsample_nearest{}d": lambda x, size, *scales: fp.upsample(
-            x, factors(x.shape[2:], size, *scales)
-        ),
-        "upsample_nearest{}d_backward": upsample_backward,
+        "avg_pool{}d_backward": average_backward,
     }
     return {getattr(aten, name.format(rank)): lower for name, lower in found.items()}
+
+
+def _position(op: Callable[..., Tensor]) -> Lowering:
+    def lower(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+        return op(rounded(x), dim if x.ndim else None, keepdim)
+
+    return lower
+
+
+def _extreme(name: str) -> Lowering:
+    """Of all elements; along an axis, with its place; or of two tensors."""
+
+    def lower(x: Tensor, dim: Attribute = None, keepdim: bool = False) -> Attribute:
+        if isinstance(dim, Tensor):
+            return continuous(getattr(fp, f"{name}imum"))(x, dim)
+        value = _reduction(getattr(fp, name))(rounded(x), None if dim is None else [dim], keepdim)
+        return (
+            value if dim is None else (value, _position(getattr(fp, f"arg{name}"))(x, dim, keepdim))
+        )
+
+    return lower
+
+
+def _truth(op: Callable[..., Tensor]) -> Lowering:
+    return lambda x, dim=None, keepdim=False: op(rounded(x), dim if x.ndim else None, keepdim)
 
 
 def _constant_pad(x: Tensor, widths: Sizes, value: Value = 0) -> Tensor:
@@ -350,7 +415,20 @@ OTHERS: Lowerings = {
     aten.mean: _reduction(fp.mean),
     aten.amax: _reduction(fp.max),
     aten.amin: _reduction(fp.min),
+    aten.prod: lambda x, dim=None, keepdim=False, dtype=None: _reduction(fp.prod)(
+        x, None if dim is None else [dim], keepdim, dtype
+    ),
+    aten.argmax: _position(fp.argmax),
+    aten.argmin: _position(fp.argmin),
+    aten.max: _extreme("max"),
+    aten.min: _extreme("min"),
+    aten.any: _truth(fp.any),
+    aten.all: _truth(fp.all),
     aten.var: _variance,
+    aten.var_mean: lambda x, dim=None, correction=None, keepdim=False: (
+        _variance(x, dim, correction, keepdim),
+        _reduction(fp.mean)(x, dim, keepdim),
+    ),
     aten.cat: lambda tensors, dim=0: fp.concatenate(tensors, dim),
     aten.stack: lambda xs, dim=0: fp.concatenate([_unsqueezed(x, dim) for x in xs], dim),
     aten.constant_pad_nd: _constant_pad,

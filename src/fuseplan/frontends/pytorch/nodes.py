@@ -13,8 +13,9 @@ from fuseplan.dtypes import as_dtype
 from fuseplan.frontends.pytorch.attention import ATTENTION
 from fuseplan.frontends.pytorch.examples import examples, hint, is_filler, is_plain
 from fuseplan.frontends.pytorch.flex import FLEX
-from fuseplan.frontends.pytorch.indexing import INDEXING, SOURCES
+from fuseplan.frontends.pytorch.indexing import INDEXED_VIEWS, INDEXING
 from fuseplan.frontends.pytorch.internals import is_mutating
+from fuseplan.frontends.pytorch.losses import LOSSES
 from fuseplan.frontends.pytorch.lowering import (
     CONVOLUTIONS,
     MATMULS,
@@ -22,9 +23,13 @@ from fuseplan.frontends.pytorch.lowering import (
     POINTWISE,
     VIEWS,
     Lowerings,
+    aten,
 )
 from fuseplan.frontends.pytorch.norms import NORMS
 from fuseplan.frontends.pytorch.promotion import converted
+from fuseplan.frontends.pytorch.randomness import RANDOMNESS
+from fuseplan.frontends.pytorch.resampling import RESAMPLING
+from fuseplan.frontends.pytorch.sources import SOURCES
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.sizes import Size
 from fuseplan.symbolic import SymInt
@@ -33,7 +38,9 @@ from fuseplan.symbolic import SymInt
 Translated: TypeAlias = Any
 
 LOWERINGS: Lowerings = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NORMS | OTHERS
-LOWERINGS |= SOURCES | INDEXING | ATTENTION | FLEX
+LOWERINGS |= (
+    SOURCES | INDEXING | INDEXED_VIEWS | RESAMPLING | LOSSES | RANDOMNESS | ATTENTION | FLEX
+)
 
 
 def op_of(node: Node) -> torch.fx.node.Target:
@@ -50,7 +57,12 @@ def is_view(node: Node) -> bool:
     """Or something else that costs nothing."""
     if node.target is operator.getitem:
         return is_view(node.args[0])
-    return op_of(node) in VIEWS or _subgraph(node) is not None
+    return op_of(node) in VIEWS or op_of(node) in INDEXED_VIEWS or _subgraph(node) is not None
+
+
+def overwrites(node: Node) -> bool:
+    """Whether it gives an input its new value. A captured graph ends with those."""
+    return node.target is aten.copy_.default and node.args[0].op == "placeholder"
 
 
 def is_source(node: Node) -> bool:
@@ -110,6 +122,12 @@ def _like(result: Tensor | None, example: torch.Tensor | None) -> Tensor | None:
     return result.reshape(-1) if example.ndim == 1 != result.ndim else result
 
 
+def _is_fresh(node: Node) -> bool:
+    """Whether it is a vector that fills its own memory."""
+    is_scattered = op_of(node) is aten.as_strided_scatter
+    return _is_fresh(node.args[0]) if is_scattered else op_of(node) is aten.new_zeros
+
+
 def objection(node: Node) -> str | None:
     """Why PyTorch must run a node, if so. To find out, it is lowered at the traced sizes.
 
@@ -119,13 +137,17 @@ def objection(node: Node) -> str | None:
         return None
     if op_of(node) not in LOWERINGS:
         return "fuseplan has no such op"
-    if is_mutating(node):
-        return "it changes an input"
+    if is_mutating(node) and not overwrites(node):
+        return "it changes an operand"
     tensors = [each for source in (node, *node.all_input_nodes) for each in examples(source)]
     if len({each.device for each in tensors}) != 1 or tensors[0].device.type not in ("cpu", "cuda"):
         return "its tensors are not all on one CPU or CUDA device"
     if not all(map(is_plain, tensors)):
         return "a tensor is sparse, or its shape depends on data"
+    if op_of(node) in (aten.as_strided, aten.as_strided_scatter) and not _is_fresh(node.args[0]):
+        return "it depends on how its operand lies in memory"
+    if not examples(node):
+        return "it gives no tensor"
     graph = fp.Graph()
 
     def stand_in(source: Node) -> Translated:

@@ -1,5 +1,6 @@
 """ATen's softmax and norms, written with our ops. See `lowering`."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,6 +14,10 @@ from fuseplan.graph.node import Attribute
 
 def _wide(x: Tensor) -> Tensor:
     return x.astype(x.dtype.compute) if x.dtype.is_half else x
+
+
+def _safe_softmax(x: Tensor, axis: int, dtype: None = None) -> Tensor:
+    return fp.where(x.max(axis, keepdims=True) == -math.inf, 0, fp.softmax(x, axis))
 
 
 def _last_axes(shape: Sequence[int]) -> tuple[int, ...]:
@@ -111,11 +116,8 @@ NORMS: Lowerings = {
     aten._softmax: lambda x, axis, half_to_float: fp.softmax(
         _wide(x) if half_to_float else x, axis
     ),
+    aten._safe_softmax: _safe_softmax,
     aten._softmax_backward_data: lambda dy, y, axis, dtype: fp.softmax_backward(dy, y, axis),
-    aten._log_softmax: lambda x, axis, half_to_float: normalization.log_softmax(_wide(x), axis),
-    aten._log_softmax_backward_data: lambda dy, y, axis, dtype: normalization.log_softmax_backward(
-        _wide(dy), _wide(y), axis
-    ),
     aten.native_layer_norm: _layer_norm,
     aten.native_layer_norm_backward: _layer_norm_backward,
     aten._fused_rms_norm: _rms_norm,

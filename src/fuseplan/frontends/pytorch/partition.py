@@ -10,7 +10,9 @@ from torch.fx import Graph, GraphModule, Node
 from fuseplan.frontends.pytorch import layouts, nodes
 from fuseplan.frontends.pytorch.examples import examples, is_filler
 from fuseplan.frontends.pytorch.frozen import Weights
+from fuseplan.frontends.pytorch.internals import is_mutating
 from fuseplan.frontends.pytorch.lowering import CONVOLUTIONS, MATMULS, aten
+from fuseplan.frontends.pytorch.randomness import draws_seeds
 from fuseplan.frontends.pytorch.region import Options, Precision, Region
 
 
@@ -85,16 +87,14 @@ class Partition:
                 home.members.append(node)
                 continue
             needs = any(self._home.get(self._root(x), 0) is current for x in node.all_input_nodes)
+            needs = needs or is_mutating(node)  # the stretch may read the old value
             if current and (needs or node.op == "output" if reason else not _suits(current, node)):
                 items.append(current)
                 current = None
             if reason:
                 items.append(node)
-                if (
-                    node.op == "call_function"
-                    and node.target is not operator.getitem
-                    and examples(node)
-                ):
+                is_op = node.op == "call_function" and node.target is not operator.getitem
+                if is_op and examples(node) and not draws_seeds(node):
                     self.left[node] = reason
                 continue
             current = current or Stretch(examples(node)[0].device)
@@ -165,6 +165,8 @@ class Partition:
         return self._graph.call_function(aten.empty.memory_format, ([0],), placement)
 
     def _escapes(self, node: Node, stretch: Stretch) -> bool:
+        if nodes.overwrites(node):
+            return True
         users = list(node.users)
         for user in users:
             if user in self._views:

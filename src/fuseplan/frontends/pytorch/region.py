@@ -137,9 +137,12 @@ class Region:
     def _in_aten(self) -> Callable[..., Sequence[torch.Tensor]]:
         graph, root = Graph(), self.members[0].graph.owning_module
         copies = {node: graph.placeholder(node.name) for node in self._inputs}
-        copies = {node: layouts.as_traced(graph, copy, node) for node, copy in copies.items()}
+        given = copies
+        copies = {node: layouts.as_traced(graph, copy, node) for node, copy in given.items()}
         for node in self.members:
             copies[node] = graph.node_copy(node, copies.__getitem__)
+            if nodes.overwrites(node):
+                copies[node].update_arg(0, given[node.args[0]])
         graph.output(tuple(copies[node] for node in self._outputs))
         forward: Callable[..., Sequence[torch.Tensor]] = GraphModule(root, graph).forward
         return forward
@@ -206,5 +209,8 @@ class Region:
         for node in self.members:
             values[node] = nodes.lower(node, values.__getitem__)
         for node, layout in layouts.of_outputs(graph, values, self._outputs).items():
-            graph.output(node.name, values[node], layout=layout)
+            if nodes.overwrites(node):
+                graph.overwrite(node.args[0].name, node.name, values[node])
+            else:
+                graph.output(node.name, values[node], layout=layout)
         return graph

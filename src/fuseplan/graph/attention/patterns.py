@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import math
 import operator
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from fuseplan.dtypes import BOOL, DType
@@ -14,15 +13,13 @@ from fuseplan.graph.attention.arguments import LONGEST
 from fuseplan.graph.attention.nodes import Attending, Band
 from fuseplan.graph.calls import Tensor, tensor_of
 from fuseplan.graph.graph import Graph
-from fuseplan.graph.node import NUMBER, Kind, Node, ancestors, calling, substituted
+from fuseplan.graph.node import NUMBER, Kind, Node, Users, ancestors, calling, users_of
 from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.conversion import CAST, RETYPE, retype
 from fuseplan.graph.ops.views import BROADCAST, RESHAPE, broadcast_to
 from fuseplan.layout import Shape
 
 LARGEST_HEAD = 256  # no engine takes more, so the user's own ops had best stay
-
-Users = Mapping[Node, list[Node | None]]  # None stands for an output
 
 
 def with_attention(graph: Graph) -> Graph:
@@ -32,17 +29,11 @@ def with_attention(graph: Graph) -> Graph:
     products = [node for node in nodes if node.op is MATMUL]
     if len(products) < 2:
         return graph
-    users = defaultdict[Node, list[Node | None]](list, {root: [None] for root in roots})
-    for node in nodes:
-        for operand in node.inputs:
-            users[operand].append(node)
+    users = users_of(nodes, roots)
     matches = {node: match for node in products if (match := Match.at(node, users))}
     if not matches:
         return graph
-    made = substituted(roots, lambda node, made: node in matches and matches[node].node(made))
-    graph = graph.snapshot()
-    graph.outputs = {k: dataclasses.replace(x, node=made[x.node]) for k, x in graph.outputs.items()}
-    return graph
+    return graph.rewritten(lambda node, made: node in matches and matches[node].node(made))
 
 
 def _regroups(node: Node) -> bool:
@@ -184,7 +175,7 @@ class Match:
             return Tensor(y).reshape(self.second.shape).node
 
     def _arrays(self, made: Mapping[Node, Node], space: Shape) -> dict[str, Tensor]:
-        (q, k), v = (made[x] for x in self.first.inputs), made[self.second.inputs[1]]
+        (q, k), v = (_unscaled(made[x])[0] for x in self.first.inputs), made[self.second.inputs[1]]
         first, second = self.first.shape[:-2], self.second.shape[:-2]
         # Heads that both k and v are broadcast over are a group.
         shared, key_heads = len(first), space[1]
@@ -206,6 +197,8 @@ class Match:
     ) -> Attending:
         wide = arrays["q"].dtype.compute
         scaled, scale = self._scaling(made)
+        for factor in (_unscaled(made[x])[1] for x in self.first.inputs):
+            scale = scale if factor is None else scale * factor
         scores = mods.argument("score", space, wide)
         own = {scaled: scores}
 
@@ -244,6 +237,20 @@ class Match:
                 break
             last = step
         return self.first, tensor_of(1.0)
+
+
+def _unscaled(x: Node) -> tuple[Node, Tensor | None]:
+    """q or k without a number that it was multiplied by, and that number."""
+    scaled = x
+    while _regroups(scaled) or (scaled.op is BROADCAST and scaled.shape == scaled.inputs[0].shape):
+        scaled = scaled.inputs[0]
+    if scaled.op.name == "multiply":
+        for operand, factor in (scaled.inputs, scaled.inputs[::-1]):
+            if factor.op is NUMBER and (operand.shape, operand.dtype) == (scaled.shape, x.dtype):
+                return Tensor(operand).reshape(x.shape).node, retype(
+                    factor, x.dtype.compute
+                ).reshape(())
+    return x, None
 
 
 def _regrouped(x: Node, batch: Shape, wanted: Sequence[int]) -> Tensor:

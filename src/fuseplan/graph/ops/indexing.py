@@ -112,23 +112,25 @@ def checked(index: Tensor, size: int, place: str, wraps: bool = False) -> Tensor
     return Tensor(Node(CHECK_INDEX, (retype(index, INT64).node,), index.shape, INT64, attrs))
 
 
-def _pick(index: Tensor, axis: int, shape: Shape) -> Pick:
+def pick(index: Tensor, axis: int, shape: Shape, wraps: bool = True) -> Pick:
     size, node = shape[axis], index.node
     if size == 0 and 0 not in node.shape:
         raise fail(f"axis {axis} of {shape} is empty, so no index is in range.")
     if node.op not in (LITERAL, NUMBER) or "is_size" in node.attrs:
-        node = checked(index, size, f"on axis {axis}", wraps=True).node
+        node = checked(index, size, f"on axis {axis}", wraps).node
     elif 0 not in node.shape:
         (known,) = node.attrs.values()
         for extreme in (np.min(known), np.max(known)):
             span_of(extreme, axis, shape)  # which fails if it is out of range
     index = retype(node, INT64)
-    wrapped = where(index < 0, index + Size(size), index)
+    wrapped = where(index < 0, index + Size(size), index) if wraps else index
     clamped = minimum(maximum(wrapped, 0), Size(size - 1))
     return Pick(clamped, clamped == wrapped, size)
 
 
-def selected(shape: Shape, index: object, given: Sequence[object]) -> tuple[Selection, list[Pick]]:
+def selected(
+    shape: Shape, index: object, given: Sequence[object], wraps: bool = True
+) -> tuple[Selection, list[Pick]]:
     """`index` has PICK in the place of each of the given indices."""
     entries = one_entry_an_axis(index, shape)
     is_picked = [isinstance(entry, str) and entry == PICK for entry in entries]
@@ -142,7 +144,7 @@ def selected(shape: Shape, index: object, given: Sequence[object]) -> tuple[Sele
     start = None  # of the indices' own axes, among those
     for entry, picked in zip(entries, is_picked, strict=True):
         if picked:
-            picks.append(_pick(next(tensors), len(spans), shape))
+            picks.append(pick(next(tensors), len(spans), shape, wraps))
             spans.append(Span(0, shape[len(spans)], 1))
         elif entry is not None:
             spans.append(span_of(entry, len(spans), shape))
@@ -156,7 +158,7 @@ def selected(shape: Shape, index: object, given: Sequence[object]) -> tuple[Sele
             start = len(sizes) if start is None else start
 
     start = start if start is not None and _are_neighbours(index) else 0
-    common = checks.broadcast([pick.positions.shape for pick in picks]) if picks else ()
+    common = checks.broadcast([each.positions.shape for each in picks]) if picks else ()
     axes = [axis + len(common) if axis >= start else axis for axis in axes]
     whole = checks.shape((*sizes[:start], *common, *sizes[start:]))
 
@@ -164,7 +166,7 @@ def selected(shape: Shape, index: object, given: Sequence[object]) -> tuple[Sele
         ones = (1,) * (len(sizes) - start)
         return reshape(x, (1,) * (len(whole) - len(ones) - x.ndim) + x.shape + ones)
 
-    picks = [Pick(placed(pick.positions), placed(pick.is_valid), pick.size) for pick in picks]
+    picks = [Pick(placed(each.positions), placed(each.is_valid), each.size) for each in picks]
     return Selection(whole, tuple(spans), tuple(axes)), picks
 
 
@@ -176,7 +178,7 @@ def _are_neighbours(index: object) -> bool:
 
 
 def gathered(x: Node, selection: Selection, picks: Sequence[Pick]) -> Node:
-    operands = (x, *(pick.positions.node for pick in picks))
+    operands = (x, *(each.positions.node for each in picks))
     return Node(GATHER, operands, selection.shape, x.dtype, {"selection": selection})
 
 
@@ -188,7 +190,7 @@ def updated(
     is_kept: Tensor,
     combiner: str | None = None,
 ) -> Node:
-    operands = (broadcast_to(values, selection.shape), is_kept, *(pick.positions for pick in picks))
+    operands = (broadcast_to(values, selection.shape), is_kept, *(each.positions for each in picks))
     attrs = {"selection": selection, "combiner": combiner}
     return Node(UPDATE, (x, *(each.node for each in operands)), x.shape, x.dtype, attrs)
 
@@ -196,13 +198,24 @@ def updated(
 def _is_last(picks: Sequence[Pick], is_valid: Tensor) -> Tensor:
     """Whether no later index is the same. A table notes each element's last writer, and is only
     touched where the indices point."""
-    sizes = tuple(pick.size for pick in picks)
+    sizes = tuple(each.size for each in picks)
     spans = tuple(Span(0, size, 1) for size in sizes)
     selection = Selection(is_valid.shape, spans, (PICKED,) * len(picks))
     writer = positions(is_valid.shape)
     table = updated(Node(EMPTY, (), sizes, INT64), selection, picks, writer, is_valid)
     table = updated(table, selection, picks, writer, is_valid, "max")
     return Tensor(gathered(table, selection, picks)) == writer
+
+
+def replaced(
+    x: Node, selection: Selection, picks: Sequence[Pick], values: Tensor, last_wins: bool = True
+) -> Node:
+    is_kept = tensor_of(True)
+    for each in picks:
+        is_kept = is_kept & each.is_valid
+    if last_wins and not are_identical(is_kept.shape, (1,) * is_kept.ndim):
+        is_kept = is_kept & _is_last(picks, is_kept)
+    return updated(x, selection, picks, retype(values, x.dtype), is_kept)
 
 
 def rows_of(x: Tensor, index: Tensor) -> Tensor:
@@ -213,7 +226,7 @@ def rows_of(x: Tensor, index: Tensor) -> Tensor:
     return Tensor(gathered(x.node, selection, [_clamped(placed, x.shape[0])]))
 
 
-def _lines(shape: Shape, axis: int, source: Shape) -> Selection:
+def lines(shape: Shape, axis: int, source: Shape) -> Selection:
     axes = tuple(PICKED if each == axis else each for each in range(len(shape)))
     return Selection(shape, tuple(Span(0, size, 1) for size in source), axes)
 
@@ -222,10 +235,10 @@ def _clamped(index: Tensor, size: int) -> Pick:
     return Pick(minimum(maximum(retype(index, INT64), 0), Size(size - 1)), tensor_of(True), size)
 
 
-def _along_lines(x: Node, pick: Pick, axis: int) -> Node:
-    shape = checks.broadcast([(*x.shape[:axis], 1, *x.shape[axis + 1 :]), pick.positions.shape])
+def _along_lines(x: Node, index: Pick, axis: int) -> Node:
+    shape = checks.broadcast([(*x.shape[:axis], 1, *x.shape[axis + 1 :]), index.positions.shape])
     source = broadcast_to(x, (*shape[:axis], x.shape[axis], *shape[axis + 1 :]))
-    return gathered(source.node, _lines(shape, axis, source.shape), [pick])
+    return gathered(source.node, lines(shape, axis, source.shape), [index])
 
 
 def along_lines(x: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -236,7 +249,7 @@ def along_lines(x: Tensor, index: Tensor, axis: int) -> Tensor:
 def moved_along_lines(x: Tensor, to: Tensor, is_kept: Tensor, axis: int, length: int) -> Tensor:
     """Its inverse, for indices that are distinct. What gets no kept value is not written."""
     empty = Node(EMPTY, (), (*to.shape[:axis], length, *to.shape[axis + 1 :]), x.dtype)
-    selection = _lines(to.shape, axis, empty.shape)
+    selection = lines(to.shape, axis, empty.shape)
     return Tensor(updated(empty, selection, [_clamped(to, length)], x, is_kept))
 
 
@@ -277,12 +290,7 @@ def _update(x: Operand, values: Operand, indices: Sequence[IndexOperand], index:
     """x.at[index].set(values), with indices as in gather. Of those that repeat, the last wins."""
     node = array_of(x)
     selection, picks = selected(node.shape, index, indices)
-    is_kept = tensor_of(True)
-    for pick in picks:
-        is_kept = is_kept & pick.is_valid
-    if not are_identical(is_kept.shape, (1,) * is_kept.ndim):
-        is_kept = is_kept & _is_last(picks, is_kept)
-    return updated(node, selection, picks, fitted(cast(values, node.dtype), selection), is_kept)
+    return replaced(node, selection, picks, fitted(cast(values, node.dtype), selection))
 
 
 @public(prepare=list_indices)
@@ -303,4 +311,4 @@ def take_along_axis(x: Operand, indices: IndexOperand, axis: int | None = -1) ->
     axis = checks.axis(axis, node.shape)
     if index.ndim != len(node.shape):
         raise fail(f"indices of shape {index.shape} must have as many axes as {node.shape}.")
-    return _along_lines(node, _pick(index, axis, node.shape), axis)
+    return _along_lines(node, pick(index, axis, node.shape), axis)

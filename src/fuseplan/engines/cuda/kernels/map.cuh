@@ -2,9 +2,8 @@
 
 using Patch = Rectangle<ROWS, WIDTH>;
 
-extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
-  grid_dependency_sync();
-  const Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
+DEV void run_block(const Params& p, u32 block) {
+  const Index thread = Index(block) * THREADS + threadIdx.x;
   if (thread >= Index(p.threads)) return;
 
   // STACK neighbouring threads take patches one above another, to read whole sectors of columns.

@@ -24,9 +24,8 @@ struct Run {
   }
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
-  grid_dependency_sync();
-  const Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
+DEV void run_block(const Params& p, u32 block) {
+  const Index thread = Index(block) * THREADS + threadIdx.x;
   if (thread >= Index(p.threads)) return;
   evaluate(p, Run{p.sizes[RANK - 1], unflatten(thread * WIDTH, p.sizes)});
 }

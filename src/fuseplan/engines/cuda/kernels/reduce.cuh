@@ -5,6 +5,8 @@
 // With CHUNKS > 0, a row is at most CHUNKS vectors a lane, and stays in registers between sweeps.
 // With SPLIT, the first kept axis numbers the splits of a row, each `span` positions long.
 // The blocks of a CLUSTER share one row, and its lanes are all their threads.
+// A RAGGED row is no whole vectors: before its first aligned one, and after its last, lanes take
+// single elements.
 // With SUMS, a block goes through many rows, and sums so many values down each column.
 
 constexpr int VECTOR_AXIS = ALONG_ROWS ? RANK - 1 : KEPT - 1;
@@ -61,8 +63,10 @@ template <class States> DEV void merge_blocks(States& states) {
   }
 }
 
-// One vector of a sweep.
-struct Spot {
+// One vector of a sweep, or one element.
+template <int N> struct SpotOf {
+  static constexpr int INNER = N;
+
   Array<Index, KEPT> row;
   Array<Index, RANK - KEPT> at;
   int chunk;
@@ -76,16 +80,17 @@ struct Spot {
   }
 
   template <class X> DEV auto load(const X& x, Empty) const {
-    return read<WIDTH>(x, offset(x), VECTOR_AXIS);
+    return read<N>(x, offset(x), VECTOR_AXIS);
   }
 
-  template <class X, class Kept> DEV auto load(const X&, const Kept& kept) const {
-    return kept[chunk];
+  template <class X, class Kept> DEV auto load(const X& x, const Kept& kept) const {
+    if constexpr (N == WIDTH) return kept[chunk];
+    else return load(x, Empty{});
   }
 
   template <class X>
-  DEV void store(const X& x, const Array<typename X::Value, WIDTH>& values) const {
-    if (may_write) write<WIDTH>(x, offset(x), VECTOR_AXIS, values.items);
+  DEV void store(const X& x, const Array<typename X::Value, N>& values) const {
+    if (may_write) write<N>(x, offset(x), VECTOR_AXIS, values.items);
   }
 
   DEV void add_to_sum(int part, const Array<float, WIDTH>& values) const {
@@ -93,8 +98,10 @@ struct Spot {
   }
 };
 
+using Spot = SpotOf<WIDTH>;
+
 struct Row {
-  static constexpr int COUNT = ALONG_ROWS ? 1 : WIDTH, INNER = WIDTH;
+  static constexpr int COUNT = ALONG_ROWS ? 1 : WIDTH;
 
   const Params& p;
   Array<Index, KEPT> at;
@@ -102,6 +109,7 @@ struct Row {
   bool exists, leads;
   ColumnSums& sums;
   const Array<Index, KEPT>& upcoming;  // with SUMS, this thread's next row
+  Index head;                          // the elements before its first vector
 
   template <class X> DEV auto load(const X& x) const {
     return read<COUNT>(x, x.offset(at), VECTOR_AXIS);
@@ -114,7 +122,7 @@ struct Row {
 
   DEV Spot spot(Index flat, int chunk = 0) const {
     Spot found{at, unflatten(flat, p.reduced), chunk, exists, sums};
-    if constexpr (ALONG_ROWS) found.at[RANK - KEPT - 1] *= WIDTH;
+    if constexpr (ALONG_ROWS) found.at[RANK - KEPT - 1] = found.at[RANK - KEPT - 1] * WIDTH + head;
     return found;
   }
 
@@ -164,6 +172,10 @@ struct Row {
         total.merge(batch);
       }
     }
+    if constexpr (RAGGED) {
+      const Index single = begin < head ? begin : begin + end * WIDTH;
+      if (single < Index(p.elements)) body(SpotOf<1>{at, {single}, 0, exists, sums}, total);
+    }
     if constexpr (State::FOLDS > 0) merge_lanes(total);
     if constexpr (State::FOLDS > 0 && CLUSTER > 1) merge_blocks(total);
     return total;
@@ -180,8 +192,26 @@ DEV Array<Index, KEPT> row_at(const Params& p, Index row) {
 DEV void evaluate_row(const Params& p, Index row, int lane, ColumnSums& sums) {
   const auto at = row_at(p, row), upcoming = row_at(p, row + Index(gridDim.x) * ROW_THREADS);
   const Index begin = SPLIT ? at[0] * Index(p.span) : 0;
-  const Index end = math::min(begin + Index(p.span), Index(p.length));
-  evaluate(p, Row{p, at, begin + lane, end, row < Index(p.rows), lane == 0, sums, upcoming});
+  Index end = math::min(begin + Index(p.span), Index(p.length)), head = 0;
+  if constexpr (RAGGED) {
+    head = -(u64(p.LEAD.base + p.LEAD.offset(at)) / sizeof(*p.LEAD.base)) % WIDTH;
+    end = (Index(p.elements) - head) / WIDTH;
+  }
+  const bool exists = row < Index(p.rows);
+  evaluate(p, Row{p, at, begin + lane, end, exists, lane == 0, sums, upcoming, head});
+}
+
+// A matrix does not depend on the kernel before, so its rows can travel while that still runs.
+template <class... X> DEV void prefetch_rows(const Params& p, Index row, const X&... matrices) {
+#if __CUDA_ARCH__ >= 900
+  const auto at = row_at(p, row);
+  const auto prefetch = [&](const auto& x) {
+    const u32 bytes = Index(p.elements) * sizeof(*x.base);
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+                 :: "l"(x.base + x.offset(at)), "r"(bytes));
+  };
+  (prefetch(matrices), ...);
+#endif
 }
 
 // Adds up the sums of the block's rows of threads, and stores them as the block's split.
@@ -209,10 +239,11 @@ extern "C" __global__ CLUSTER_DIMS LAUNCH_BOUNDS void kernel(const __grid_consta
     cluster_arrive();
     cluster_wait();
   }
-  grid_dependency_sync();
   const int lane = ALONG_ROWS ? threadIdx.x % LANES : threadIdx.x / ROW_THREADS;
   const int place = ALONG_ROWS ? threadIdx.x / LANES : threadIdx.x % ROW_THREADS;
   Index first = Index(blockIdx.x / CLUSTER) * ROW_THREADS;
+  if (lane == 0 && blockIdx.x < p.early_blocks) prefetch_rows(p, first + place PREFETCHED);
+  grid_dependency_sync();
   ColumnSums sums = {};
   if constexpr (SUMS == 0) {
     evaluate_row(p, first + place, blockIdx.x % CLUSTER * LANES + lane, sums);

@@ -5,3 +5,6 @@ template <class State, int N> struct States : Array<State, N> {
     UNROLL for (int i = 0; i < N; ++i) this->items[i].merge(other[i]);
   }
 };
+
+// The elements that a sweep's body takes at once.
+template <class Spot> DEV constexpr int inner_of(const Spot*) { return Spot::INNER; }

@@ -27,6 +27,8 @@ struct Point {
 };
 
 struct Tap {
+  static constexpr int INNER = WIDTH;
+
   Point point;
   int first;  // of the point's elements, among the patch's
   Array<Index, WINDOWS> source, number;
@@ -41,7 +43,7 @@ struct Tap {
 };
 
 struct Patch {
-  static constexpr int COUNT = POINTS * WIDTH, INNER = WIDTH;
+  static constexpr int COUNT = POINTS * WIDTH;
 
   const Params& p;
   Array<Index, AXES> numbers;  // of this patch, along each axis

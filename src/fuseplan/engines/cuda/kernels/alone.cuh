@@ -1,0 +1,6 @@
+// The entry of a kernel whose blocks all work on one problem.
+
+extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
+  grid_dependency_sync();
+  run_block(p, blockIdx.x);
+}

@@ -1,0 +1,15 @@
+// The entry of a kernel for several problems, each of which has a stretch of the blocks.
+
+struct Bundle {
+  i64 ends[PARTS];
+  Params parts[PARTS];
+};
+
+extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Bundle all) {
+  u32 part = 0, first = 0;
+  UNROLL for (int i = 0; i + 1 < PARTS; ++i) {
+    if (blockIdx.x >= u32(all.ends[i])) part = i + 1, first = all.ends[i];
+  }
+  grid_dependency_sync();
+  run_block(all.parts[part], blockIdx.x - first);
+}

@@ -1,0 +1,56 @@
+"""What the forward graph saves for the backward one. PyTorch finds the least that lets pointwise
+work be done again, since that fuses. It must be told of what fuses into our ops too."""
+
+from collections.abc import Sequence
+
+import torch
+from functorch.compile import min_cut_rematerialization_partition
+from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from fuseplan.frontends.pytorch import attention, nodes
+from fuseplan.frontends.pytorch.lowering import aten
+from fuseplan.frontends.pytorch.randomness import KEEPS
+from fuseplan.graph.node import Attribute
+
+SAME_ELEMENTS = (aten.view, aten._unsafe_view, aten.alias, aten.detach, aten.clone)
+READING_LOGARITHMS = (
+    aten._log_softmax_backward_data,
+    aten.nll_loss_backward,
+    aten.nll_loss2d_backward,
+)
+
+
+def _mask_as_bias(node: Node) -> list[Node]:
+    """The nodes that make a bias of a mask, if that is what this is."""
+    if nodes.is_view(node) and node.args:
+        earlier = _mask_as_bias(node.args[0])
+        return earlier and [*earlier, node]
+    is_selected = nodes.op_of(node) is aten.where and all(map(nodes.is_source, node.args[1:]))
+    return [*node.args[1:], node] if is_selected else []
+
+
+def _from_logits(node: Node, differences: int = 2) -> list[Node]:
+    """The nodes that make log_softmax's result of its operand and of each row's statistics."""
+    op = nodes.op_of(node)
+    if op is aten._to_copy:
+        result, source = (x.meta["val"] for x in (node, node.args[0]))
+        goes_on = result.device == source.device and (
+            differences or result.itemsize > source.itemsize
+        )
+    else:
+        goes_on = op in SAME_ELEMENTS or (op is aten.sub and differences)
+    return [node, *_from_logits(node.args[0], differences - (op is aten.sub))] if goes_on else []
+
+
+def partition(joint: GraphModule, inputs: Sequence[torch.Tensor], **options: Attribute) -> object:
+    for node in joint.graph.nodes:
+        repeated = [node] if nodes.op_of(node) is KEEPS else []
+        if nodes.op_of(node) is attention.BACKWARD:
+            repeated = [x for operand in node.all_input_nodes for x in _mask_as_bias(operand)]
+        elif nodes.op_of(node) in READING_LOGARITHMS:
+            repeated = _from_logits(node.args[1])
+        for each in repeated:
+            each.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            each.meta.setdefault("ac_graph_id", 0)
+    return min_cut_rematerialization_partition(joint, inputs, **options)

@@ -1,0 +1,52 @@
+"""The fuser's part for a formula that several kernels need, as a residual stream's layers do.
+
+The kernel that is at hand computes it, and stores it too. Later ones load that.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+from fuseplan.fusion.groups import Value
+from fuseplan.fusion.problems import distinct_bytes
+from fuseplan.fusion.terms import loads, walk
+from fuseplan.graph.node import Kind, Node
+
+if TYPE_CHECKING:
+    from fuseplan.fusion.fuser import Fuser
+
+
+def _bytes_read(value: Value) -> float:
+    """For each element."""
+    terms, count = walk([value.term]), math.prod(map(float, value.shape))
+    gathered = sum(term.dtype.size for term in terms if term.op == "gather")
+    return gathered + sum(float(distinct_bytes(x, value.shape)) for x in loads(terms)) / count
+
+
+class Reuse:
+    def __init__(self, fuser: Fuser) -> None:
+        self._fuser, self._schedule = fuser, fuser.schedule
+        self._copies: dict[Node, Value] = {}
+
+    def note(self, node: Node, value: Value) -> None:
+        """When a node has been lowered."""
+        fuser = self._fuser
+        if value.group or node.op.kind is not Kind.POINTWISE or len(fuser.users[node]) < 2:
+            return
+        if 0 in node.shape or self._schedule.is_constant(value):
+            return
+        # A store and a load would cost twice its size; and each further part saves half of that.
+        is_written = node in fuser.written
+        if is_written and fuser.written[node].buffer in self._schedule.state:
+            return  # its users can still join the kernel that writes it
+        if _bytes_read(value) > node.dtype.size * (1.1 if is_written else 2.1):
+            self._copies[node] = fuser.stored(node)
+            fuser.values[node] = value
+
+    def prepare(self, node: Node) -> None:
+        """When it is about to be."""
+        for operand in node.inputs:
+            copy = self._copies.get(operand)
+            if copy and copy.after < len(self._schedule.groups) - 1:
+                self._fuser.values[operand] = self._copies.pop(operand)
