@@ -283,3 +283,11 @@ def test_values_may_have_leading_axes_of_one():
 def test_errors(function, message):
     with pytest.raises(fp.GraphError, match=message):
         trace(function, iota(4, 5), ints(3, 4))
+
+
+def test_rows_of_a_constant_at_constant_indices(device):
+    g, table = fp.Graph(), np.arange(12.0).reshape(4, 3)
+    rows = g.constant("table", table)[g.constant("indices", np.array([3, 1]))]
+    g.output("y", rows * 2 + g.input("x", (2, 3), "float64"))
+    (y,) = run(g.build(device), g, {"x": np.ones((2, 3))}, device).values()
+    assert y.tolist() == (table[[3, 1]] * 2 + 1).tolist()

@@ -81,8 +81,9 @@ class Schedule:
         is_constant: bool,
         is_state: bool = False,
     ) -> Group:
-        """A group for this term: a sibling that sweeps the same space, or else a new one. State joins
-        only work on the same arrays, so that an optimizer has one program for all its parameters."""
+        """A group for this term: a sibling that sweeps the same space, or else a new one. State
+        joins only work on the same arrays, so that an optimizer's parameters all have one program.
+        """
         buffers = {load.buffer for load in loads(walk([term]))} - {POSITION}
         nearby = {group for buffer in buffers for group in self._readers[buffer][-SIBLINGS_TRIED:]}
         if not shape:  # counters and the like, of which a model has one for each layer
@@ -203,7 +204,7 @@ class Schedule:
     def fold(self, value: Value, order: Order | None) -> Value:
         """A free value, made of constants, as a load of what is computed once."""
         terms = walk([value.term])
-        moving = [load.strides for load in loads(terms)]
+        moving = [term.value.strides for term in terms if term.op == "load"]  # positions too
         shape = tuple(n if any(s[a] for s in moving) else 1 for a, n in enumerate(value.shape))
         elements = sum(distinct_bytes(load, shape) // load.dtype.size for load in loads(terms))
         is_plain = all(t.op in ("load", "retype") for t in terms)

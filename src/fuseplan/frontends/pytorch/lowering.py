@@ -400,6 +400,11 @@ def _truth(op: Callable[..., Tensor]) -> Lowering:
     return lambda x, dim=None, keepdim=False: op(rounded(x), dim if x.ndim else None, keepdim)
 
 
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """An empty vector goes with any shape, as a cache starts."""
+    return fp.concatenate([x for x in tensors if x.ndim != 1 or x.shape[0]] or tensors, dim)
+
+
 def _constant_pad(x: Tensor, widths: Sizes, value: Value = 0) -> Tensor:
     pairs = list(zip(widths[::2], widths[1::2], strict=True))[::-1]
     pairs = [(0, 0)] * (x.ndim - len(pairs)) + pairs
@@ -429,7 +434,7 @@ OTHERS: Lowerings = {
         _variance(x, dim, correction, keepdim),
         _reduction(fp.mean)(x, dim, keepdim),
     ),
-    aten.cat: lambda tensors, dim=0: fp.concatenate(tensors, dim),
+    aten.cat: _cat,
     aten.stack: lambda xs, dim=0: fp.concatenate([_unsqueezed(x, dim) for x in xs], dim),
     aten.constant_pad_nd: _constant_pad,
     **_pooling(2),
