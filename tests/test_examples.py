@@ -86,3 +86,17 @@ def test_paged_decoding(run):
     assert_near(torch.from_numpy(found["y"]), expected)
     page, place = divmod(found["lengths"][1] - 1, 16)
     assert (found["caches"][0][found["table"][1, page], :, place] == found["k"][1]).all()
+
+
+@pytest.mark.downloads
+def test_generate_text(run):
+    found = run("generate_text.py")
+    del found["model"].forward
+    expected = found["model"].generate(**found["prompt"], max_new_tokens=20, do_sample=False)
+    assert torch.equal(found["tokens"], expected) and "Paris" in found["answer"]
+    assert backend._compiled and not left_to_pytorch()
+
+
+def test_train_gpt(run):
+    assert run("train_gpt.py")["loss"] < 0.3
+    assert not left_to_pytorch()

@@ -262,15 +262,23 @@ def test_a_fused_function_inside_a_compiled_model(name):
     torch.testing.assert_close(*(torch.autograd.grad(y, x) for y in (ours, theirs)))
 
 
+def in_two_ranks(monkeypatch, program, *arguments):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    subprocess.run([*launcher, *rendezvous, TESTS / program, *arguments], check=True, timeout=300)
+
+
+@pytest.mark.parametrize("how", ["fsdp", "tensor parallel"])
+def test_a_sharded_model_trains_as_one_process_does(how, monkeypatch):
+    in_two_ranks(monkeypatch, "shard_in_ranks.py", how)
+
+
 def test_two_ranks_train_as_one_process_does_and_compile_each_kernel_once(
     device, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("FUSEPLAN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    program = [str(TESTS / "train_in_ranks.py"), str(tmp_path), device]
-    subprocess.run([*launcher, *rendezvous, *program], check=True, timeout=300)
+    in_two_ranks(monkeypatch, "train_in_ranks.py", str(tmp_path), device)
     compiles = sum(int((tmp_path / f"{rank}.txt").read_text()) for rank in range(2))
     helpers = 1  # the runtime's own binary is not counted
     assert compiles == len(list(tmp_path.glob("cache/binaries/*.bin"))) - helpers
