@@ -34,6 +34,18 @@ def pools(x):
     return back + fp.avg_pool_backward(fp.avg_pool(x, 2), x.shape, 2)
 
 
+def attending(q, k, v, bias):
+    options = {
+        "causal": "bottom_right",
+        "bias": bias,
+        "mask_mod": lambda b, h, i, j: i % 7 != j % 5,
+    }
+    options["kv_lengths"] = fp.arange(2) * 37 + (k.shape[2] - 37)
+    y, lse = fp.attention(q, k, v, return_lse=True, **options)
+    dq, dk, dv = fp.attention_backward(y, q, k, v, y, lse, **options)
+    return fp.concatenate([x.reshape(-1, q.shape[3]) for x in (dq, dk, dv)])
+
+
 # A function, the layout of its arrays, and their shapes.
 CASES = [
     (lambda a, b, c: fp.gelu(a @ b + c), FIRST, [(131, 77), (77, 67), (67,)]),
@@ -58,6 +70,8 @@ CASES = [
     (lambda x: x.sum(0) + fp.argmax(x, 0), FIRST, [(2051, 37)]),
     (lambda x: x.sum(), FIRST, [(70001,)]),
     (lambda a, b: a.T * b, FIRST, [(67, 45), (45, 67)]),
+    (attending, FIRST, [(2, 4, 131, 40), (2, 2, 277, 40), (2, 2, 277, 40), (131, 277)]),
+    (attending, FIRST, [(2, 4, 1, 24), (2, 1, 531, 24), (2, 1, 531, 24), (531,)]),
 ]
 
 
@@ -90,7 +104,8 @@ def one_of_each_kind(graph, device):
     found = {}
     vendors = ["cudnn", "cublaslt"]  # their kernels are not ours to check
     for candidate in graph.candidates(device, allow=["winograd", "tf32"], exclude_engines=vendors):
-        words = candidate.name.split(" + ")[0].split("_")
+        kernels = candidate.name.split(" + ")
+        words = next((name for name in kernels if ".attention" in name), kernels[0]).split("_")
         traits = [word for word in words if word in ("statistics=1", "cluster=2", "pong=0")]
         found.setdefault((words[0], candidate.workspace_size > 0, *traits), candidate)
     return found.values()
@@ -110,8 +125,8 @@ def run(graph, candidate, place):
     return {kernel.engine for kernel in plan.kernels}
 
 
-def main(device, dtype):
-    """Prints the engines that did not run."""
+def main(device, dtype, only=None):
+    """Prints the engines that did not run. `only` names a case's function."""
     engines = {engine.name for engine in engines_for(device)}
     for at_end in (True, False) if device == "cpu" else (False,):
 
@@ -122,7 +137,7 @@ def main(device, dtype):
                 else adapters.from_numpy(array, Device(device))
             )
 
-        for case in CASES:
+        for case in (case for case in CASES if only in (None, case[0].__name__)):
             graph = graph_of(*case, dtype, at_end)
             for candidate in one_of_each_kind(graph, device):
                 engines -= run(graph, candidate, place)

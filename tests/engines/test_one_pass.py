@@ -163,7 +163,7 @@ def test_a_bundle_of_equal_programs(device):
     expected = [x * 2 + 1 for x in arrays]
     names = []
     for name, results in each_result(
-        device, lambda *xs: [x * 2 + 1 for x in xs], *arrays, kernels=1
+        device, lambda *xs: tuple(x * 2 + 1 for x in xs), *arrays, kernels=1
     ):
         assert all(np.array_equal(*pair) for pair in zip(results, expected, strict=True))
         names.append(name)

@@ -18,6 +18,7 @@ from fuseplan.frontends.cli.main import main
 from fuseplan.graph import decode
 from fuseplan.graph.calls import Registry
 from fuseplan.planning import files
+from fuseplan.planning.launches import concrete_launches
 from fuseplan.runtime import disk
 
 FIXTURES = TESTS / "fixtures"
@@ -253,6 +254,7 @@ def test_planning_grows_linearly_and_kernels_stay_small(shape):
         g = fp.Graph()
         for place, y in enumerate(SHAPES[shape](g.input("x", (8, 8)), g.input("w", (8, 8)), count)):
             g.output(f"y{place}", y)
+        concrete_launches.cache_clear()  # or the smaller would find the larger's first kernels
         calls = iter(range(10**12))
         sys.setprofile(lambda *event: next(calls))
         try:

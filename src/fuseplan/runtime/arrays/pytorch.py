@@ -55,6 +55,8 @@ class PyTorch(Framework):
     name = "PyTorch"
 
     def read(self, array: Array) -> tuple[int, ArrayMeta]:
+        if torch.jit.is_tracing():  # its sizes are tensors then, which must reach no cache
+            raise BindError(RECORDED)
         try:
             if array.is_neg():
                 raise BindError("it is a lazily negated view. Pass tensor.resolve_neg().")
