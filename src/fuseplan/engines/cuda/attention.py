@@ -121,7 +121,8 @@ class Form:
         problem = self.problem
         if not problem.has("keeps") or self.streamed_length <= (FEWEST_INSPECTED - 1) * tile.step:
             return ()
-        if self.rows <= 16 and problem.traffic() < LEAST_INSPECTED:
+        streamed = self.sequences * self.own_heads * self.streamed_length * 2 * problem.depth
+        if self.rows <= 16 and streamed < LEAST_INSPECTED:
             return ()
         program = problem.scoring.program
         needed = programs.needed(program, [program.results[problem.formulas.index("keeps")]])
