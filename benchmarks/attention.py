@@ -88,6 +88,15 @@ def mods(name, ops, documents, slopes):
     return scores.get(name), masks.get(name, lambda b, h, i, j: i >= j)
 
 
+def agree(ours, theirs):
+    """Both have rounded their probabilities, and a causal mask's first rows are the largest."""
+    error, step = (ours.float() - theirs).abs(), max(torch.finfo(ours.dtype).eps, 1e-5)
+    return (
+        error.max() <= 4 * step * theirs.abs().max()
+        and error.norm() <= step * theirs.float().norm()
+    )
+
+
 def flex(name):
     case = GPU["llama-8k"]
     documents = torch.repeat_interleave(torch.tensor(DOCUMENTS)).cuda()
@@ -104,7 +113,7 @@ def flex(name):
 
     calls = {"untuned": functools.partial(ours, *qkv, *tables)}
     calls["flex"] = functools.partial(torch.compile(flex_attention, dynamic=False), *qkv, **given)
-    assert timing.is_right(calls["untuned"](), calls["flex"]().float(), roundings=4), name
+    assert agree(calls["untuned"](), calls["flex"]()), name
     return lambda: {who: timing.gpu_seconds([call], replays=5) for who, call in calls.items()}
 
 
@@ -134,7 +143,7 @@ def plain(kind, name, device):
         sides[peer] = functools.partial(case.theirs, backend)
     results = {who: side(*sets[0]) for who, side in sides.items()}
     ours, theirs = results["untuned"], results["flash"]
-    assert all(timing.is_right(x, y.float(), 8) for x, y in zip(ours, theirs, strict=True)), name
+    assert all(map(agree, ours, theirs)), name
 
     def measure():
         calls = {who: [functools.partial(side, *x) for x in sets] for who, side in sides.items()}

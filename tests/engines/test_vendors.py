@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_reference import check_forward, operands
+from attention_reference import assert_close, attention, operands
 from commands import SIZES
 from support import (
     VENDORS,
@@ -297,9 +297,12 @@ def test_a_tuned_plan_is_right_with_every_note_allowed(gpu):
 @pytest.mark.parametrize("causal", [False, True])
 def test_cudnns_attention(header, device, causal):
     qkv = operands("bfloat16", 2, 4, 2, 150, 200, 64)
-    graph, _ = trace(lambda *qkv: fp.attention(*qkv, causal=causal, return_lse=True), *qkv)
+    graph, values = trace(lambda *qkv: fp.attention(*qkv, causal=causal, return_lse=True), *qkv)
     (chain,) = cudnn_graphs.graphs(split(graph).tasks[0].alternatives[-1].main)
     assert len(cudnn_backend.described(chain.operations)) == 10 + 4 * causal
     if device == "cuda":
-        filters = {"engines": ["cudnn"], "allow": ["drops_nan"]}
-        assert check_forward(device, qkv, filters=filters, causal=causal)
+        plan = graph.build(device, engines=["cudnn"], allow=["drops_nan"])
+        y, lse = run(plan, graph, values, device).values()
+        expected = attention(*map(exact, qkv), causal=causal)
+        assert_close(y, expected[0], "bfloat16", "y")
+        assert_within(lse, expected[1], 1e-4)

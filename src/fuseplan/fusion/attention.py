@@ -21,6 +21,7 @@ from fuseplan.layout import dense_strides
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
 
+MOST_STORED = 1 << 26  # elements of a mask
 LSE = "lse"  # the `value` of its accumulator, which is only ever stored as it is
 
 
@@ -47,10 +48,19 @@ class Attender:
         term = self._terms.make("accumulator", node.dtype, value=which)
         return Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
 
+    def _is_shared(self, mask: Node) -> bool:
+        """A model's layers have one mask. If that takes gathers, reading it costs less."""
+        users = (x for x in self._fuser.users[mask] if x and x.attrs.get("result") in ("y", "dq"))
+        is_small = math.prod(map(float, mask.shape)) <= MOST_STORED
+        is_costly = any(term.op == "gather" for term in walk([self._fuser.values[mask].term]))
+        return is_small and is_costly and len([*users]) > 1
+
     def _begin(self, node: Node) -> Value:
         fuser, attending = self._fuser, Attending.of(node)
         count, space = len(attending.arrays), attending.space
         stored = {x: fuser.stored(x) for x in node.inputs[:count]}
+        if (keeps := attending.formulas.get("keeps")) is not None and self._is_shared(keeps.node):
+            stored[keeps.node] = fuser.stored(keeps.node)
         values = {x: fuser.free(x) for x in node.inputs[count:]} | stored
 
         def over_scores(x: Node) -> Term:

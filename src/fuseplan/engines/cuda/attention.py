@@ -9,10 +9,10 @@ from fuseplan.engines import programs
 from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper
 from fuseplan.engines.cuda.expressions import STORED_TYPES
-from fuseplan.engines.cuda.reduce import reduction_step
+from fuseplan.engines.cuda.reduce import reduction_step, short_step
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of
 from fuseplan.engines.programs import Mode
-from fuseplan.fusion.problems import POSITION, Access, Attention, Problem
+from fuseplan.fusion.problems import POSITION, Access, Attention, Problem, Reduction
 from fuseplan.fusion.rewrite import split_attention
 from fuseplan.layout import Strides, ceil_div, round_up
 from fuseplan.runtime.steps import Address, Step, Target
@@ -198,12 +198,18 @@ class AttentionEngine(Engine):
         words, joins = Address(workspace, _partial_bytes(problem, splits)), []
         if splits > 1:
             first, join = split_attention(problem, splits, workspace)
-            form, joins = Form(first, self.folds), [reduction_step(join, target)]
+            form = Form(first, self.folds)
+            joins = [short_step(join) if _is_short(join) else reduction_step(join, target)]
         launch = self.launch(form, tile, target)
         _add_tiles(launch, form, tile, splits, words)
         _add_results(launch, form, splits)
         main = self.step(launch, form, tile, form.tiles(tile) * splits, target)
         return [*_inspection(form, tile, words), main, *joins]
+
+
+def _is_short(join: Reduction) -> bool:
+    """Decoding has few results and many splits, so a thread that took them in turn would wait."""
+    return join.length >= 8 and join.rows * 32 <= 1 << 18
 
 
 def _split_counts(form: Form, tile: AttentionTile, target: Target) -> list[int]:

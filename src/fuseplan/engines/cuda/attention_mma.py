@@ -15,7 +15,7 @@ from fuseplan.runtime.steps import Step, Target
 
 SHAPES = ((128, 128), (64, 128), (128, 256))  # a tile's own rows, and its threads
 STEPS = (64, 32, 16)
-ONE_WARP = (16, 32)  # for as few rows; it waits for memory, and so has more stages and blocks
+STAGES = 2
 MOST_HELD = 192  # registers for sums and scores
 REGISTERS = 1 << 16  # of a multiprocessor
 
@@ -30,12 +30,7 @@ class MmaAttention(AttentionEngine):
         for own, threads in SHAPES:
             tiles = (_resident(form, AttentionTile(own, n, threads, 0), target) for n in STEPS)
             found += [tile for tile in tiles if tile.blocks][:1]
-        found = [tile for tile in found if tile.step > 16] or found
-        if form.problem.is_by_keys or form.rows > ONE_WARP[0]:
-            return found
-        own, threads = ONE_WARP
-        tiles = (_resident(form, AttentionTile(own, n, threads, 0), target) for n in STEPS)
-        return [tile for tile in tiles if tile.blocks >= 4][:1] + found[1:2] or found
+        return [tile for tile in found if tile.step > 16] or found
 
     def cycles(self, form: Form, tile: AttentionTile, steps: float, busy: int) -> float:
         rows = float(form.rows)
@@ -54,7 +49,7 @@ class MmaAttention(AttentionEngine):
             THREADS=tile.threads,
             BLOCKS_PER_SM=tile.blocks,
             WARP_TILES=2 * tile.own // tile.threads,
-            STAGES=_stages(tile),
+            STAGES=STAGES,
             WHOLE_VECTORS=problem.size % 8 == problem.value_size % 8 == 0,
         )
         names = (*form.operands, form.own[0])[:4]  # the last stands in for one that is not read
@@ -70,16 +65,10 @@ class MmaAttention(AttentionEngine):
         return launch.step(self.name, parts, tiles, tile.threads, _shared_bytes(form, tile))
 
 
-def _stages(tile: AttentionTile) -> int:
-    return 3 if (tile.own, tile.threads) == ONE_WARP else 2
-
-
 def _shared_bytes(form: Form, tile: AttentionTile) -> int:
     first, second = 2 * form.size + 16, 2 * form.value_size + 16
     stage = tile.step * (first + second + 8 * form.problem.is_by_keys)
-    return max(
-        _stages(tile) * stage + tile.own * (first + form.adds_ds * second), 64 * tile.threads
-    )
+    return max(STAGES * stage + tile.own * (first + form.adds_ds * second), 64 * tile.threads)
 
 
 def _resident(form: Form, tile: AttentionTile, target: Target) -> AttentionTile:

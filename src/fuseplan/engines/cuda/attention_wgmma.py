@@ -9,10 +9,10 @@ from fuseplan.layout import round_up
 from fuseplan.runtime.steps import Step, Target
 from fuseplan.symbolic import minimum
 
-STEPS = (128, 96, 80, 64, 48, 32)
+STEPS = (128, 112, 96, 80, 64, 48, 32)
 MOST_HELD = {2: 200, 3: 132}  # registers for sums and scores, by the number of consumers
 FEWEST_STAGES, MOST_STAGES = 4, 8
-SHORT_STEP = 80  # where it takes all, as in attention to a short prompt
+TIGHT_STEPS = (80, 112)  # for one or two steps that would be far from full
 SMALLEST_BOX = 8  # rows, after which the swizzle repeats
 
 
@@ -30,8 +30,7 @@ class WgmmaAttention(AttentionEngine):
             held = 1 if form.adds_ds else 0.75  # for each streamed position
             fitting = (x for x in tiles if form.accumulators + held * x.step <= most)
             usable = [x for x in fitting if _stages(form, x, 1, target) >= FEWEST_STAGES]
-            whole = [x for x in usable if x.step == SHORT_STEP and form.streamed_length <= x.step]
-            found += whole or usable[:1]
+            found += [_tightest(form, usable)] if usable else []
         return [tile for tile in found if tile is found[0] or tile.step >= 64]
 
     def cycles(self, form: Form, tile: AttentionTile, steps: float, busy: int) -> float:
@@ -84,6 +83,14 @@ class WgmmaAttention(AttentionEngine):
         )
         shared = _fixed_bytes(form, tile, own_stages) + stages * _stage_bytes(form, tile)
         return launch.step(self.name, parts, minimum(tiles, target.cores), tile.threads, shared)
+
+
+def _tightest(form: Form, tiles: list[AttentionTile]) -> AttentionTile:
+    """The first, unless shorter steps are as few."""
+    usual, length = tiles[0], form.streamed_length
+    count = 1 if length <= usual.step else 2
+    tight = (x for x in tiles[::-1] if x.step in TIGHT_STEPS and length <= count * x.step)
+    return next(tight, usual)
 
 
 def _box(form: Form, step: int) -> int:
