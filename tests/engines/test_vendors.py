@@ -301,7 +301,7 @@ def test_cudnns_attention(header, device, causal):
     (chain,) = cudnn_graphs.graphs(split(graph).tasks[0].alternatives[-1].main)
     assert len(cudnn_backend.described(chain.operations)) == 10 + 4 * causal
     if device == "cuda":
-        plan = graph.build(device, engines=["cudnn"], allow=["drops_nan"])
+        plan = graph.build(device, engines=["cudnn", "cuda.map"], allow=["drops_nan"])
         y, lse = run(plan, graph, values, device).values()
         expected = attention(*map(exact, qkv), causal=causal)
         assert_close(y, expected[0], "bfloat16", "y")

@@ -48,3 +48,23 @@ def test_each_step_of_a_stencil_is_computed_once(device):
 
     u = normal((40, 50), "float64")
     check(device, steps, (u,), steps(u), slack=1e-14, kernels=10)
+
+
+def rotated(library, x, w, rates, positions):
+    """The angles leave their product with the positions innermost."""
+    angles = (rates[:, None] @ positions[None]).T
+    cos, sin = library.cos(angles)[:, None], library.sin(angles)[:, None]
+    for _ in range(2):
+        heads = (x @ w).reshape(-1, 8, 16)
+        x = (heads * cos + (x @ w.T).reshape(-1, 8, 16) * sin).reshape(-1, 128)
+    return x
+
+
+def test_a_table_of_sines_is_computed_once_in_its_readers_order(device):
+    arrays = normal((24, 128)), normal((128, 128), scale=0.1), normal((16,)), normal((24,))
+    graph, _ = trace(lambda *given: rotated(fp, *given), *arrays)
+    groups = graph.passes(device)["groups"]
+    assert groups.count("cos(") == groups.count("sin(") == 1
+    assert "[1, 0, 24]" not in groups and "[16, 0, 1]" in groups
+    expected = rotated(np, *(x.astype(np.float64) for x in arrays))
+    check(device, lambda *given: rotated(fp, *given), arrays, expected, slack=1e-4)

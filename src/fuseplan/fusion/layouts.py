@@ -53,6 +53,8 @@ class Layouts:
         for node, axes, passes in self._savings(nodes, given):
             for root in {self._root((node, axis)) for axis in axes}:
                 self._totals[root] += passes * math.prod(self._shapes[node])
+        for table, axis, elements in [*self._table_reads(nodes)]:
+            self._totals[self._root((table, axis))] += TRANSPOSING * elements
 
         self.orders: dict[Node, Order | None] = {}
         for node in nodes:
@@ -111,6 +113,26 @@ class Layouts:
             if is_one_run and math.prod(shape[axis] for axis in axes) <= LONGEST_ROW:
                 yield source, axes, SWEEPING_AGAIN
 
+    def _table_reads(self, nodes: Sequence[Node]) -> Iterator[tuple[Node, int, int]]:
+        """What is broadcast, such as a rotary embedding's angles, follows the value it meets."""
+        for node in (x for x in nodes if x.op.kind is Kind.POINTWISE):
+            shape, totals = self._shapes[node], self._worth(node)
+            best = max(totals, key=totals.__getitem__, default=None)
+            if best is None or not totals[best]:
+                continue
+            for operand in node.inputs:
+                own, axis = (
+                    _long_axes(self._shapes[operand]),
+                    best + len(operand.shape) - len(shape),
+                )
+                if 1 < len(own) < len(totals) and axis in own:
+                    yield operand, axis, math.prod(shape)
+
+    def _worth(self, node: Node) -> dict[int, int]:
+        """Of each long axis, as the innermost."""
+        axes = _long_axes(self._shapes[node])
+        return {axis: self._totals.get(self._root((node, axis)), 0) for axis in axes}
+
     def _swept_again(self, nodes: Sequence[Node]) -> Iterable[Node]:
         """The reductions whose results are spread back over their operands' shape."""
         derived_from: dict[Node, Node] = {}
@@ -129,8 +151,7 @@ class Layouts:
     def _chosen(self, node: Node) -> Order | None:
         """The order in which its elements arrive, unless another axis is worth more."""
         order, shape = self._arriving(node), self._shapes[node]
-        totals = {axis: self._totals.get(self._root((node, axis)), 0) for axis in _long_axes(shape)}
-        present = innermost(shape, order)
+        totals, present = self._worth(node), innermost(shape, order)
         best = max(totals, key=totals.__getitem__, default=None)
         if best is None or present is None or totals[best] <= totals[present]:
             return order

@@ -12,14 +12,23 @@ from fuseplan.fusion.groups import Value
 from fuseplan.fusion.problems import distinct_bytes
 from fuseplan.fusion.terms import loads, walk
 from fuseplan.graph.node import Kind, Node
+from fuseplan.layout import Shape
 
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
 
+WAVES = ("sin", "cos", "tan")
+LEAST_REPEATS = 4
+LEAST_COUNT = 1 << 18  # of one reader's elements; fewer take less time than a launch
+
+
+def _count(shape: Shape) -> float:
+    return math.prod(map(float, shape))
+
 
 def _bytes_read(value: Value) -> float:
     """For each element."""
-    terms, count = walk([value.term]), math.prod(map(float, value.shape))
+    terms, count = walk([value.term]), _count(value.shape)
     gathered = sum(term.dtype.size for term in terms if term.op == "gather")
     return gathered + sum(float(distinct_bytes(x, value.shape)) for x in loads(terms)) / count
 
@@ -44,9 +53,21 @@ class Reuse:
             self._copies[node] = fuser.stored(node)
             fuser.values[node] = value
 
+    def _repeats_waves(self, node: Node, operand: Node) -> bool:
+        """Whether it broadcasts sines or the like, which cost more than a kernel of their own."""
+        value = self._fuser.values.get(operand)
+        if value is None or value.group or node.op.kind is not Kind.POINTWISE:
+            return False
+        count = _count(node.shape)
+        is_spread = 0 < LEAST_REPEATS * _count(operand.shape) <= count and operand.shape != ()
+        is_much = count >= LEAST_COUNT or len(self._fuser.users[operand]) > 1
+        return is_spread and is_much and any(term.op in WAVES for term in walk([value.term]))
+
     def prepare(self, node: Node) -> None:
         """When it is about to be."""
         for operand in node.inputs:
+            if self._repeats_waves(node, operand):
+                self._fuser.stored(operand)
             copy = self._copies.get(operand)
             if copy and copy.after < len(self._schedule.groups) - 1:
                 self._fuser.values[operand] = self._copies.pop(operand)

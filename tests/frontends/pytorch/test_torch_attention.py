@@ -74,6 +74,18 @@ def test_masks_and_grouped_heads(device):
     assert not left_to_pytorch()
 
 
+def test_a_boolean_mask_is_a_mask_in_every_form(device):
+    mask = torch.ones(70, 96, dtype=torch.bool, device=device).tril(-1)  # a row sees nothing
+
+    def masked(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+
+    for form in FORMS[device][-2:]:
+        torch.compiler.reset()
+        check(masked, *operands(device, keys=96), form=form)
+        assert not left_to_pytorch()
+
+
 def test_a_bias_has_a_gradient(device):
     q, k, v = operands(device, keys=96)
     check(F.scaled_dot_product_attention, q, k, v, q.new_empty(4, 70, 96).normal_())

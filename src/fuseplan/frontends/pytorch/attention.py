@@ -92,6 +92,24 @@ BACKWARD = _defined(
 ATTENTION: Lowerings = {FORWARD: _forward, BACKWARD: _backward}
 
 
+def _with_infinite_mask(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *args: object,
+    **kwargs: object,
+) -> torch.Tensor:
+    """For cuDNN, PyTorch would fill a boolean mask with -65504, which lets no tile be skipped."""
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        removed = torch.scalar_tensor(-math.inf, dtype=query.dtype, device=query.device)
+        attn_mask = torch.where(attn_mask, 0.0, removed)
+    return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+
+
+SPELLINGS = {F.scaled_dot_product_attention: _with_infinite_mask}
+
+
 def _is_better_left(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:
     scores = math.prod(map(hint, (*q.shape[:3], k.shape[2])))
     fits = max(hint(q.shape[3]), hint(v.shape[3])) <= patterns.LARGEST_HEAD

@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from fuseplan import settings
 from fuseplan.frontends.pytorch import (
+    attention,
     decompositions,
     internals,
     nodes,
@@ -22,6 +23,8 @@ from fuseplan.frontends.pytorch.partition import Partition
 from fuseplan.frontends.pytorch.region import Options
 from fuseplan.planning.filters import check_build_options
 from fuseplan.runtime.arrays.meta import Array
+
+SPELLINGS = upsampling.SPELLINGS | attention.SPELLINGS
 
 _compiled: deque[tuple[str, Partition]] = deque(maxlen=64)
 
@@ -49,9 +52,19 @@ def backend(
         partition_fn=saving.partition,
         keep_inference_input_mutations=True,
     )
-    upsampling.hide(module)
+    _respell(module)
     compiled: Callable[..., Sequence[Array]] = compiler(module, inputs)
     return compiled
+
+
+def _respell(module: GraphModule) -> None:
+    """In the graph that Dynamo gives, before PyTorch takes those calls apart."""
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            for node in part.graph.nodes:
+                if node.op == "call_function":
+                    node.target = SPELLINGS.get(node.target, node.target)
+            part.recompile()
 
 
 def _compile(

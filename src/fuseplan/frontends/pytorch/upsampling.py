@@ -108,16 +108,6 @@ SPELLINGS = {
 }
 
 
-def hide(module: GraphModule) -> None:
-    """In the graph that Dynamo gives."""
-    for part in module.modules():
-        if isinstance(part, GraphModule):
-            for node in part.graph.nodes:
-                if node.op == "call_function":
-                    node.target = SPELLINGS.get(node.target, node.target)
-            part.recompile()
-
-
 def restore(module: GraphModule) -> None:
     """In a graph of ATen's ops."""
     ours = torch.ops.fuseplan.upsample.default
