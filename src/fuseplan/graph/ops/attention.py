@@ -12,7 +12,7 @@ from typing import TypeAlias
 from fuseplan.dtypes import BOOL, INT32, DType, DTypeLike, promote
 from fuseplan.errors import Error
 from fuseplan.graph import checks
-from fuseplan.graph.attention import backward, mods, patterns
+from fuseplan.graph.attention import backward, bands, mods, patterns
 from fuseplan.graph.attention.arguments import arrays_of, band_of, completed, over_scores
 from fuseplan.graph.attention.decomposition import Decomposition, stretch
 from fuseplan.graph.attention.nodes import Attending
@@ -95,7 +95,11 @@ def _dropout_factor(attending: Attending, p: float, seed: Operand | None) -> dic
 
 def _attending(given: Attrs) -> Attending:
     """From the arguments that both directions take."""
-    plain = Attending(arrays_of(given), {}, band_of(given["causal"], given["window"]))
+    band = band_of(given["causal"], given["window"])
+    if given["mask_mod"] is not None:
+        band, rest = bands.narrowed(band, node_of(given["mask_mod"]))
+        given = {**given, "mask_mod": rest and Tensor(rest)}
+    plain = Attending(arrays_of(given), {}, band)
     wide, space = plain.dtype.compute, plain.space
     formulas = {"scale": _scale(given["scale"], plain.arrays["q"].shape[3], wide)}
     formulas |= _dropout_factor(plain, given["dropout"], given["seed"])
