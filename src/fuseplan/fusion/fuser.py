@@ -45,7 +45,7 @@ from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
 from fuseplan.graph.ops.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 from fuseplan.layout import Order, Shape, dense_strides
 from fuseplan.lazy import cached_property
-from fuseplan.symbolic import dims_in
+from fuseplan.symbolic import SymInt, dims_in
 
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
 TRIP_TERMS = 12  # computing this many costs about as much as a store and a load
@@ -225,7 +225,7 @@ class Fuser:
 
         # A reduction's result may spread back over the row that it came from.
         group = value.group
-        is_row = group.reduced_axes and shape == group.shape
+        is_row = group.reduced_axes and _are_alike(shape, group.shape)
         if is_row and place == row_major(group.kept) and group.rows_fit_one_kernel():
             return value._replace(shape=shape, place=row_major(shape), space=shape)
         return None
@@ -448,6 +448,12 @@ class Fuser:
         matches = self.terms.make("equal", BOOL, (a, b), (), (a.dtype, b.dtype))
         args = (matches, then, self.terms.number(0, then.dtype))
         return self.terms.make("where", then.dtype, args, (), (BOOL, then.dtype, then.dtype))
+
+
+def _are_alike(first: Shape, second: Shape) -> bool:
+    """Equal, and not just as a Dim passes a fixed size: the graph would be fused anew there."""
+    varying = [[isinstance(size, SymInt) for size in shape] for shape in (first, second)]
+    return varying[0] == varying[1] and first == second
 
 
 def _is_worth_storing(term: Term, extra_reads: float) -> bool:

@@ -105,12 +105,12 @@ class Group:
         """
         rows = math.prod(self.kept)
         length = math.prod(self.shape) // rows
-        if length <= 2**8 or rows * length <= 2**16:
-            return True
         accesses = [term.value for term in self.terms if term.op == "load"]
         strides = [[load.strides[axis] for axis in self.reduced_axes] for load in accesses]
         if all(1 in map(abs, steps) for steps in strides if all(steps)):
             return length <= 2**18 or rows >= 128
+        if length <= 2**8 or rows * length <= 2**16:
+            return True
         return length <= 2**14 and rows >= 2**13  # side by side, many rows share one core
 
 

@@ -12,6 +12,7 @@ from torch.nn.attention import flex_attention as flex
 
 import fuseplan.torch
 from fuseplan.frontends.pytorch import attention
+from fuseplan.planning import variants
 
 FORMS = {
     "cpu": [SDPBackend.FLASH_ATTENTION],
@@ -193,3 +194,23 @@ def test_a_mod_that_we_cannot_take_is_left_to_pytorch():
     qkv = operands("cpu")
     assert_close([compiled(function)(*qkv)], [function(*qkv)])
     assert left_to_pytorch() >= {"flex_attention"}
+
+
+def test_growing_caches_are_fused_once(device, monkeypatch):
+    """Each has a length of its own, which passes the head's size, and need not equal the others."""
+
+    def layers(q, caches):
+        for cache in caches:
+            q = F.scaled_dot_product_attention(q, cache, cache)
+        return q
+
+    traces, traced = [], variants.traced
+    monkeypatch.setattr(variants, "traced", lambda *given: traces.append(given) or traced(*given))
+    ours = compiled(layers)
+    for lengths in [[30] * 4, [31] * 4, [32] * 4, [33] * 4, [40, 40, 9, 40], [41] * 4]:
+        q, caches = operands(device, queries=1)[0], [operands(device, keys=n)[1] for n in lengths]
+        caches = [cache.contiguous() for cache in caches]
+        for cache in caches:
+            torch._dynamo.mark_dynamic(cache, 2)
+        assert_close([ours(q, caches)], [layers(q, caches)])
+    assert [len(sizes) for *_, sizes in traces] == [1, 2]

@@ -184,7 +184,7 @@ class Region:
             if tune or not sizes:
                 plan = trace(sizes).build(str(device), tune=bool(tune), **self._filters())
                 return Planned(Call(plan._executable(), metas), plan._buckets.largest, {})
-            key = (self._allowed(), device, *inputs.values())
+            key = (self._allowed(), device, *inputs.values(), *sizes)
             dynamic = snapshot.plans.get(key)
             dynamic = dynamic or snapshot.plans.put(
                 key, DynamicPlan(trace, [*sizes], device, self._filters())

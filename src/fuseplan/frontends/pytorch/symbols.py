@@ -1,7 +1,8 @@
 """The sizes that Dynamo left symbolic in a region's inputs, as our Dims."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,6 +14,8 @@ from fuseplan.symbolic import Sizes
 
 if TYPE_CHECKING:
     import sympy
+
+FEWEST_TWINS = 4  # fewer may be equal by chance, which would cost a second plan
 
 
 class Symbols:
@@ -37,6 +40,11 @@ class Symbols:
             [_name(n) and f"stride {n}" for n in x.stride()] if torch.is_tensor(x) else []
             for x in self._examples
         ]
+        self._twins = {
+            name: first
+            for name, first in _twins(self._examples).items()
+            if self._derived.keys().isdisjoint((name, first))
+        }
 
     def of_tensor(
         self, place: int, meta: ArrayMeta, alignment: int, sizes: dict[str, int]
@@ -48,10 +56,30 @@ class Symbols:
         return name if name and sizes.setdefault(name, number) == number else number
 
     def dims(self, sizes: Sizes) -> dict[str, int]:
-        return {name: size for name, size in sizes.items() if name not in self._derived}
+        """Those that no other gives."""
+        equal = {x for x, first in self._twins.items() if sizes.get(x) == sizes.get(first)}
+        return {x: size for x, size in sizes.items() if x not in self._derived and x not in equal}
 
     def with_derived(self, dims: Sizes) -> Sizes:
+        dims = {**{name: dims[x] for name, x in self._twins.items() if x in dims}, **dims}
         return {**dims, **{name: _value(each, dims) for name, each in self._derived.items()}}
+
+
+def _twins(examples: Sequence[object]) -> dict[str, str]:
+    """Dynamo gives each layer's cache a length of its own. For each such size, the first like it:
+    while the two are equal they are one Dim, so that equal layers are planned once."""
+    alike = defaultdict[Hashable, dict[str, None]](dict)
+    for x in examples:
+        if isinstance(x, torch.Tensor):
+            form = x.dtype, *(None if _name(size) else int(size) for size in x.shape)
+            for axis, size in enumerate(x.shape):
+                if name := _name(size):
+                    alike[form, axis][name] = None
+    firsts: dict[str, str] = {}
+    for names in (names for names in alike.values() if len(names) >= FEWEST_TWINS):
+        first = next(firsts.get(name, name) for name in names)
+        firsts = dict.fromkeys(names, first) | firsts
+    return {name: first for name, first in firsts.items() if name != first}
 
 
 def _name(size: object) -> str | None:
