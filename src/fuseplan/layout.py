@@ -18,6 +18,11 @@ def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
 
 
+def present_count(shape: Shape) -> float:
+    """The elements at the present sizes, for estimates. It leaves no guard."""
+    return math.prod(map(float, shape))
+
+
 def next_power_of_two(a: int) -> int:
     """A plain number, even of a symbolic one."""
     power = 1 << max(value_of(a) - 1, 0).bit_length()

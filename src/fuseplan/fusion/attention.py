@@ -16,7 +16,7 @@ from fuseplan.fusion.terms import Term, body_of, formulas_of, tidy, walk
 from fuseplan.graph.attention.decomposition import decomposed
 from fuseplan.graph.attention.nodes import BYPRODUCT, Attending
 from fuseplan.graph.node import Node
-from fuseplan.layout import dense_strides
+from fuseplan.layout import dense_strides, present_count
 
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
@@ -51,7 +51,7 @@ class Attender:
     def _is_shared(self, mask: Node) -> bool:
         """A model's layers have one mask. If that takes gathers, reading it costs less."""
         users = (x for x in self._fuser.users[mask] if x and x.attrs.get("result") in ("y", "dq"))
-        is_small = math.prod(map(float, mask.shape)) <= MOST_STORED
+        is_small = present_count(mask.shape) <= MOST_STORED
         is_costly = any(term.op == "gather" for term in walk([self._fuser.values[mask].term]))
         return is_small and is_costly and len([*users]) > 1
 

@@ -3,7 +3,6 @@ fills a buffer with the old value, and then overwrites a part of it."""
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -15,7 +14,7 @@ from fuseplan.fusion.problems import Access
 from fuseplan.fusion.terms import Term, sources
 from fuseplan.graph.node import EMPTY, INPUT, Call, Node
 from fuseplan.graph.ops.indexing import CHECK_INDEX, GATHER, UPDATE
-from fuseplan.layout import Shape
+from fuseplan.layout import Shape, present_count
 from fuseplan.lazy import cached_property
 
 if TYPE_CHECKING:
@@ -71,7 +70,7 @@ class Indexer:
 
     def _gather(self, node: Node) -> Value:
         x, *indices = node.inputs
-        is_sparse = math.prod(map(float, node.shape)) * SPARSE < math.prod(map(float, x.shape))
+        is_sparse = present_count(node.shape) * SPARSE < present_count(x.shape)
         source = self._fuser.formula(x) if is_sparse else self._fuser.free(x)
         picks = [self._over(node.shape, index) for index in indices]
         terms = [pick.term for pick in picks]

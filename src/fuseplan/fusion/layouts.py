@@ -121,10 +121,8 @@ class Layouts:
             if best is None or not totals[best]:
                 continue
             for operand in node.inputs:
-                own, axis = (
-                    _long_axes(self._shapes[operand]),
-                    best + len(operand.shape) - len(shape),
-                )
+                own = _long_axes(self._shapes[operand])
+                axis = best + len(operand.shape) - len(shape)
                 if 1 < len(own) < len(totals) and axis in own:
                     yield operand, axis, math.prod(shape)
 

@@ -1,11 +1,11 @@
 """Finds the values that are read through slices which overlap, as a stencil reads its field."""
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from fuseplan.graph.node import Kind, Node
 from fuseplan.graph.ops.views import BROADCAST, SLICE
+from fuseplan.layout import present_count
 
 
 def extra_reads(nodes: Sequence[Node]) -> dict[Node, float]:
@@ -22,14 +22,10 @@ def extra_reads(nodes: Sequence[Node]) -> dict[Node, float]:
                 key = number, node.op, *node.attrs.values()
                 views[node] = base, numbers.setdefault(key, len(numbers))
             elif not _moves_elements(node):
-                reads[base][number] = _elements(operand)
-    shares = {base: sum(each.values()) / max(_elements(base), 1) for base, each in reads.items()}
+                reads[base][number] = present_count(operand.shape)
+    shares = {x: sum(each.values()) / max(present_count(x.shape), 1) for x, each in reads.items()}
     return {base: share - 1 for base, share in shares.items() if share > 1}
 
 
 def _moves_elements(node: Node) -> bool:
     return node.op.kind is Kind.VIEW and node.op is not BROADCAST
-
-
-def _elements(node: Node) -> float:
-    return math.prod(map(float, node.shape))

@@ -11,7 +11,7 @@ from fuseplan.dtypes import DType
 from fuseplan.graph.attention.nodes import Band
 from fuseplan.graph.node import Attribute
 from fuseplan.graph.windows import Window
-from fuseplan.layout import Shape, Strides, collapse, common_power_of_two
+from fuseplan.layout import Shape, Strides, collapse, common_power_of_two, present_count
 
 # Numbers that stand in for a buffer.
 POSITION = -1  # an element's value is its own offset
@@ -517,7 +517,7 @@ class Attention:
         diagonal = (keys - queries) * self.band.is_bottom_right
         rows = [diagonal + queries * (n + 0.5) / 8 for n in range(8)]
         seen = sum(max(0, min(keys, row + right + 0.5) - max(0, row - left - 0.5)) for row in rows)
-        return seen / 8 * queries / math.prod(map(float, self.space[2:]))
+        return seen / 8 * queries / present_count(self.space[2:])
 
     def traffic(self) -> int:
         arrays = sum(distinct_bytes(*self.operand(name)) for name, _ in self.arrays)

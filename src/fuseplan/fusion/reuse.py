@@ -5,14 +5,13 @@ The kernel that is at hand computes it, and stores it too. Later ones load that.
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 from fuseplan.fusion.groups import Value
 from fuseplan.fusion.problems import distinct_bytes
 from fuseplan.fusion.terms import loads, walk
 from fuseplan.graph.node import Kind, Node
-from fuseplan.layout import Shape
+from fuseplan.layout import present_count
 
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
@@ -22,13 +21,9 @@ LEAST_REPEATS = 4
 LEAST_COUNT = 1 << 18  # of one reader's elements; fewer take less time than a launch
 
 
-def _count(shape: Shape) -> float:
-    return math.prod(map(float, shape))
-
-
 def _bytes_read(value: Value) -> float:
     """For each element."""
-    terms, count = walk([value.term]), _count(value.shape)
+    terms, count = walk([value.term]), present_count(value.shape)
     gathered = sum(term.dtype.size for term in terms if term.op == "gather")
     return gathered + sum(float(distinct_bytes(x, value.shape)) for x in loads(terms)) / count
 
@@ -58,8 +53,10 @@ class Reuse:
         value = self._fuser.values.get(operand)
         if value is None or value.group or node.op.kind is not Kind.POINTWISE:
             return False
-        count = _count(node.shape)
-        is_spread = 0 < LEAST_REPEATS * _count(operand.shape) <= count and operand.shape != ()
+        count = present_count(node.shape)
+        is_spread = (
+            0 < LEAST_REPEATS * present_count(operand.shape) <= count and operand.shape != ()
+        )
         is_much = count >= LEAST_COUNT or len(self._fuser.users[operand]) > 1
         return is_spread and is_much and any(term.op in WAVES for term in walk([value.term]))
 

@@ -187,7 +187,8 @@ class Schedule:
         if value.group is None:
             return value
         cut = narrowest_cut(value.term)
-        beside = [x for x in loads(walk([value.term])) if x not in loads(walk([cut]))]
+        before_cut = loads(walk([cut]))
+        beside = [x for x in loads(walk([value.term])) if x not in before_cut]
         # If several users would each read a wide operand too, such as a residual, nothing is saved.
         if cut is value.term or (is_shared and any(_is_as_wide(x, value) for x in beside)):
             return self.store(value, order)

@@ -14,7 +14,7 @@ from fuseplan.engines.cpu.expressions import as_expr
 from fuseplan.engines.cpu.ir import Value, Variable
 from fuseplan.engines.cpu.kernel import Kernel, Spec
 from fuseplan.engines.cpu.products import Accumulators, RegisterTile
-from fuseplan.layout import round_up
+from fuseplan.layout import ceil_div, round_up
 from fuseplan.scalar.expr import constant, fma, where
 
 ROWS_ADDED = 6  # at once; a panel is a multiple
@@ -154,7 +154,7 @@ class MainLoop:
                     self._merge(totals, block.top + top + i, left, row)
 
         # Even tiles, so that the last is not left with a single vector.
-        width = -(-vectors // -(-vectors // most))
+        width = ceil_div(vectors, ceil_div(vectors, most))
         whole = vectors // width * width
         in_tiles(RegisterTile(rows, width, lanes), 0, whole * lanes)
         if whole < vectors:

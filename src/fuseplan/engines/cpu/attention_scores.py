@@ -14,6 +14,7 @@ from fuseplan.engines.cpu.attention_tiles import SCORING, Knobs, Stretch, Tile
 from fuseplan.engines.cpu.expressions import TYPES, as_expr
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel, Operand
+from fuseplan.layout import round_up
 from fuseplan.scalar import functions
 from fuseplan.scalar.expr import Expr, constant, convert, maximum, where
 
@@ -26,7 +27,7 @@ class Scratch:
 
     def matrix(self, dtype: DType, rows: int, pitch: int) -> "Matrix":
         start = self._kernel.f.at(self._kernel.f.scratch, self._used)
-        self._used += -(-rows * pitch * dtype.size // 64) * 64
+        self._used += round_up(rows * pitch * dtype.size, 64)
         return Matrix(self._kernel, start, dtype, pitch)
 
 

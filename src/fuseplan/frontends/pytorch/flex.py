@@ -10,6 +10,7 @@ from fuseplan.frontends.pytorch.lowering import Lowered, Lowerings
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.node import Attribute, Attrs
 from fuseplan.graph.sizes import Size
+from fuseplan.layout import ceil_div
 
 Subgraph = Callable[..., Tensor]
 LN_2 = math.log(2)  # its lse is a binary logarithm
@@ -25,7 +26,7 @@ def _listed(counts: Tensor, indices: Tensor, columns: int) -> Tensor:
 def _keeps(block_mask: Sequence[Attribute], buffers: Sequence[Tensor], keys: int) -> Subgraph:
     """As in PyTorch's kernels, mask_mod decides within the partial blocks only."""
     _, _, counts, indices, full_counts, full_indices, *_, height, width, mask_mod = block_mask
-    columns = -(-keys // width)
+    columns = ceil_div(keys, width)
     partial = _listed(counts, indices, columns).astype("int8")
     full = False if full_counts is None else _listed(full_counts, full_indices, columns)
     kinds = fp.where(full, 2, partial)

@@ -69,13 +69,9 @@ def as_mask(bias: Tensor) -> Tensor | None:
     if node.op.name != "where" or not node.dtype.is_float:
         return None
     condition, numbers = retype(node.inputs[0], BOOL), [*map(_number, node.inputs[1:])]
-    return (
-        condition
-        if numbers == [0, -math.inf]
-        else ~condition
-        if numbers == [-math.inf, 0]
-        else None
-    )
+    if numbers == [0, -math.inf]:
+        return condition
+    return ~condition if numbers == [-math.inf, 0] else None
 
 
 def without_repeats(attending: Attending) -> Attending:

@@ -15,6 +15,7 @@ from fuseplan.graph.ops.conversion import retype
 from fuseplan.graph.ops.pooling import pad_axis
 from fuseplan.graph.ops.sources import coordinate
 from fuseplan.graph.ops.views import along
+from fuseplan.layout import ceil_div
 
 __all__ = ["cumprod", "cumsum"]
 
@@ -57,7 +58,7 @@ def scan(
         return x
     if length <= 2 * BLOCK or math.prod(x.shape) * length <= MOST_AT_ONCE:
         return _within(combiner, x, axis, keys, has_own)
-    blocks = -(-length // BLOCK)
+    blocks = ceil_div(length, BLOCK)
 
     def in_blocks(y: Tensor) -> Tensor:
         padded = pad_axis(y, axis, 0, blocks * BLOCK - length)  # nothing follows the last block
