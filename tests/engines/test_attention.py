@@ -112,6 +112,23 @@ def test_lopsided_lengths(device, sizes, direction):
     CHECKS[direction](device, operands(usual_type(device), *sizes), every=True)
 
 
+@directions
+@pytest.mark.parametrize("heads, size", [(1, 16), (8, 64)], ids=["as a formula", "as bits"])
+def test_a_mask_over_more_than_32_steps(gpu, heads, size, direction):
+    lengths = (4400, 1100) if direction == "backward" else (1100, 4400)
+    table = np.arange(4400) // 170 % 4 + (np.arange(4400) > 4000)
+    qkv = operands("bfloat16", 1, heads, 1, *lengths, size)
+    CHECKS[direction]("cuda", qkv, mask_mod=documents, table_of_documents=table)
+
+
+@directions
+def test_a_mods_exact_quotients_stay_whole(device, direction):
+    def buckets(ops, **tables):
+        return lambda score, b, h, i, j: score + ops.floor(j / 41) % 2
+
+    CHECKS[direction](device, operands(usual_type(device), 1, 1, 1, 20, 170, 16), score_mod=buckets)
+
+
 def everything(queries, keys):
     return {
         "causal": "bottom_right",

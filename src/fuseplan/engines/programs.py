@@ -6,7 +6,7 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from fuseplan.dtypes import FLOAT64, INT64, DType
+from fuseplan.dtypes import FLOAT32, FLOAT64, INT64, DType
 from fuseplan.fusion.problems import (
     POSITION,
     Access,
@@ -60,9 +60,12 @@ def scalar_argument(source: int | Given | Access) -> Argument:
     return source.value if isinstance(source, Given) else Scalar(source)
 
 
-def formula(step: Instruction, args: Sequence[Expr], approximate: bool) -> Expr:
-    """A pointwise instruction's value, in its compute type."""
-    goal = step.dtype if approximate and step.dtype.is_half else None
+def formula(
+    step: Instruction, args: Sequence[Expr], approximate: bool, goal: DType | None = None
+) -> Expr:
+    """A pointwise instruction's value, in its compute type. A float32 one may have a `goal`."""
+    goal = goal if step.dtype is FLOAT32 else None
+    goal = step.dtype if approximate and step.dtype.is_half else goal
     operands = [
         replace(convert(arg, dtype.compute), goal=goal)
         for arg, dtype in zip(args, step.operand_types, strict=True)

@@ -2,6 +2,7 @@
 
 The polynomials come from tools/fit_polynomials.py. Three approximate primitives stand for a GPU's
 special-function unit: good to about 2^-21, and free to flush subnormal numbers to zero.
+Float32's exp and tanh are primitives too, since a GPU's library builds exact ones on that unit.
 """
 
 import math
@@ -63,6 +64,12 @@ def exp(x: Expr, times: Expr | None = None, tail: Expr | None = None) -> Expr:
             root = _rough_exp2(x * (LOG2_E / 2))
             return root * root
         return _rough_exp2(x * LOG2_E)
+    if x.dtype is FLOAT32 and times is None and tail is None:
+        return primitive("exp", x)
+    return exp_by_polynomial(x, times, tail)
+
+
+def exp_by_polynomial(x: Expr, times: Expr | None = None, tail: Expr | None = None) -> Expr:
     exponent, rest = _reduce(clamp(x, *FORMATS[x.dtype].exp_range), tail)
     result = rest + 1 if times is None else fma(rest, times, times)
     # Two factors reach the subnormal numbers and infinity, which one power of two cannot.
@@ -118,6 +125,10 @@ def tanh(x: Expr) -> Expr:
     if x.is_rough:
         far = fma(_rough_reciprocal(_rough_exp2(x * (2 * LOG2_E)) + 1), -2, 1)
         return where(abs(x) < 0.015, x, far)
+    return primitive("tanh", x) if x.dtype is FLOAT32 else tanh_by_polynomial(x)
+
+
+def tanh_by_polynomial(x: Expr) -> Expr:
     grown = expm1(minimum(abs(x), 20) * 2)
     return copysign(grown / (grown + 2), x)
 

@@ -35,6 +35,8 @@ INTRINSICS = {"abs": "fabs", "round": "rint", "fma": "fmuladd", "max": "smax", "
 
 # Primitives that a CPU has no instruction for.
 EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
+    "exp": functions.exp_by_polynomial,
+    "tanh": functions.tanh_by_polynomial,
     "approximate_exp2": functions.exp2_by_polynomial,
     "approximate_reciprocal": lambda x: 1 / x,
     "approximate_rsqrt": lambda x: 1 / functions.sqrt(x),

@@ -14,11 +14,11 @@ from fuseplan.engines.cuda.source import NOTES, Launch, mode_of
 from fuseplan.engines.programs import Mode
 from fuseplan.fusion.problems import POSITION, Access, Attention, Problem, Reduction
 from fuseplan.fusion.rewrite import split_attention
+from fuseplan.graph.attention.patterns import LARGEST_HEAD
 from fuseplan.layout import Strides, ceil_div, round_up
 from fuseplan.runtime.steps import Address, Step, Target
 from fuseplan.symbolic import maximum, minimum
 
-LARGEST_HEAD = 256
 CACHED_BYTES = 24 << 20  # of what a swizzle group streams
 FEWEST_SORTED = 512  # of its tiles; fewer would not go evenly among the multiprocessors
 FEWEST_INSPECTED = 3  # steps; with fewer, looking for empty ones costs more than they do
@@ -117,7 +117,7 @@ class Form:
         return 5 + sum(1 + epilogue.SLOW_OPS.get(op, 0) for op in ops if op != "number")
 
     def mask_sizes(self, tile: AttentionTile) -> tuple[int, ...]:
-        """Of the words that tell of empty steps, by sequence, head and slot; or ()."""
+        """The sequences, heads, slots and steps that are inspected first; or ()."""
         problem = self.problem
         if not problem.has("keeps") or self.streamed_length <= (FEWEST_INSPECTED - 1) * tile.step:
             return ()
@@ -131,8 +131,14 @@ class Form:
         by_sequence, by_head = (any(x.strides[axis] for x in loads) for axis in (0, 1))
         sequences = self.sequences if (by_sequence or any(self.ends)) and not self.is_packed else 1
         heads = problem.space[1] if problem.is_by_keys else self.own_heads
-        words = ceil_div(self.streamed_length, 32 * tile.step)
-        return sequences, heads if by_head else 1, self.slots(tile), words
+        length = ceil_div(self.streamed_length, tile.step)
+        return sequences, heads if by_head else 1, self.slots(tile), length
+
+    def bit_bytes(self, tile: AttentionTile) -> int:
+        """Of the inspected mask; or 0, where that would not stay small beside the operands."""
+        sizes = self.mask_sizes(tile)
+        size = math.prod(sizes) * 2 * tile.own * 8
+        return size if sizes and 2 * size <= self.problem.traffic() else 0
 
 
 class AttentionEngine(Engine):
@@ -195,16 +201,17 @@ class AttentionEngine(Engine):
         tiles = self.tiles(form, target)
         assert not isinstance(tiles, str)
         tile = next(each for each in tiles if each.knobs().items() <= config.knobs.items())
-        words, joins = Address(workspace, _partial_bytes(problem, splits)), []
+        masks, joins = Address(workspace, _partial_bytes(problem, splits)), []
+        inspection, bit_bytes = _inspection(form, tile, masks), form.bit_bytes(tile)
         if splits > 1:
             first, join = split_attention(problem, splits, workspace)
             form = Form(first, self.folds)
             joins = [short_step(join) if _is_short(join) else reduction_step(join, target)]
         launch = self.launch(form, tile, target)
-        _add_tiles(launch, form, tile, splits, words)
+        _add_tiles(launch, form, tile, splits, masks, bit_bytes)
         _add_results(launch, form, splits)
         main = self.step(launch, form, tile, form.tiles(tile) * splits, target)
-        return [*_inspection(form, tile, words), main, *joins]
+        return [*inspection, main, *joins]
 
 
 def _is_short(join: Reduction) -> bool:
@@ -231,11 +238,11 @@ def _partial_bytes(problem: Attention, splits: int) -> int:
 
 def _mask_bytes(form: Form, tile: AttentionTile) -> int:
     sizes = form.mask_sizes(tile)
-    return 8 * math.prod(sizes) if sizes else 0
+    return form.bit_bytes(tile) + round_up(math.prod(sizes), 16) if sizes else 0
 
 
 def _add_tiles(
-    launch: Launch, form: Form, tile: AttentionTile, splits: int, words: Address
+    launch: Launch, form: Form, tile: AttentionTile, splits: int, masks: Address, bit_bytes: int
 ) -> None:
     """What attention_tiles.cuh and the formulas need."""
     problem, sizes = form.problem, form.mask_sizes(tile)
@@ -248,6 +255,7 @@ def _add_tiles(
         QUERY_ENDS=ENDS[form.ends[0]],
         KEY_ENDS=ENDS[form.ends[1]],
         HAS_KEEPS=problem.has("keeps"),
+        HAS_BITS=bit_bytes > 0,
     )
     add_array(launch, problem, "query_ends", f"q_{form.ends[0]}")
     add_array(launch, problem, "key_ends", f"kv_{form.ends[1]}")
@@ -283,7 +291,11 @@ def _add_tiles(
         splits=splits,
         group_tiles=swizzle * form.slots(tile),
     )
-    launch.field("void*", "mask_words", words if sizes else 0)
+    launch.field("u64*", "mask_bits", masks if sizes else 0)
+    launch.field(
+        "u8*", "step_kinds", masks._replace(offset=masks.offset + bit_bytes) if sizes else 0
+    )
+    launch.covers(math.prod(sizes))
     has_pairs = keys % 2 == 0 and form.ends[1] != "offsets"
     modes = [mode_of(x, 3, 2) if has_pairs else Mode.STRIDED for x in problem.scoring.inputs]
     launch.operands(problem.scoring, problem.space, modes, prefix="scoring_")
@@ -334,14 +346,13 @@ def shared_parts(problem: Attention) -> tuple[str, ...]:
     )
 
 
-def _inspection(form: Form, tile: AttentionTile, words: Address) -> list[Step]:
+def _inspection(form: Form, tile: AttentionTile, masks: Address) -> list[Step]:
     sizes, problem = form.mask_sizes(tile), form.problem
     if not sizes:
         return []
     launch = Launch()
-    _add_tiles(launch, form, tile, 1, words)
+    _add_tiles(launch, form, tile, 1, masks, form.bit_bytes(tile))
     launch.divisors(mask_sizes=sizes)
     formulas = evaluate.formulas(problem.scoring.program, problem.formulas)
     parts = ("Params", formulas, "attention_tiles.cuh", "attention_masks.cuh")
-    threads = 32 * int(min(32, ceil_div(form.streamed_length, tile.step)))
-    return [launch.step("empty tiles", parts, math.prod(sizes), threads)]
+    return [launch.step("empty tiles", parts, math.prod(sizes), 2 * tile.own)]

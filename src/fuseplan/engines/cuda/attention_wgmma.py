@@ -50,7 +50,6 @@ class WgmmaAttention(AttentionEngine):
         )
         launch = Launch(
             CONSUMERS=tile.own // 64,
-            TAKES_TURNS=not form.is_backward,
             STAGES=_stages(form, tile, own_stages, target),
             OWN_STAGES=own_stages,
             BOX=box,

@@ -8,6 +8,7 @@ visits *spots* of INNER elements, which know the `owner` of each among the site'
 import functools
 from collections.abc import Sequence
 
+from fuseplan.dtypes import FLOAT16, DType
 from fuseplan.engines import programs
 from fuseplan.engines.cuda.expressions import STORED_TYPES, TYPES, Statements, literal
 from fuseplan.engines.programs import Sweep, Sweeps
@@ -37,6 +38,7 @@ class Loop:
         self.before: list[str] = []
         self.code = Statements()
         self.after: list[str] = []
+        self.goal: DType | None = None  # of its float32 instructions
 
     def compute(
         self, indices: Sequence[int], load: str = "site.load(p.in{0})", prefix: str = ""
@@ -63,9 +65,8 @@ class Loop:
                 continue  # `store` takes its operands
             else:
                 args = [self.values[arg] for arg in step.args]
-                name = self.code.value(
-                    programs.formula(step, args, self.program.approximate), step.op
-                )
+                formula = programs.formula(step, args, self.program.approximate, self.goal)
+                name = self.code.value(formula, step.op)
             self.values[index] = variable(name, dtype)
 
     def collect(self, array: str, index: int) -> None:
@@ -144,6 +145,8 @@ def formulas(program: Program, names: tuple[str, ...]) -> str:
     bodies |= {name: ["return Array<float, 2>{1, 1};"] for name in ("slope", "factor")}
     for name, result in zip(names, program.results, strict=True):
         loop = Loop(program, "2", {})
+        if name in ("score", "slope"):  # they end in 16-bit probabilities, or their gradients
+            loop.goal = FLOAT16
         loop.compute(programs.needed(program, [result]), "site.load(p.scoring_in{0})", "scoring_")
         loop.collect("values", result)
         bodies[name] = [*loop.lines(), "return values;"]

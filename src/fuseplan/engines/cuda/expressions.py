@@ -60,10 +60,16 @@ def literal(expr: Expr) -> str:
     return f"{TYPES[dtype]}(__longlong_as_double({pattern:#x}ull))"
 
 
+def _is_moderate(expr: Expr) -> bool:
+    return expr.is_constant and 2**-20 < abs(expr.value) < 2**20
+
+
 def _text(expr: Expr, args: list[str]) -> str:
     op, dtype = expr.op, expr.dtype
     if op in ("add", "sub", "mul", "shl") and dtype.is_integer:  # signed overflow is undefined
         return f"{UNSIGNED[dtype]}({args[0]}) {OPERATORS[op]} {UNSIGNED[dtype]}({args[1]})"
+    if op == "div" and expr.is_rough and dtype is FLOAT32 and _is_moderate(expr.args[1]):
+        return f"divide_by_constant({args[0]}, {args[1]})"
     if op in OPERATORS:
         return f"{args[0]} {OPERATORS[op]} {args[1]}"
     if op == "neg":

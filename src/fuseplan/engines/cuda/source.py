@@ -112,6 +112,8 @@ class Launch:
         type = f"Operand<{stored}, {mode}, {moves:#b}, {len(space)}>"
         self.field(type, name, Struct(type, base=[address_of(access)], strides=access.strides))
         self.covers(*reach(space, access.strides))
+        if access.buffer == POSITION:  # its values are computed as offsets are
+            self.covers(*(access.offset + end for end in reach(space, access.strides)))
 
     def step(
         self, engine: str, parts: tuple[str, ...], blocks: int, threads: int, shared_memory: int = 0

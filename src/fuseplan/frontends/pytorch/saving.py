@@ -23,7 +23,7 @@ READING_LOGARITHMS = (
 
 def _mask_as_bias(node: Node) -> list[Node]:
     """The nodes that make a bias of a mask, if that is what this is."""
-    if nodes.is_view(node) and node.args:
+    if (nodes.is_view(node) or nodes.op_of(node) is aten._to_copy) and node.args:
         earlier = _mask_as_bias(node.args[0])
         return earlier and [*earlier, node]
     is_selected = nodes.op_of(node) is aten.where and all(map(nodes.is_source, node.args[1:]))
@@ -45,6 +45,8 @@ def _from_logits(node: Node, differences: int = 2) -> list[Node]:
 
 def partition(joint: GraphModule, inputs: Sequence[torch.Tensor], **options: Attribute) -> object:
     for node in joint.graph.nodes:
+        if node.target is aten.detach.default:  # PyTorch would save whatever is detached
+            node.target = aten.alias.default
         repeated = [node] if nodes.op_of(node) is KEEPS else []
         if nodes.op_of(node) is attention.BACKWARD:
             repeated = [x for operand in node.all_input_nodes for x in _mask_as_bias(operand)]

@@ -21,7 +21,7 @@ from fuseplan.graph.gradients import summed_to
 from fuseplan.graph.node import Attrs, Node, fail
 from fuseplan.graph.ops import randomness
 from fuseplan.graph.ops.arithmetic import maximum, minimum, where
-from fuseplan.graph.ops.conversion import retype
+from fuseplan.graph.ops.conversion import CAST, retype
 from fuseplan.graph.ops.sources import positions
 
 __all__ = ["attention", "attention_backward"]
@@ -67,7 +67,13 @@ def _indices(attending: Attending) -> dict[str, Tensor]:
         begin, end, found[role], _ = stretch(attending, side)
         if f"{side}_offsets" in attending.arrays:  # another sequence's places must index no further
             found[role] = maximum(minimum(found[role], end - 1) - begin, 0)
-    return {role: retype(index, INT32) for role, index in found.items()}
+    return {role: _as_int32(index.node) for role, index in found.items()}
+
+
+def _as_int32(index: Node) -> Tensor:
+    """It fits, so it is read as one. A saturating cast would cost more than most mods do."""
+    attrs = {"dtype": INT32}
+    return Tensor(Node(CAST, (index,), index.shape, INT32, attrs, operand_types=(INT32,)))
 
 
 def _scale(given: object, size: int, wide: DType) -> Tensor:

@@ -157,6 +157,7 @@ void kernel(const __grid_constant__ Params p) {
     fetch(at ? at - 1 : STAGES - 1);
     if (!has_rows) continue;
     const Stage stage(shared + at * Stage::BYTES);
+    UNROLL for (int t = 0; t < WARP_TILES; ++t) rows[t].fetch_bits(p, tile, step);
     Scores s[WARP_TILES] = {}, dp[WARP_TILES] = {};
     products(s, own_first, top, stage.first);
     if constexpr (ADDS_DS) products(dp, own_second, top, stage.second);

@@ -19,9 +19,6 @@ using Scores = float[STEP / 2];
 using Packed = Array<Array<u32, 4>, STEP / 16>;  // the same in 16 bits, as a matmul's `a`
 using Accum = float[ACCUMULATORS][COLUMNS / 2];
 
-DEV int half_of(int i) { return i / 2 % 2; }  // whether a value lies in a thread's lower row
-DEV int column_of(int i) { return i / 4 * 8 + i % 2; }  // from the thread's first
-
 DEV void pack(const Scores& scores, Packed& packed) {
   UNROLL for (int i = 0; i < STEP / 2; i += 2) {
     packed[i / 8][i / 2 % 4] = pack_pair<Stored>(scores[i], scores[i + 1]);
@@ -68,9 +65,10 @@ struct WarpRows {
   // Forward: the largest score so far, and this thread's part of the sum of the exponentials.
   float largest[2] = {-INFINITE, -INFINITE}, total[2] = {};
   Statistic statistics[2];  // for dq
+  u64 kept;                 // with HAS_BITS, those of this step
 
   DEV Row row(const Params& p, const WorkTile& tile, int half) const {
-    return tile.row(p, top + threadIdx.x % 32 / 4 + 8 * half);
+    return tile.thread_row(p, top, half);
   }
 
   DEV void start(const Params& p, const WorkTile& tile, int first_row) {
@@ -80,15 +78,16 @@ struct WarpRows {
     }
   }
 
+  // Before a step's first matmul, which hides the load.
+  DEV void fetch_bits(const Params& p, const WorkTile& tile, const Steps& step) {
+    if (!HAS_BITS || !step.is_masked()) return;
+    kept = p.mask_bits[i64(step.place(p, tile)) * 2 * OWN + 2 * top + threadIdx.x % 32];
+  }
+
   // Of values i and i + 1.
   DEV auto site(const Params& p, const WorkTile& tile, const Steps& step, int i) const {
-    const Row own = row(p, tile, half_of(i));
     const int other = step.first(tile) + threadIdx.x % 4 * 2 + column_of(i);
-    if constexpr (BY_KEYS) {
-      return ScorePair<2>{p, {tile.sequence, step.streamed_head(p, tile), other, own.position}};
-    } else {
-      return ScorePair<3>{p, {tile.sequence, own.head, own.position, other}};
-    }
+    return score_pair(p, tile, row(p, tile, half_of(i)), step.streamed_head(p, tile), other);
   }
 
   DEV void mask(const Params& p, const WorkTile& tile, const Steps& step, Scores& values,
@@ -105,7 +104,12 @@ struct WarpRows {
         }
       }
     }
-    if (HAS_KEEPS && step.is_masked) {
+    if (!step.is_masked()) return;
+    if constexpr (HAS_BITS) {
+      UNROLL for (int i = 0; i < STEP / 2; ++i) {
+        if (!(u32(kept >> i / 32 * 32) & 1u << i % 32)) values[i] = hidden;
+      }
+    } else {
       UNROLL for (int i = 0; i < STEP / 2; i += 2) {
         const auto keeps = keeps_at(p, site(p, tile, step, i));
         UNROLL for (int j = 0; j < 2; ++j) values[i + j] = keeps[j] ? values[i + j] : hidden;

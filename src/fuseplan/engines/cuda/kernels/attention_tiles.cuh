@@ -88,27 +88,25 @@ struct WorkTile {
     return {head * fold(p) + member, first + int(position)};
   }
 
+  // The upper or the lower of a thread's two, among the 16 from `warp_top` on.
+  DEV Row thread_row(const Params& p, int warp_top, int half) const {
+    return row(p, warp_top + threadIdx.x % 32 / 4 + 8 * half);
+  }
+
   // In the results, which have the splits one after another.
   DEV Index batch(const Params& p) const {
     return OWN_ENDS == OFFSETS ? split : split * Index(p.sequences) + sequence;
   }
 };
 
-// For 32 steps: those in which the mask keeps a score, and those in which it drops one.
-struct alignas(8) MaskWord {
-  u32 keeps, drops;
-};
-
-DEV MaskWord* mask_words(const Params& p, const WorkTile& tile, int head) {
-  const Index sequence = tile.sequence * Index(p.mask_steps[0]);
-  const Index row = head * Index(p.mask_steps[1]) + tile.slot * Index(p.mask_steps[2]);
-  return reinterpret_cast<MaskWord*>(p.mask_words) + sequence + row;
-}
+// A step's kind tells whether the mask keeps any of its scores, and whether it drops any. With
+// HAS_BITS, a step that does both also has a bit for each score, in a word for each thread.
+enum Kind { KEEPS = 1, DROPS = 2 };
 
 // Goes through a tile's steps. BY_KEYS, it does so for each head of the group.
 struct Steps {
   int begin, end, number, member = 0;
-  bool is_masked = HAS_KEEPS;  // the formula `keeps` may drop a score of this step
+  u32 keeping, dropping = ~0u;  // the kinds of the 32 steps around this one
 
   // Those within the band.
   static DEV Stretch range(const Params& p, const WorkTile& tile) {
@@ -131,6 +129,15 @@ struct Steps {
   DEV bool exists() const { return number < end; }
   DEV int first(const WorkTile& tile) const { return tile.streamed.begin + number * STEP; }
 
+  DEV bool is_masked() const { return HAS_KEEPS && dropping >> number % 32 & 1; }
+
+  // Among all that were inspected.
+  DEV Index place(const Params& p, const WorkTile& tile) const {
+    const int head = BY_KEYS ? streamed_head(p, tile) : tile.head;
+    const Index row = tile.sequence * Index(p.mask_steps[0]) + head * Index(p.mask_steps[1]);
+    return row + tile.slot * Index(p.mask_steps[2]) + number;
+  }
+
   DEV int streamed_head(const Params& p, const WorkTile& tile) const {
     if (BY_KEYS) return tile.head * int(p.group.divisor) + member;
     return FOLDS ? tile.head : p.group.divide(tile.head);
@@ -141,14 +148,19 @@ struct Steps {
     settle(p, tile);
   }
 
+  // A whole warp calls this.
+  DEV void read_kinds(const Params& p, const WorkTile& tile) {
+    const int ahead = int(threadIdx.x % 32) - number % 32;
+    const int kind = ahead >= 0 && number + ahead < end ? p.step_kinds[place(p, tile) + ahead] : 0;
+    keeping = __ballot_sync(~0u, kind & KEEPS), dropping = __ballot_sync(~0u, kind & DROPS);
+  }
+
   DEV void settle(const Params& p, const WorkTile& tile) {
     ROLLED while (true) {
       ROLLED while (HAS_KEEPS && p.mask_steps[2] && exists()) {
-        const int head = BY_KEYS ? streamed_head(p, tile) : tile.head;
-        const MaskWord word = mask_words(p, tile, head)[number / 32];
-        const u32 ahead = word.keeps >> number % 32;
+        if (number == begin || number % 32 == 0) read_kinds(p, tile);
+        const u32 ahead = keeping >> number % 32;
         number += ahead ? __ffs(ahead) - 1 : 32 - number % 32;
-        is_masked = word.drops >> number % 32 & 1;
         if (ahead) break;
       }
       if (!BY_KEYS || exists() || ++member >= int(p.group.divisor)) return;
@@ -156,6 +168,10 @@ struct Steps {
     }
   }
 };
+
+// Where a thread's i-th score of a step lies, as tensor cores leave them.
+DEV int half_of(int i) { return i / 2 % 2; }            // whether in its lower row
+DEV int column_of(int i) { return i / 4 * 8 + i % 2; }  // from its first
 
 // Two scores that are neighbours along an axis: the site of a formula.
 template <int AXIS> struct ScorePair {
@@ -177,3 +193,9 @@ template <int AXIS> struct ScorePair {
     else return {read_one(x.base + offset(0, 1)), read_one(x.base + offset(1, 1))};
   }
 };
+
+// That of an own row, at a streamed position and the next. Only BY_KEYS does `head` count.
+DEV auto score_pair(const Params& p, const WorkTile& tile, Row own, int head, int other) {
+  if constexpr (BY_KEYS) return ScorePair<2>{p, {tile.sequence, head, other, own.position}};
+  else return ScorePair<3>{p, {tile.sequence, own.head, own.position, other}};
+}

@@ -1,8 +1,8 @@
 // Attention on Hopper, after FlashAttention-3 (Shah et al., 2024). A block stays on its
 // multiprocessor. One warp loads through the TMA, and each consumer has 64 of a tile's rows.
 //
-// Forward, a step's softmax runs while the last one's P v does. With TAKES_TURNS, the consumers
-// also start their matmuls in a fixed order, so that one's softmax hides behind another's matmuls.
+// Forward, a step's softmax runs while the last one's P v does. The consumers also take turns to
+// start their matmuls, so that one's softmax hides behind another's matmuls.
 
 constexpr int OWN_OPERANDS = ADDS_DS ? 2 : 1;
 
@@ -179,12 +179,12 @@ struct Consumer {
   }
 
   DEV void wait_for_turn() const {
-    if (TAKES_TURNS) asm volatile("bar.sync %0, 256;" :: "r"(1 + number) : "memory");
+    asm volatile("bar.sync %0, 256;" :: "r"(1 + number) : "memory");
   }
 
   DEV void pass_turn() const {
     const int next = number + 1 < CONSUMERS ? number + 1 : 0;
-    if (TAKES_TURNS) asm volatile("bar.arrive %0, 256;" :: "r"(1 + next) : "memory");
+    asm volatile("bar.arrive %0, 256;" :: "r"(1 + next) : "memory");
   }
 
   DEV void start_scores(Scores& s, const Taken<First>& k) const {
@@ -205,6 +205,7 @@ struct Consumer {
     Scores s;
     Packed weights;
     auto k = Taken<First>::next(pipes);
+    rows.fetch_bits(p, tile, step);
     start_scores(s, k);
     pass_turn();
     wgmma_wait_group<0>();
@@ -218,6 +219,7 @@ struct Consumer {
     int room = tile.streamed.end - step.first(tile);
     ROLLED for (step.advance(p, tile); step.exists(); step.advance(p, tile)) {
       k = Taken<First>::next(pipes);
+      rows.fetch_bits(p, tile, step);
       start_scores(s, k);
       start_values(accum, weights, v);
       pass_turn();
@@ -250,18 +252,17 @@ struct Consumer {
     ROLLED for (; step.exists(); step.advance(p, tile)) {
       const auto first = Taken<First>::next(pipes);
       const auto second = Taken<Second>::next(pipes);
+      rows.fetch_bits(p, tile, step);
       first.wait();
       second.wait();
       first.clear_from(tile.streamed.end - step.first(tile), number);
       second.clear_from(tile.streamed.end - step.first(tile), number);
 
       Scores s, dp;
-      wait_for_turn();
       wgmma_fence();
       start_products(s, OwnFirst{own_rows()}, first);
       if constexpr (ADDS_DS) start_products(dp, OwnSecond{own_rows() + OwnFirst::BYTES}, second);
       wgmma_commit_group();
-      pass_turn();
       wgmma_wait_group<0>();
       fence_operands(s);
       if constexpr (ADDS_DS) fence_operands(dp);
@@ -284,7 +285,7 @@ struct Consumer {
 
   DEV void run() {
     const int warp = threadIdx.x / 32;
-    if (number == CONSUMERS - 1) pass_turn();
+    if (!BACKWARD && number == CONSUMERS - 1) pass_turn();
     each_tile(p, [&](const WorkTile& tile) {
       WarpRows rows;
       rows.start(p, tile, 16 * warp);

@@ -80,7 +80,7 @@ template <class T, int N> struct alignas(math::min<int>(16, sizeof(T) * N)) Bits
 };
 
 template <class T> DEV Wide<T> read_one(const T* address) {
-  if constexpr (is_same<T, position>) return i64(address);
+  if constexpr (is_same<T, position>) return Index(i64(address));
   else return widen(*address);
 }
 

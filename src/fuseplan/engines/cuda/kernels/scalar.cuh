@@ -90,6 +90,12 @@ DEV float approximate_rsqrt(float x) {
   return x;
 }
 
+// As exact as a division unless `a` is nearly subnormal (Brisebarre et al., 2004), with no branch.
+DEV float divide_by_constant(float a, float b) {
+  const float guess = __fmul_rn(a, 1 / b), rest = fmaf(guess, -b, a);
+  return fabsf(rest) > 0 ? fmaf(rest, 1 / b, guess) : guess;  // which keeps infinity and -0
+}
+
 // Two floats, each rounded to 16 bits, in one word.
 template <class T> DEV u32 pack_pair(float low, float high) {
   u32 word;
