@@ -9,7 +9,7 @@ from support import EPSILON, assert_within, each_result, exact, normal, rounding
 
 import fuseplan as fp
 
-TORCH = SimpleNamespace(where=torch.where, tanh=torch.tanh, abs=torch.abs)
+TORCH = SimpleNamespace(where=torch.where, tanh=torch.tanh, abs=torch.abs, floor=torch.floor)
 
 
 def spans(options, side, count, length):
