@@ -100,8 +100,9 @@ class Form:
     def steps(self, tile: AttentionTile) -> float:
         """Of an average tile."""
         problem, length = self.problem, float(self.streamed_length)
-        seen = length * problem.density * (float(self.sequences) if self.is_packed else 1)
-        has_edges = problem.density < 0.999
+        density = problem.density * (0.5 if problem.has("keeps") else 1)  # most masks are causal
+        seen = length * density * (float(self.sequences) if self.is_packed else 1)
+        has_edges = density < 0.999
         steps = min(
             seen / tile.step + has_edges * tile.own / tile.step, math.ceil(length / tile.step)
         )

@@ -13,6 +13,7 @@ STEPS = (128, 112, 96, 80, 64, 48, 32)
 MOST_HELD = {2: 200, 3: 132}  # registers for sums and scores, by the number of consumers
 FEWEST_STAGES, MOST_STAGES = 4, 8
 TIGHT_STEPS = (80, 112)  # for one or two steps that would be far from full
+RAGGED_ROW = 4.5  # cycles that the TMA takes for a row of a slab, if heads start within lines
 SMALLEST_BOX = 8  # rows, after which the swizzle repeats
 
 
@@ -37,10 +38,10 @@ class WgmmaAttention(AttentionEngine):
         scores = tile.own * tile.step
         multiplying = scores * form.problem.depth / 2048 * max(1, 0.75 + 20 / tile.step)
         rest = scores * max(form.instructions() / 128, 1 / 16)
-        sharpness = 2 if tile.own == 128 else 3
-        return (
-            steps * costs.smooth_max(float(multiplying), rest, sharpness) + 1500 + 8 * form.columns
-        )
+        computing = costs.smooth_max(float(multiplying), rest, 2 if tile.own == 128 else 3)
+        sizes = (float(form.problem.size), float(form.problem.value_size))
+        loading = tile.step * sum(RAGGED_ROW * math.ceil(x / 64) for x in sizes if x % 32)
+        return steps * max(computing, loading) + 1500 + 8 * form.columns
 
     def launch(self, form: Form, tile: AttentionTile, target: Target) -> Launch:
         problem, box, own_stages = (

@@ -51,9 +51,9 @@ class Grouped(PatchEngine):
         else:
             each = 2 if m_tiles > 4 and _parts(form) == 1 and tile.columns <= 64 else 1
             warps = ceil_div(m_tiles, each)
-            mmas = warps * each * pairs * tile.columns // 8 * _parts(form)
+            mmas = warps * each * pairs * tile.columns // 8
             loads = warps * pairs * (each * bundles * conflicts + tile.columns // 16)
-            registers = 64 + each * _parts(form) * tile.columns * 3 // 4
+            registers = 64 + each * min(2, _parts(form)) * tile.columns * 3 // 4
             own_bytes = 32 * pairs * tile.columns + warps * epilogue.staging_bytes(tile.columns)
         constants = {"BUNDLES": bundles, "WARP_TILES": each}
         cycles = mmas * MMA_CYCLES, loads * LDMATRIX_CYCLES

@@ -20,6 +20,8 @@ MOST_SHARED = 48 << 10
 BUSY_THREADS = 1024  # on each multiprocessor: enough loads in flight to fill the memory bus
 SHORTEST_RAGGED = 1024  # elements of a row
 MOST_PREFETCHED = 16 << 20  # bytes, which the L2 cache keeps
+CLUSTERS = ((2, 256), (4, 256), (8, 256), (4, 512), (8, 512))  # blocks, and the lanes of each
+CACHED_SHARE = 8  # vectors of a row that the L1 cache keeps for each lane
 CLUSTER_TIME = 1e-6  # seconds that its barriers cost
 # With column sums: the threads of a multiprocessor, and the values that each then has room for.
 SUMMING_THREADS, MOST_HELD = 512, 80
@@ -70,9 +72,9 @@ class Reduce(Engine):
         if not programs.can_split(programs.row_sweeps(problem)):
             for each in _clustered_shapes(problem, target):
                 knobs = {"cluster": each.cluster, "lanes": each.lanes}
-                # A small share leaves a block mostly at barriers. A large one leaves the L2 cache.
+                # A small share leaves a block mostly at barriers. A large one leaves the L1 cache.
                 share = float(each.length) / (each.cluster * each.lanes)
-                slowdown = 1 + each.lanes / THREADS / share + 0.02 * share * (not each.chunks)
+                slowdown = 1 + each.lanes / THREADS / share + 0.6 * max(0, 1 - CACHED_SHARE / share)
                 seconds = unsplit(each, slowdown) + CLUSTER_TIME
                 found.append(Config(knobs, seconds, is_steady=False))
             return found
@@ -208,8 +210,7 @@ def _clustered_shapes(problem: Reduction, target: Target) -> list[Shape]:
     """For rows that one block cannot keep."""
     if target.capability != 90 or not problem.along_rows or problem.length <= 512 * MOST_KEPT:
         return []
-    kept = [shape for size in (4, 8) if (shape := _clustered(problem, size, THREADS)).chunks]
-    return kept[:1] + [_clustered(problem, size, 2 * THREADS) for size in (4, 8)]
+    return [_clustered(problem, *each) for each in CLUSTERS]
 
 
 def _summing_shape(problem: Reduction) -> Shape | None:

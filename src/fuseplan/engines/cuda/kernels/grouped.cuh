@@ -1,8 +1,8 @@
 // Convolution with few channels a group, on mma.sync. The filter stays in shared memory, and each
 // tap is read from the one patch. A warp computes WARP_TILES x 16 positions of all COLUMNS.
 //
-// A bundle of several PARTS has a filter of blocks on the diagonal. Each part still gets its own
-// MMA, with the others' channels zeroed, so that an infinity stays within its group.
+// A bundle of several PARTS has a filter of blocks on the diagonal, whose zeros would turn another
+// part's infinity into NaN. So a warp that meets a NaN starts again, and takes each part alone.
 
 constexpr int WARPS = THREADS / 32, POSITIONS = DOWN * ACROSS, PAIRS = (UNITS + 1) / 2;
 constexpr int WEIGHT_ROWS = COLUMNS * 2 * PAIRS;  // of 16 bytes
@@ -46,12 +46,14 @@ struct TileRows {
   }
 };
 
-using Accum = float[WARP_TILES][PARTS][COLUMNS / 2];
+using Accum = float[WARP_TILES][COLUMNS / 2];
 
 // The part whose channels, and whose columns, this lane holds.
 DEV int own_part() { return threadIdx.x % 4 * PARTS / 4; }
 
-DEV void multiply(const InputPatch& patch, const void* weights, int first, Accum& accum) {
+// Unless it `counts`, this lane's channels are taken as zeros.
+DEV void multiply(const InputPatch& patch, const void* weights, int first, bool counts,
+                  Accum& accum) {
   const int lane = threadIdx.x % 32, second = lane / 16;
   const u32 filter = shared_address(weights) + (second * 2 * PAIRS + lane / 8 % 2) * 128;
   u32 pixels[WARP_TILES];
@@ -75,12 +77,21 @@ DEV void multiply(const InputPatch& patch, const void* weights, int first, Accum
           ldmatrix(pixels[t] + second * apart + offset, a[t].items);
           if (2 * pair + 1 == UNITS) a[t][2] = a[t][3] = 0;
         }
-        UNROLL for (int part = 0; part < PARTS; ++part) {
-          const Registers own = PARTS == 1 || part == own_part() ? a[t] : Registers{};
-          mma_sync<Stored>(&accum[t][part][column / 2], own, b, column / 8 % 2);
-        }
+        mma_sync<Stored>(&accum[t][column / 2], counts ? a[t] : Registers{}, b, column / 8 % 2);
       }
     }
+  }
+}
+
+DEV void keep_parts_apart(const InputPatch& patch, const void* weights, int first, Accum& accum) {
+  float* const sums = accum[0];
+  float total = 0;
+  UNROLL for (int i = 0; i < WARP_TILES * COLUMNS / 2; ++i) total += sums[i];
+  if (!__any_sync(~0u, total != total)) return;
+  ROLLED for (int part = 0; part < PARTS; ++part) {
+    Accum alone = {};
+    multiply(patch, weights, first, part == own_part(), alone);
+    if (part == own_part()) memcpy(accum, alone, sizeof(alone));
   }
 }
 
@@ -102,15 +113,11 @@ void kernel(const __grid_constant__ Params p) {
     decltype(prefetch(0)) fetched[WARP_TILES];
     UNROLL for (int t = 0; t < WARP_TILES; ++t) fetched[t] = prefetch(t);
     Accum accum = {};
-    multiply(stage.x, weights, first, accum);
+    multiply(stage.x, weights, first, true, accum);
+    if constexpr (PARTS > 1) keep_parts_apart(stage.x, weights, first, accum);
     UNROLL for (int t = 0; t < WARP_TILES; ++t) {
-      UNROLL for (int part = 1; part < PARTS; ++part) {
-        UNROLL for (int i = 0; i < COLUMNS / 2; ++i) {
-          if (part == own_part()) accum[t][0][i] = accum[t][part][i];
-        }
-      }
       const TileRows rows{p, tile, first + 16 * t};
-      run_epilogue<COLUMNS>(p, rows, block.column, accum[t][0], fetched[t], staging);
+      run_epilogue<COLUMNS>(p, rows, block.column, accum[t], fetched[t], staging);
     }
   };
   each_tile<InputStage>(p, block, stages, [&] { load_weights(p, block, weights); }, convolve);
