@@ -43,7 +43,7 @@ def python(program, **environment):
 
 
 def numpy_type(dtype):
-    return np.dtype(ml_dtypes.bfloat16 if dtype == "bfloat16" else str(dtype))
+    return np.dtype(getattr(ml_dtypes, str(dtype), str(dtype)))
 
 
 def normal(shape, dtype="float32", seed=0, scale=1.0):

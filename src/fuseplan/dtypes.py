@@ -1,5 +1,7 @@
 """Element types and how they promote."""
 
+import contextlib
+import re
 from enum import StrEnum
 from typing import Any, TypeAlias
 
@@ -23,13 +25,21 @@ class DType(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+    INT16 = "int16"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    FLOAT8_E4M3FN = "float8_e4m3fn"
+    FLOAT8_E5M2 = "float8_e5m2"
+    FLOAT8_E8M0FNU = "float8_e8m0fnu"  # a power of two, for scales
 
     def __init__(self, name: str) -> None:
-        self.bits = 8 if name == "bool" else int("".join(filter(str.isdigit, name)))
+        self.bits = 8 if name == "bool" else int(re.findall("[0-9]+", name)[0])
         self.size = self.bits // 8
         self.is_float = "float" in name
         self.is_integer = "int" in name
+        self.is_unsigned = name.startswith("uint")
         self.is_half = self.is_float and self.bits == 16
+        self.is_fp8 = self.is_float and self.bits == 8
         self.category = 2 if self.is_float else int(self.is_integer)
 
     def __repr__(self) -> str:
@@ -38,28 +48,31 @@ class DType(StrEnum):
     @property
     def compute(self) -> "DType":
         """The type that holds such a value in a register."""
-        if self.is_half:
-            return FLOAT32
-        return INT32 if self.is_integer and self.bits == 8 else self
+        if self.bits < 32 and self is not BOOL:
+            return FLOAT32 if self.is_float else INT32
+        return INT64 if self is UINT32 else self
 
     @property
     def limits(self) -> tuple[int, int]:
         """The least and greatest value of an integer type."""
-        if self is UINT8:
-            return 0, 255
+        if self.is_unsigned:
+            return 0, (1 << self.bits) - 1
         return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
 
     @property
     def numpy(self) -> np.dtype[np.generic]:
-        if self is BFLOAT16:
+        if self is BFLOAT16 or self.is_fp8:
             import ml_dtypes
 
-            extension: np.dtype[np.generic] = np.dtype(ml_dtypes.bfloat16)
+            extension: np.dtype[np.generic] = np.dtype(getattr(ml_dtypes, self))
             return extension
         return np.dtype(self.value)
 
 
-BOOL, UINT8, INT8, INT32, INT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = DType
+BOOL, INT8, INT32, INT64 = DType.BOOL, DType.INT8, DType.INT32, DType.INT64
+UINT8, UINT32 = DType.UINT8, DType.UINT32
+FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64
+E4M3, E5M2, E8M0 = DType.FLOAT8_E4M3FN, DType.FLOAT8_E5M2, DType.FLOAT8_E8M0FNU
 
 _BY_NAME = {dtype.value: dtype for dtype in DType} | {
     "half": FLOAT16,
@@ -71,16 +84,19 @@ _BY_NAME = {dtype.value: dtype for dtype in DType} | {
 }
 
 
-def find_dtype(named: object) -> DType | None:
-    """The type meant by a string or by any framework's dtype, if fuseplan has it."""
+def type_name(named: object) -> str:
+    """Of a string or of any framework's dtype."""
     if isinstance(named, str):
-        return _BY_NAME.get(named.strip().lower())
+        return named.strip().lower()
     if isinstance(named, type):
-        try:
+        with contextlib.suppress(TypeError):
             named = np.dtype(named)
-        except TypeError:
-            return None
-    return _BY_NAME.get(str(named).removeprefix("torch."))
+    return str(named).removeprefix("torch.")
+
+
+def find_dtype(named: object) -> DType | None:
+    """The type that is meant, if fuseplan has it."""
+    return _BY_NAME.get(type_name(named))
 
 
 def as_dtype(named: object, where: str) -> DType:
@@ -96,7 +112,8 @@ def promote(a: DType, b: DType) -> DType:
         return a
     if a.category != b.category:
         return a if a.category > b.category else b
-    if a.bits != b.bits:
-        return a if a.bits > b.bits else b
+    narrow, wide = sorted((a, b), key=lambda dtype: (dtype.bits, dtype.is_unsigned))
+    if narrow.bits < wide.bits and (narrow.is_unsigned or not wide.is_unsigned):
+        return wide
     # float16 with bfloat16, or int8 with uint8: neither holds the other.
-    return a.compute
+    return wide.compute

@@ -72,8 +72,10 @@ def _compute(
 
 
 def _widen(value: npt.ArrayLike, dtype: DType) -> NumPyArray:
-    """Floats as float64; integers as int64, after wrapping into their own type."""
+    """Floats as float64, FP8 once rounded; integers as int64, once wrapped into their own type."""
     array = np.asarray(value)
+    if dtype.is_fp8:
+        return cast_array(array, dtype)
     if dtype.is_float:
         return array.astype(np.float64, copy=False)
     array = array.astype(dtype.numpy, copy=False)

@@ -9,7 +9,18 @@ from typing import NamedTuple
 import numpy as np
 import numpy.typing as npt
 
-from fuseplan.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, DType, NumPyArray
+from fuseplan.dtypes import (
+    BFLOAT16,
+    BOOL,
+    E4M3,
+    E5M2,
+    E8M0,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    DType,
+    NumPyArray,
+)
 from fuseplan.graph.graph import Graph
 from fuseplan.layout import Shape, Strides
 from fuseplan.runtime import launchers, native
@@ -22,6 +33,7 @@ from fuseplan.runtime.steps import Address, Step
 
 # The error that a right result may show, relative to its own size plus the typical size.
 TOLERANCES = {FLOAT16: 2.0**-9, BFLOAT16: 2.0**-6, FLOAT32: 2.0**-15, FLOAT64: 2.0**-42}
+TOLERANCES |= {E4M3: 2.0**-3, E5M2: 2.0**-2, E8M0: 1.0}
 CPU_L2_BYTES = 2 << 20
 SWEEPS = 5  # they also keep the GPU busy while the host queues all that is timed
 RANDOM_PERIOD = 262_139  # a prime, so that repeats line up with no row
@@ -35,6 +47,7 @@ def _noise() -> NumPyArray:
 def random_values(shape: Shape, dtype: DType, seed: int, scale: float = 1.0) -> NumPyArray:
     """Normal floats, or small integers. A large array repeats, which makes it quick to fill."""
     noise = np.roll(_noise(), 7919 * seed)[: int(np.prod(shape))] * scale
+    noise = np.exp2(noise) if dtype is E8M0 else noise  # which has neither a sign nor a zero
     values = noise if dtype.is_float else noise > 0 if dtype is BOOL else np.abs(3 * noise)
     return np.resize(values.astype(dtype.numpy), shape)
 
@@ -44,6 +57,7 @@ def exact_values(count: int, dtype: DType, seed: int) -> NumPyArray:
     kernels agree even where the epilogue rounds, compares or divides."""
     noise = np.roll(_noise(), 7919 * seed)[:count]
     values = np.clip(np.rint(4 * noise), -8, 8) / 16 if dtype.is_float else np.abs(3 * noise) // 2
+    values = np.exp2(np.sign(values)) if dtype is E8M0 else values
     return np.resize(values.astype(dtype.numpy), count)
 
 

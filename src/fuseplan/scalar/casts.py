@@ -1,6 +1,19 @@
 """Conversions between types. Results are held in the target's compute type."""
 
-from fuseplan.dtypes import BOOL, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from typing import NamedTuple
+
+from fuseplan.dtypes import (
+    BFLOAT16,
+    BOOL,
+    E4M3,
+    E5M2,
+    E8M0,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    DType,
+)
 from fuseplan.scalar.expr import (
     Expr,
     bits,
@@ -16,9 +29,28 @@ from fuseplan.scalar.expr import (
 )
 
 
+class FloatFormat(NamedTuple):
+    mantissa_bits: int
+    least_exponent: int  # of a normal number
+    largest: float
+
+    @property
+    def smallest(self) -> float:
+        return 2.0 ** (self.least_exponent - self.mantissa_bits)
+
+
+NARROW_FLOATS = {
+    FLOAT16: FloatFormat(10, -14, 65504.0),
+    BFLOAT16: FloatFormat(7, -126, 255 * 2.0**120),
+    E4M3: FloatFormat(3, -6, 448.0),
+    E5M2: FloatFormat(2, -14, 57344.0),
+    E8M0: FloatFormat(0, -127, 2.0**127),
+}
+
+
 def cast(x: Expr, dtype: DType) -> Expr:
     """Round to nearest even for a float type; truncate and saturate for an integer type."""
-    if dtype.is_half:
+    if dtype in NARROW_FLOATS:
         return primitive(f"round_{dtype}", hold(x, dtype))
     if not dtype.is_integer or x.dtype is BOOL:
         return convert(x, dtype.compute)
@@ -26,12 +58,14 @@ def cast(x: Expr, dtype: DType) -> Expr:
         return _float_to_integer(x, dtype)
     if dtype.bits < x.dtype.bits:
         x = clamp(x, *dtype.limits)
+    elif dtype.is_unsigned:
+        x = maximum(x, 0)
     return convert(x, dtype.compute)
 
 
 def hold(x: Expr, dtype: DType) -> Expr:
     """Move `x` to the compute type of `dtype`, such that a later rounding to `dtype` is right."""
-    if not dtype.is_half or x.dtype in (FLOAT32, BOOL):
+    if dtype not in NARROW_FLOATS or x.dtype in (FLOAT32, BOOL):
         return convert(x, dtype.compute)
     # Rounding to nearest twice can cross a tie. Rounding to odd first cannot.
     wide = convert(x, FLOAT64)
@@ -42,28 +76,30 @@ def hold(x: Expr, dtype: DType) -> Expr:
 
 
 def wrap(x: Expr, dtype: DType) -> Expr:
-    """Bring a result computed in 32 bits back into a narrow type, as its overflow would."""
-    if dtype is INT8:
-        return (x << 24) >> 24
-    if dtype is UINT8:
-        return x & 255
-    return convert(x, dtype.compute)
+    """Bring a result back into its own type: an integer as its overflow would. FP8 is rounded at
+    once, since a value that stayed wide would differ too much from one that was stored."""
+    if dtype.is_fp8:
+        return x if x.op == f"round_{dtype}" else cast(x, dtype)
+    x, spare = convert(x, dtype.compute), dtype.compute.bits - dtype.bits
+    if not dtype.is_integer or not spare:
+        return x
+    return x & dtype.limits[1] if dtype.is_unsigned else (x << spare) >> spare
 
 
 def _float_to_integer(x: Expr, dtype: DType) -> Expr:
     low, high = dtype.limits
     x = maximum(where(isnan(x), 0, x), low)
-    if dtype.bits == 8:
+    if dtype.bits < 32:
         return convert(minimum(x, high), INT32)
     # The greatest integer is no float, but the one after it is.
-    too_large = x >= high + 1
-    return where(too_large, constant(high, dtype), convert(where(too_large, 0, x), dtype))
+    too_large, held = x >= high + 1, dtype.compute
+    return where(too_large, constant(high, held), convert(where(too_large, 0, x), held))
 
 
-# For processors without 16-bit conversions. The 16 bits travel in the low half of an int32.
+# For processors without narrow conversions. The bits travel at the low end of an int32.
 
 
-def encode_bfloat16(x: Expr) -> Expr:
+def _encode_bfloat16(x: Expr) -> Expr:
     pattern = bits(x)
     rounded = pattern + 0x7FFF + ((pattern >> 16) & 1)
     return where(isnan(x), 0x7FC0, (rounded >> 16) & 0xFFFF)
@@ -73,14 +109,39 @@ def decode_bfloat16(pattern: Expr) -> Expr:
     return from_bits(pattern << 16)
 
 
-def encode_float16(x: Expr) -> Expr:
-    size = minimum(abs(x), 65536.0)
-    pattern = bits(size)
-    normal = (pattern - (112 << 23) + 0xFFF + ((pattern >> 13) & 1)) >> 13
-    # Adding 0.5 makes the float32 adder round to multiples of 2^-24, float16's finest step.
-    subnormal = bits(size + 0.5) - (126 << 23)
-    magnitude = where(isnan(x), 0x7E00, where(size < 2.0**-14, subnormal, normal))
-    return magnitude | ((bits(x) >> 16) & 0x8000)
+def encode_magnitude(size: Expr, form: FloatFormat) -> Expr:
+    """The exponent and mantissa of a float32 that is not negative, rounded to nearest even."""
+    pattern, dropped = bits(size), 23 - form.mantissa_bits
+    rebased = pattern - (126 + form.least_exponent << 23)
+    normal = (rebased + ((1 << dropped - 1) - 1) + ((pattern >> dropped) & 1)) >> dropped
+    # Adding this power of two makes the float32 adder round to the format's finest step.
+    exponent = form.least_exponent + dropped
+    subnormal = bits(size + 2.0**exponent) - (127 + exponent << 23)
+    return where(size < 2.0**form.least_exponent, subnormal, normal)
+
+
+def encode(x: Expr, dtype: DType) -> Expr:
+    if dtype is BFLOAT16:
+        return _encode_bfloat16(x)
+    if dtype is E8M0:
+        return _encode_e8m0(x)
+    form, sign = NARROW_FLOATS[dtype], 1 << dtype.bits - 1
+    # The others have infinity where 2^16 would be.
+    size = minimum(abs(x), form.largest if dtype is E4M3 else 65536.0)
+    magnitude = where(isnan(x), 0x7E00 if dtype is FLOAT16 else 0x7F, encode_magnitude(size, form))
+    return magnitude | ((bits(x) >> 32 - dtype.bits) & sign)
+
+
+def _encode_e8m0(x: Expr) -> Expr:
+    """As in PyTorch: the sign is dropped, and a tie goes up."""
+    pattern = bits(abs(x))
+    nearest = where(pattern <= 1 << 22, 0, (pattern + (1 << 22)) >> 23)
+    return where(isnan(x), 0xFF, nearest)
+
+
+def decode_e8m0(pattern: Expr) -> Expr:
+    is_end = pattern.equals(0) | pattern.equals(0xFF)  # 2^-127, which is subnormal, and NaN
+    return from_bits(where(is_end, (pattern << 23) | 1 << 22, pattern << 23))
 
 
 def decode_float16(pattern: Expr) -> Expr:

@@ -3,7 +3,19 @@
 import struct
 from collections.abc import Callable, Sequence
 
-from fuseplan.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, DType
+from fuseplan.dtypes import (
+    BFLOAT16,
+    BOOL,
+    E4M3,
+    E5M2,
+    E8M0,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    DType,
+)
 from fuseplan.engines.cpu.ir import Function, Value, vector
 from fuseplan.engines.cpu.machine import Machine
 from fuseplan.scalar import casts, functions, trigonometry
@@ -33,6 +45,8 @@ OPERATORS = {
 }
 INTRINSICS = {"abs": "fabs", "round": "rint", "fma": "fmuladd", "max": "smax", "min": "smin"}
 
+DECODERS = {FLOAT16: casts.decode_float16, BFLOAT16: casts.decode_bfloat16, E8M0: casts.decode_e8m0}
+
 # Primitives that a CPU has no instruction for.
 EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
     "exp": functions.exp_by_polynomial,
@@ -45,7 +59,7 @@ EXPANSIONS: dict[str, Callable[[Expr], Expr]] = {
 
 def stored_type(dtype: DType) -> str:
     """Narrow types travel as plain integers."""
-    return TYPES[dtype] if dtype.bits >= 32 else f"i{dtype.bits}"
+    return TYPES[dtype] if dtype.is_float and dtype.bits >= 32 else f"i{dtype.bits}"
 
 
 def as_expr(value: Value) -> Expr:
@@ -69,17 +83,25 @@ class Vectors:
         f = self.function
         if dtype is BOOL:
             return f.binary("icmp ne", stored, 0)
-        if dtype.bits >= 32:
+        if dtype is dtype.compute:
             return stored
+        if dtype.is_integer:
+            return f.convert("zext" if dtype.is_unsigned else "sext", stored, TYPES[dtype.compute])
+        if dtype is E5M2:  # the upper half of a float16
+            return self.widen(f.binary("shl", f.convert("zext", stored, "i16"), 8), FLOAT16)
+        if dtype is E4M3:
+            return self._widen_e4m3(stored)
         if dtype is FLOAT16 and self.machine.converts_float16:
             return f.convert("fpext", f.convert("bitcast", stored, "half"), "float")
-        wide = f.convert(
-            "sext" if dtype.is_integer and dtype is not UINT8 else "zext", stored, "i32"
-        )
-        if dtype.is_integer:
-            return wide
-        decode = casts.decode_bfloat16 if dtype is BFLOAT16 else casts.decode_float16
-        return self.value(decode(as_expr(wide)))
+        return self.value(DECODERS[dtype](as_expr(f.convert("zext", stored, "i32"))))
+
+    def _widen_e4m3(self, stored: Value) -> Value:
+        """Its bits in a float16 give 2^-8 times its value, subnormal numbers included."""
+        f = self.function
+        half = f.binary("shl", f.convert("sext", stored, "i16"), 7) & -0x4080
+        # Only NaN, whose seven bits are all set, carries into the exponent's top bit.
+        half = half | ((half + 0x80) & 0x4000)
+        return self.value(as_expr(self.widen(half, FLOAT16)) * 256)
 
     def narrow(self, value: Value, dtype: DType) -> Value:
         """The inverse of `widen`."""
@@ -88,9 +110,8 @@ class Vectors:
             return f.convert("zext", value, "i8")
         if dtype is FLOAT16 and self.machine.converts_float16:
             return f.convert("bitcast", f.convert("fptrunc", value, "half"), "i16")
-        if dtype.is_half:
-            encode = casts.encode_bfloat16 if dtype is BFLOAT16 else casts.encode_float16
-            value = self.value(encode(as_expr(value)))
+        if dtype in casts.NARROW_FLOATS:
+            value = self.value(casts.encode(as_expr(value), dtype))
         return f.convert("trunc", value, stored_type(dtype))
 
     def _emit(self, expr: Expr, names: list[str]) -> str:
@@ -117,7 +138,7 @@ class Vectors:
         if op in ("convert", "bitcast"):
             how = "bitcast" if op == "bitcast" else _conversion(source, expr.dtype)
             return f.convert(how, args[0], TYPES[expr.dtype])
-        if op in ("round_float16", "round_bfloat16"):
+        if op.startswith("round_"):
             dtype = DType(op.removeprefix("round_"))
             return self.widen(self.narrow(args[0], dtype), dtype)
         return f.intrinsic(INTRINSICS.get(op, op), *args)

@@ -11,6 +11,12 @@ STORED_TYPES = (
     {
         DType.UINT8: "u8",
         DType.INT8: "i8",
+        DType.INT16: "i16",
+        DType.UINT16: "u16",
+        DType.UINT32: "u32",
+        DType.FLOAT8_E4M3FN: "e4m3",
+        DType.FLOAT8_E5M2: "e5m2",
+        DType.FLOAT8_E8M0FNU: "e8m0",
         DType.FLOAT16: "f16",
         DType.BFLOAT16: "bf16",
     }

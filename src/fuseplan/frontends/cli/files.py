@@ -9,7 +9,7 @@ from types import ModuleType
 
 import numpy as np
 
-from fuseplan.dtypes import BFLOAT16, FLOAT64, DType, NumPyArray
+from fuseplan.dtypes import BFLOAT16, FLOAT64, UINT8, DType, NumPyArray, find_dtype
 from fuseplan.frontends.cli.flags import UsageError
 from fuseplan.frontends.cli.problems import Problem
 from fuseplan.frontends.graph import at_sizes_of
@@ -20,10 +20,10 @@ from fuseplan.planning.trials import laid_out
 from fuseplan.runtime import binder
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.disk import read_whole, write_atomically
+from fuseplan.scalar.casts import NARROW_FLOATS
 
-SAFETENSORS_TYPES = dict(
-    zip(["BOOL", "U8", "I8", "I32", "I64", "F16", "BF16", "F32", "F64"], DType, strict=True)
-)
+SAFETENSORS_NAMES = "BOOL U8 I8 I32 I64 F16 BF16 F32 F64 I16 U16 U32 F8_E4M3 F8_E5M2 F8_E8M0"
+SAFETENSORS_TYPES = dict(zip(SAFETENSORS_NAMES.split(), DType, strict=True)) | {"F4": UINT8}
 
 
 def read_bytes(name: str) -> bytes:
@@ -78,7 +78,12 @@ def _from_safetensors(name: str, data: bytes) -> dict[str, NumPyArray]:
                 f" {', '.join(SAFETENSORS_TYPES)}."
             )
         dtype = SAFETENSORS_TYPES[entry["dtype"]].numpy
-        arrays[key] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
+        shape = [*entry["shape"]]
+        if entry["dtype"] == "F4":  # its shape counts values, and ours bytes
+            if not shape or shape[-1] % 2:
+                raise UsageError(f"{name}: {key!r} is F4 of shape {shape}. Pad its rows to pairs.")
+            shape[-1] //= 2
+        arrays[key] = np.frombuffer(entry["data"], dtype).reshape(shape)
     return arrays
 
 
@@ -104,6 +109,9 @@ def write_arrays(name: str, arrays: Mapping[str, NumPyArray]) -> None:
     compact = {key: np.array(array, order="C") for key, array in arrays.items()}
     if is_safetensors(name):
         return write_bytes(name, _safetensors().numpy.save(compact))
+    for key, array in compact.items():
+        if (dtype := find_dtype(array.dtype)) and dtype.is_fp8:
+            raise UsageError(f"{key!r} is {dtype}, which .npz cannot name. Write .safetensors.")
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:  # np.savez would choke on an output named "file"
         for key, array in compact.items():
@@ -144,7 +152,8 @@ def _in_declared_type(port: Port, array: NumPyArray) -> NumPyArray:
         return array
     with np.errstate(over="ignore"):
         converted: NumPyArray = np.asarray(cast_array(array, port.dtype)).astype(port.dtype.numpy)
-    if (lost := np.isinf(converted) & np.isfinite(array)).any():
+    largest = NARROW_FLOATS[port.dtype].largest if port.dtype.is_fp8 else np.inf
+    if (lost := (np.isinf(converted) | (abs(array) > largest)) & np.isfinite(array)).any():
         raise UsageError(
             f"{port.name!r} holds {array[lost][0]}, which the declared {port.dtype} cannot hold."
             " Declare a wider type."

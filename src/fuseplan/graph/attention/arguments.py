@@ -60,6 +60,8 @@ def _qkv(given: Attrs) -> dict[str, Tensor]:
         )
     if not all(x.dtype.is_float for x in (q, k, v)):
         raise fail(f"q, k and v must be floats, got {q.dtype}, {k.dtype} and {v.dtype}. Cast them.")
+    if any(x.dtype.is_fp8 for x in (q, k, v)):
+        raise fail(f"q, k and v are {q.dtype}, {k.dtype} and {v.dtype}. Dequantize what is FP8.")
     dtype = functools.reduce(promote, (x.dtype for x in (q, k, v)))
     return {"q": retype(q, dtype), "k": retype(k, dtype), "v": retype(v, dtype)}
 

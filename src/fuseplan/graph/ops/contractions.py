@@ -6,12 +6,23 @@ import math
 
 import numpy as np
 
-from fuseplan.dtypes import BOOL, FLOAT64, INT32, DType, DTypeLike, NumPyArray, promote
+from fuseplan.dtypes import (
+    BFLOAT16,
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    DType,
+    DTypeLike,
+    NumPyArray,
+    promote,
+)
 from fuseplan.graph import checks
 from fuseplan.graph.calls import Operand, Tensor, node_of, public
 from fuseplan.graph.checks import Integers
 from fuseplan.graph.node import Attrs, Kind, Node, Op, fail
 from fuseplan.graph.ops.conversion import retype
+from fuseplan.graph.ops.declare import check_fp8
 from fuseplan.graph.ops.views import reshape
 from fuseplan.graph.windows import Window, each_tap, paddings, slide, spatial_rank
 from fuseplan.layout import Shape
@@ -64,15 +75,31 @@ DGRAD = Op("conv_dgrad", Kind.CONTRACTION, _dgrad)
 WGRAD = Op("conv_wgrad", Kind.CONTRACTION, _wgrad)
 
 
-def contract(op: Op, a: Node, b: Node, shape: Shape, dtype: DTypeLike, attrs: Attrs) -> Tensor:
+def is_convolution(node: Node) -> bool:
+    return node.op in (CONV, DGRAD, WGRAD)
+
+
+def _types(a: DType, b: DType) -> tuple[DType, DType]:
+    """In which such operands are multiplied, and that of their sums."""
+    if a.is_fp8 and b.is_fp8:
+        return BFLOAT16, FLOAT32  # which holds every FP8 value, and has tensor cores
+    check_fp8([a, b])
+    common = promote(a, b)
+    if common is BOOL:
+        raise fail("it is not defined for bool. Cast the operands to a number type.")
+    if common.is_float:
+        return common, common
+    return common if common.bits == 8 else common.compute, promote(common, INT32)
+
+
+def contract(
+    op: Op, a: Node, b: Node, shape: Shape, dtype: DTypeLike, attrs: Attrs, *ends: Node
+) -> Tensor:
     """Bring both operands to one type, contract them, and give the result the type asked for."""
     phases = math.prod(min(w.stride, w.size) for w in attrs["windows"]) if op is DGRAD else 1
     if phases > MAX_PHASES:
         raise fail(f"its strides multiply to {phases:,}; the limit is {MAX_PHASES:,}.")
-    common = promote(a.dtype, b.dtype)
-    if common is BOOL:
-        raise fail("it is not defined for bool. Cast the operands to a number type.")
-    natural = common if common.is_float else promote(common, INT32)
+    common, natural = _types(a.dtype, b.dtype)
     wanted: DType = natural if dtype is None else checks.dtype(dtype)
     if wanted.bits == 64 and wanted.category >= natural.category:
         # A 64-bit result promises a 64-bit sum.
@@ -80,7 +107,7 @@ def contract(op: Op, a: Node, b: Node, shape: Shape, dtype: DTypeLike, attrs: At
     if natural.is_half and wanted is not natural:
         # Sums of a 16-bit type could be stored in it, on their way to the type that is wanted.
         natural = natural.compute
-    operands = (retype(a, common).node, retype(b, common).node)
+    operands = (retype(a, common).node, retype(b, common).node, *ends)
     return retype(Node(op, operands, checks.shape(shape), natural, attrs), wanted)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fuseplan.dtypes import BFLOAT16, BOOL, DType, DTypeLike, NumPyArray
+from fuseplan.dtypes import BOOL, E4M3, E8M0, DType, DTypeLike, NumPyArray
 from fuseplan.graph import checks, precision
 from fuseplan.graph.calls import Operand, Tensor, node_of, public
 from fuseplan.graph.node import Node
@@ -15,15 +15,24 @@ from fuseplan.scalar.expr import Expr
 __all__ = ["cast"]
 
 
+def rounded_array(x: NumPyArray, form: casts.FloatFormat) -> NumPyArray:
+    """To nearest even, with no upper limit."""
+    exponent = np.maximum(np.frexp(x)[1] - 1, form.least_exponent)
+    step = np.ldexp(1.0, exponent - form.mantissa_bits)
+    return np.rint(x / step) * step
+
+
 def cast_array(x: NumPyArray, dtype: DType) -> NumPyArray:
     """The reference's cast. Floats come back as float64, and integers as int64."""
     if dtype is BOOL:
         return x != 0
-    if dtype is BFLOAT16:
+    if form := casts.NARROW_FLOATS.get(dtype):
         # ml_dtypes would round twice, by way of float32.
-        x = np.asarray(x, np.float64)
-        step = np.ldexp(1.0, np.maximum(np.frexp(x)[1], -125) - 8)
-        return (np.rint(x / step) * step).astype(np.float32).astype(np.float64)
+        x = rounded_array(np.asarray(x, np.float64), form)
+        if dtype is E8M0:
+            return np.where(abs(x) > form.largest, np.nan, np.maximum(abs(x), form.smallest))
+        beyond = form.largest if dtype is E4M3 else np.inf
+        return np.where(abs(x) > form.largest, np.copysign(beyond, x), x)
     if dtype.is_float:
         return x.astype(dtype.numpy).astype(np.float64)
     low, high = dtype.limits
@@ -48,7 +57,7 @@ RETYPE = declare(_retype, lambda x, dtype: x.astype(np.float64))
 
 @public()
 def cast(x: Operand, dtype: DTypeLike) -> Node:
-    """To a float type, round to nearest even. To an integer type, truncate and saturate."""
+    """Floats round to nearest even, and integers truncate. Those and float8_e4m3fn saturate."""
     dtype = checks.dtype(dtype)
     node = precision.as_operand(node_of(x), dtype)
     return Node(CAST, (node,), node.shape, dtype, {"dtype": dtype}, operand_types=(node.dtype,))
@@ -59,6 +68,6 @@ def retype(x: Operand, dtype: DType) -> Tensor:
     node = precision.as_operand(node_of(x), dtype)
     if node.dtype is dtype and not node.weak:
         return Tensor(node)
-    op = RETYPE if dtype.is_float else CAST
+    op = RETYPE if dtype.is_float and not dtype.is_fp8 else CAST
     attrs = {"dtype": dtype}
     return Tensor(Node(op, (node,), node.shape, dtype, attrs, operand_types=(node.dtype,)))

@@ -17,12 +17,21 @@ Rule = Callable[[Sequence[Node]], tuple[tuple[DType, ...], DType]]
 POINTWISE_OPS: dict[str, Op] = {}
 
 
+def check_fp8(dtypes: Sequence[DType]) -> None:
+    if any(dtype.is_fp8 for dtype in dtypes) and len(set(dtypes)) > 1:
+        raise fail(
+            f"its operands are {' and '.join(dtypes)}, and FP8 never promotes unasked."
+            " Cast or dequantize it to a wider type."
+        )
+
+
 def common_type(nodes: Sequence[Node], *, weak: bool = False) -> DType:
     """PyTorch's promotion: arrays outrank 0-d arrays, which outrank numbers.
 
     A lower tier matters only if its category (bool, integer, float) is higher. `weak` says
     that the result is itself a number, and so keeps 64 bits.
     """
+    check_fp8([node.dtype for node in nodes if not node.weak])
     tiers: list[DType | None] = [None, None, None]
     for node in nodes:
         dtype = node.dtype

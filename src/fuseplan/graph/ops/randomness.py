@@ -88,8 +88,8 @@ def is_kept(shape: Shape, p: Operand, seed: Operand) -> Tensor:
 def random_uniform(shape: Integers, seed: Operand, dtype: DTypeLike = "float32") -> Tensor:
     """Numbers from 0 up to but without 1. `seed` is an integer, or a tensor of one."""
     wanted = checks.dtype(dtype)
-    if not wanted.is_float:
-        raise fail(f"dtype must be a float type, got {wanted}. Scale and cast the result.")
+    if wanted not in DIGITS:
+        raise fail(f"dtype must be a float type of 16 bits or more, got {wanted}. Cast the result.")
     return uniform(positions(checks.shape(shape)), seed, wanted)
 
 

@@ -3,12 +3,14 @@
 import ctypes
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 
-from fuseplan.dtypes import BFLOAT16, BOOL, UINT8, DType
+from fuseplan.dtypes import BFLOAT16, BOOL, E4M3, E5M2, E8M0, DType
 
 VERSION = (1, 0)
 HOST_DEVICES = (1, 3)  # plain and pinned memory
 CUDA_DEVICES = (2, 13)  # plain and managed memory
 TYPE_CODES = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+FP8_CODES = {E4M3: 10, E5M2: 12, E8M0: 14}
+FP4_CODE = 17
 READ_ONLY, COPIED = 1, 2
 
 
@@ -69,10 +71,14 @@ def mark_copied(capsule: object) -> None:
 
 
 def type_name(tensor: Tensor) -> str:
+    if (tensor.code, tensor.bits, tensor.lanes) == (FP4_CODE, 4, 2):
+        return "float4_e2m1fn_x2"
     kind = TYPE_CODES.get(tensor.code, f"DLPack type {tensor.code} of width ")
     name = kind if kind == "bool" else f"{kind}{tensor.bits}"
+    name = next((dtype for dtype, code in FP8_CODES.items() if code == tensor.code), name)
     return name if tensor.lanes == 1 else f"{name}x{tensor.lanes}"
 
 
 def type_code(dtype: DType) -> int:
-    return {BOOL: 6, UINT8: 1, BFLOAT16: 4}.get(dtype, 2 if dtype.is_float else 0)
+    plain = 2 if dtype.is_float else int(dtype.is_unsigned)
+    return {BOOL: 6, BFLOAT16: 4, **FP8_CODES}.get(dtype, plain)

@@ -1,5 +1,6 @@
 """Any array with DLPack or the CUDA array interface, and the GPU array that we return for it."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -117,7 +118,7 @@ class Foreign(Framework):
             return array.address, array.meta
         if hasattr(array, "__dlpack__"):
             return self._read_dlpack(array)
-        return self._read_interface(array.__cuda_array_interface__)
+        return self._read_interface(array.__cuda_array_interface__, getattr(array, "dtype", None))
 
     def _read_dlpack(self, array: Array) -> tuple[int, ArrayMeta]:
         try:
@@ -149,7 +150,7 @@ class Foreign(Framework):
         address.owner = capsule
         return address, meta
 
-    def _read_interface(self, interface: dict[str, Any]) -> tuple[int, ArrayMeta]:
+    def _read_interface(self, interface: dict[str, Any], own_type: object) -> tuple[int, ArrayMeta]:
         if reason := devices.why_no_gpu():
             raise BindError(f"it is a GPU array, but {reason}")
         from fuseplan.runtime.cuda import driver
@@ -158,7 +159,11 @@ class Foreign(Framework):
             raise BindError("it is masked. Pass its data, with the masked elements filled.")
         address, read_only = interface["data"]
         shape, typestr = tuple(interface["shape"]), interface["typestr"]
-        dtype = BFLOAT16 if typestr[1:] == "V2" else np.dtype(typestr)
+        dtype: Hashable
+        if typestr[1:] in ("V1", "f1"):  # the interface cannot tell the FP8 types apart
+            dtype = find_dtype(own_type) or typestr
+        else:
+            dtype = BFLOAT16 if typestr[1:] == "V2" else np.dtype(typestr)
         size = (find_dtype(dtype) or BFLOAT16).size
         strides = interface.get("strides") or [stride * size for stride in dense_strides(shape)]
         device = Device("cuda", driver.ordinal_of(address))

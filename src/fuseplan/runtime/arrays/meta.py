@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from fuseplan.dtypes import UINT8, DType, find_dtype
+from fuseplan.dtypes import UINT8, DType, find_dtype, type_name
 from fuseplan.errors import BindError
 from fuseplan.layout import Shape, Strides, reach
 from fuseplan.runtime.devices import Device
@@ -42,7 +42,8 @@ def make_meta(
     stream: int | None = None,
     in_bytes: bool = False,
 ) -> ArrayMeta:
-    known = find_dtype(dtype)
+    # Two 4-bit values a byte, for `unpack`.
+    known = UINT8 if type_name(dtype) == "float4_e2m1fn_x2" else find_dtype(dtype)
     if known is None:
         raise BindError(f"its dtype is {dtype}. Convert it to one of: {', '.join(DType)}.")
     shape = tuple(shape)

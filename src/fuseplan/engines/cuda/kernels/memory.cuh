@@ -60,7 +60,9 @@ template <class T, int N> struct alignas(math::min<int>(16, sizeof(T) * N)) Bits
     if constexpr (is_half<T>) return unpack<T>(words[i / 2], i % 2);
     else if constexpr (is_same<T, float>) return __uint_as_float(words[i]);
     else if constexpr (is_same<T, flag>) return u8(words[i / 4] >> i % 4 * 8) != 0;
+    else if constexpr (is_fp8<T>) return decode_fp8<T>(u8(words[i / 4] >> i % 4 * 8));
     else if constexpr (sizeof(T) == 1) return T(words[i / 4] >> i % 4 * 8);
+    else if constexpr (sizeof(T) == 2) return T(words[i / 2] >> i % 2 * 16);
     else return words[i];
   }
 
@@ -68,8 +70,12 @@ template <class T, int N> struct alignas(math::min<int>(16, sizeof(T) * N)) Bits
     UNROLL for (int i = 0; i < N; ++i) {
       if constexpr (is_half<T>) {
         if (i % 2) words[i / 2] = pack_pair<T>(values[i - 1], values[i]);
+      } else if constexpr (is_fp8<T>) {
+        words[i / 4] = (i % 4 ? words[i / 4] : 0) | u32(encode_fp8<T>(values[i])) << i % 4 * 8;
       } else if constexpr (sizeof(T) == 1) {
         words[i / 4] = (i % 4 ? words[i / 4] : 0) | u32(u8(values[i])) << i % 4 * 8;
+      } else if constexpr (sizeof(T) == 2) {
+        words[i / 2] = (i % 2 ? words[i / 2] : 0) | u32(u16(values[i])) << i % 2 * 16;
       } else if constexpr (is_same<T, float>) {
         words[i] = __float_as_uint(values[i]);
       } else {
