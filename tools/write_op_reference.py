@@ -10,11 +10,14 @@ from fuseplan.graph.calls import Registry
 PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 FAMILIES = {
     "contractions": "Contractions",
+    "experts": "Grouped products",
     "attention": "Attention",
     "activations": "Activations",
     "arithmetic": "Arithmetic and logic",
     "elementary": "Elementary functions",
     "conversion": "Conversion",
+    "quantization": "Quantization",
+    "packing": "4-bit values",
     "reductions": "Reductions",
     "pooling": "Pooling and padding",
     "norms": "Softmax and norms",

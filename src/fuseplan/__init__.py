@@ -21,10 +21,13 @@ from fuseplan.graph.ops.attention import *
 from fuseplan.graph.ops.contractions import *
 from fuseplan.graph.ops.conversion import *
 from fuseplan.graph.ops.elementary import *
+from fuseplan.graph.ops.experts import *
 from fuseplan.graph.ops.indexing import *
 from fuseplan.graph.ops.losses import *
 from fuseplan.graph.ops.norms import *
+from fuseplan.graph.ops.packing import *
 from fuseplan.graph.ops.pooling import *
+from fuseplan.graph.ops.quantization import *
 from fuseplan.graph.ops.randomness import *
 from fuseplan.graph.ops.reductions import *
 from fuseplan.graph.ops.resizing import *

@@ -105,6 +105,21 @@ def restride(shape: Shape, strides: Strides, new_shape: Shape) -> Strides | None
     return tuple(reversed(result))
 
 
+def common_factors(first: Shape, second: Shape) -> Shape | None:
+    """The fewest factors that refine two ways to cut one length, or None if those do not nest."""
+    left, right = ([size for size in sizes if size != 1] for sizes in (first, second))
+    factors = []
+    while left and right:
+        if left[-1] > right[-1]:
+            left, right = right, left
+        factors.append(left.pop())
+        if right[-1] % factors[-1]:
+            return None
+        if (rest := right.pop() // factors[-1]) != 1:
+            right.append(rest)
+    return tuple(reversed(factors))
+
+
 def collapse(shape: Shape, views: Sequence[Strides]) -> tuple[Shape, list[Strides]]:
     """Drop axes of size 1, and merge neighbours that every view steps through evenly."""
     sizes: list[int] = []

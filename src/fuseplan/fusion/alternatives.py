@@ -1,7 +1,7 @@
 """The forms in which a group can run: fused, or decomposed into problems that more engines take.
 
 The planner ranks them all by estimated time. Some alternative of each group always has general
-engines for all its problems, and no temporaries.
+engines for all its problems.
 """
 
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fuseplan.fusion.problems import Problem
 
-DECOMPOSED = ("decomposed", 1)  # the knob of attention with its scores stored
+DECOMPOSED = ("decomposed", 1)  # the knob of attention or a grouped product, as simpler ops
 
 
 class Alternative(NamedTuple):

@@ -7,9 +7,20 @@ from fuseplan.fusion.problems import Access
 from fuseplan.fusion.terms import Term
 from fuseplan.graph.node import Node
 from fuseplan.graph.windows import Window
+from fuseplan.layout import Shape
 
 if TYPE_CHECKING:
     from fuseplan.fusion.groups import Value
+
+
+@dataclass(frozen=True)
+class Computed:
+    """An operand that no group stores."""
+
+    operand: Access  # over `shape`, in a buffer that stands for it
+    factors: Shape  # of the axes of `shape`, one after another
+    shape: Shape
+    term: Term  # over `factors`
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,8 @@ class ContractionAnchor:
     node: Node
     a: Access
     b: Access
+    ends: Access | None = None
+    computed: tuple[Computed, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

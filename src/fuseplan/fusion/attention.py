@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from fuseplan.fusion import describe
-from fuseplan.fusion.alternatives import DECOMPOSED, Alternative
+from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.anchors import AttentionAnchor
+from fuseplan.fusion.decompositions import ProblemsOf, apart
 from fuseplan.fusion.groups import Group, Provenance, Value, made_by, row_major
-from fuseplan.fusion.problems import Access, Attention, Contraction, Problem, temporary
-from fuseplan.fusion.schedule import Schedule
-from fuseplan.fusion.terms import Term, body_of, formulas_of, tidy, walk
+from fuseplan.fusion.problems import Attention
+from fuseplan.fusion.terms import Term, body_of, formulas_of, walk
 from fuseplan.graph.attention.decomposition import decomposed
 from fuseplan.graph.attention.nodes import BYPRODUCT, Attending
 from fuseplan.graph.node import Node
-from fuseplan.layout import dense_strides, present_count
+from fuseplan.layout import present_count
 
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
@@ -85,9 +82,7 @@ class Attender:
         return made_by(node, value, *values.values())
 
 
-def alternatives(
-    group: Group, fuser: Fuser, problems_of: Callable[[Group], Sequence[Problem]]
-) -> list[Alternative]:
+def alternatives(group: Group, fuser: Fuser, problems_of: ProblemsOf) -> list[Alternative]:
     """Decomposed, and as one problem."""
     anchor = group.anchor
     assert isinstance(anchor, AttentionAnchor)
@@ -115,43 +110,9 @@ def alternatives(
         scoring=formulas_of([*anchor.formulas.values()], approximate=attending.dtype.is_half),
         body=body_of(stores),
     )
-    apart = _apart(group, results, stores, lses, fuser, problems_of)
-    return [apart, Alternative(whole)]
-
-
-def _apart(
-    group: Group,
-    results: dict[str, Term],
-    stores: list[tuple[Term, Access]],
-    lses: list[Access],
-    parent: Fuser,
-    problems_of: Callable[[Group], Sequence[Problem]],
-) -> Alternative:
-    """Another fuser takes the decomposition. A last kernel does the work that follows it."""
-    anchor, shape, terms = group.anchor, group.shape, parent.terms
-    assert isinstance(anchor, AttentionAnchor)
     originals, roots = decomposed(anchor.node, [*results, *["lse"] * len(lses)])
-    first = parent.schedule.first_temporary + len(parent.schedule.temporaries)
-    schedule = Schedule(first + len(results), set(), terms)
-    targets, sizes = dict.fromkeys(roots[len(results) :], lses), {}
-    is_bare = all(term in results.values() for term, _ in stores)
-    for buffer, (root, total) in enumerate(zip(roots, results.values(), strict=False), first):
-        if is_bare:
-            targets[root] = [to for term, to in stores if term is total]
-            continue
-        targets[root] = [tidy(Access(buffer, root.dtype, 0, dense_strides(shape)), shape)]
-        sizes[buffer] = math.prod(shape) * root.dtype.size
-        stores = [(terms.swap(x, total, terms.load(targets[root][0])), to) for x, to in stores]
     known = {x: Value(anchor.values[old].term, x.shape) for x, old in originals.items()}
-    type(parent)(parent.graph, schedule, targets, known).run()
-
-    groups = schedule.live_groups()
-    problems = [problem for each in groups for problem in problems_of(each)]
-    problems += [] if is_bare else [describe.pointwise(shape, body_of(stores))]
-    written = {to.buffer for each in groups for _, to in each.stores}
-    sizes |= {buffer: size for buffer, size in schedule.temporaries.items() if buffer in written}
-    numbers = {buffer: temporary(number) for number, buffer in enumerate(sizes)}
-    problems = [each.renumbered(lambda buffer: numbers.get(buffer, buffer)) for each in problems]
-    main = next((n for n, each in enumerate(problems) if isinstance(each, Contraction)), 0)
-    before, after = tuple(problems[:main]), tuple(problems[main + 1 :])
-    return Alternative(problems[main], before, after, tuple(sizes.values()), (DECOMPOSED,))
+    totals = dict(zip(roots, results.values(), strict=False))
+    targets = dict.fromkeys(roots[len(results) :], lses)
+    first_form = apart(group.shape, known, totals, stores, targets, fuser, problems_of)
+    return [first_form, Alternative(whole)]

@@ -9,6 +9,7 @@ from fuseplan.fusion.problems import (
     Access,
     Body,
     Contraction,
+    Ends,
     Instruction,
     Problem,
     regroup,
@@ -16,6 +17,7 @@ from fuseplan.fusion.problems import (
 from fuseplan.fusion.terms import tidy
 from fuseplan.graph.node import Node
 from fuseplan.graph.ops.contractions import CONV, MATMUL, WGRAD
+from fuseplan.graph.ops.experts import GROUPED
 from fuseplan.graph.windows import Window
 from fuseplan.layout import ceil_div
 
@@ -54,19 +56,37 @@ def contractions(node: Node, a: Access, b: Access, body: Body) -> list[Problem]:
 def _matmul(node: Node, a: Access, b: Access, body: Body) -> Contraction:
     rank = len(node.shape)
     a, b = (access.moved((0,) * (rank - len(access.strides)) + access.strides) for access in (a, b))
-    b = b.moved([*b.strides[:-2], b.strides[-1], b.strides[-2]])
+    b = _transposed(b)
     *batch, rows, columns = node.shape
     return Contraction(tuple(batch), rows, columns, node.inputs[0].shape[-1], (), a, b, body)
+
+
+def grouped(node: Node, a: Access, b: Access, ends: Access, body: Body) -> Contraction:
+    (rows, depth), batch = node.inputs[0].shape, node.inputs[2].shape
+    if node.op is GROUPED:
+        a, b = a.moved([0, *a.strides]), _transposed(b)
+        body = body.remap(lambda access: access.moved([0, *access.strides]))
+        return Contraction(batch, rows, node.shape[1], depth, (), a, b, body, ends=Ends(ends, "m"))
+    a, b = (_transposed(access.moved([0, *access.strides])) for access in (a, b))
+    sizes = depth, node.shape[2], rows
+    return _along_columns(Contraction(batch, *sizes, (), a, b, body, ends=Ends(ends, "k")))
+
+
+def _transposed(access: Access) -> Access:
+    return access.moved([*access.strides[:-2], access.strides[-1], access.strides[-2]])
+
+
+def exchanged(matmul: Contraction) -> Contraction:
+    """The same work, with M and N in each other's place."""
+    constants = tuple(sorted("b" if name == "a" else "a" for name in matmul.constants))
+    sizes = matmul._replace(images=matmul.columns, columns=matmul.images, constants=constants)
+    return sizes._replace(a=matmul.b, b=matmul.a, body=matmul.body.remap(_transposed))
 
 
 def _along_columns(problem: Contraction) -> Contraction:
     """A matmul whose result runs down its rows, with its operands exchanged."""
     *_, row, column = problem.body.outputs[0].strides
-    if problem.windows or row != 1 or column <= 1:
-        return problem
-    body = problem.body.remap(lambda x: x.moved([*x.strides[:-2], x.strides[-1], x.strides[-2]]))
-    sizes = problem.columns, problem.images, problem.channels
-    return Contraction(problem.batch, *sizes, (), problem.b, problem.a, body)
+    return problem if problem.windows or row != 1 or column <= 1 else exchanged(problem)
 
 
 def _patchwise(gradient: Contraction) -> list[Problem]:

@@ -19,7 +19,9 @@ from fuseplan.fusion.overlaps import extra_reads
 from fuseplan.fusion.overwriter import Late, Overwriter
 from fuseplan.fusion.problems import Access, Given
 from fuseplan.fusion.projections import with_joined_projections
+from fuseplan.fusion.prologues import Operand, Prologues
 from fuseplan.fusion.reuse import Reuse
+from fuseplan.fusion.scales import with_scaled_sums
 from fuseplan.fusion.schedule import Schedule
 from fuseplan.fusion.terms import Term, Terms, tidy, walk
 from fuseplan.graph.attention.patterns import with_attention
@@ -40,7 +42,8 @@ from fuseplan.graph.node import (
     unbound,
     users_of,
 )
-from fuseplan.graph.ops.contractions import MATMUL
+from fuseplan.graph.ops.contractions import is_convolution
+from fuseplan.graph.ops.experts import GROUPED
 from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
 from fuseplan.graph.ops.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 from fuseplan.layout import Order, Shape, dense_strides
@@ -73,7 +76,7 @@ class Fuser:
         """It writes each of the `targets`. `known` has the values of inputs not the graph's."""
         self.graph, self.schedule, self.terms = graph, schedule, schedule.terms
         self.slots = {name: slot for slot, name in enumerate(slot_names(graph))}
-        self.values = known
+        self.values, self._is_whole_graph = known, not known
         self._folds: dict[Node, Value] = {}
         self._aligned: dict[Node, Value] = {}
         self.roots, self.unwritten = list(targets), {x: [*to] for x, to in targets.items()}
@@ -85,7 +88,7 @@ class Fuser:
     @staticmethod
     def of(graph: Graph, late: Container[str] = ()) -> "Fuser":
         """The `late` outputs are written when all else is done."""
-        graph = with_joined_projections(with_attention(graph))
+        graph = with_joined_projections(with_scaled_sums(with_attention(graph)))
         slots = {name: n for n, name in enumerate(slot_names(graph))}
         schedule = Schedule(len(slots), {slots[name] for name in graph.constants}, Terms())
         targets: dict[Node, list[Access]] = {}
@@ -107,6 +110,10 @@ class Fuser:
     @cached_property
     def users(self) -> Users:
         return users_of(self.nodes, self.roots)
+
+    @cached_property
+    def _prologues(self) -> Prologues:
+        return Prologues(self)
 
     def run(self) -> Schedule:
         assembler = Assembler(self)
@@ -370,19 +377,34 @@ class Fuser:
             self._aligned[node] = padded
         return self._aligned.get(node) or self.stored(node)
 
+    def _operand(self, node: Node, x: Node, is_constant: bool) -> Operand:
+        if is_convolution(node):  # if it has yet to be stored, it gets the fastest layout
+            return Operand.loaded(self.stored(x, natural_order(node)))
+        may_compute = self._is_whole_graph and not is_constant and len(x.shape) > 1
+        is_tokens = node.op is GROUPED and x is node.inputs[0]
+        computed = self._prologues.of(x, takes_gathers=is_tokens) if may_compute else None
+        return computed or Operand.loaded(self._matrix(x))
+
     def _contraction(self, node: Node) -> Value:
         if any(0 in operand.shape for operand in node.inputs):
             return self._filled(node, 0)
-        if node.op is MATMUL:
-            a, b = map(self._matrix, node.inputs)
-        else:  # an operand that has yet to be stored gets the layout that convolutions read fastest
-            a, b = (self.stored(operand, natural_order(node)) for operand in node.inputs)
-        anchor = ContractionAnchor(node, a.term.value, b.term.value)
-        after, is_constant = max(a.after, b.after), self.runs_once(node.shape, [a, b])
-        group = self.schedule.begin(node.shape, anchor, after, is_constant)
+        # Work on constants has no workspace, which a decomposition needs.
+        is_grouped, given = len(node.inputs) > 2, [self.values[x] for x in node.inputs]
+        is_constant = not is_grouped and self.runs_once(node.shape, given)
+        values, accesses, computed = zip(
+            *(self._operand(node, x, is_constant) for x in node.inputs), strict=True
+        )
+        anchor = ContractionAnchor(
+            node,
+            accesses[0],
+            accesses[1],
+            accesses[2] if is_grouped else None,
+            tuple(filter(None, computed)),
+        )
+        group = self.schedule.begin(node.shape, anchor, max(x.after for x in values), is_constant)
         term = self.terms.make("accumulator", node.dtype)
         value = Value(term, node.shape, group=group, place=row_major(node.shape), space=node.shape)
-        return made_by(node, value, a, b)
+        return made_by(node, value, *values)
 
     def _reduction(self, node: Node) -> Value:
         shape, combiner = node.inputs[0].shape, node.attrs["combiner"]

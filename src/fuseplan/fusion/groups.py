@@ -80,7 +80,14 @@ class Group:
     def unswept(self) -> list[Access]:
         """What it reads otherwise than point by point: its anchor's operands, and tables."""
         anchor = self.anchor
-        operands = [anchor.a, anchor.b] if isinstance(anchor, ContractionAnchor) else []
+        operands = []
+        if isinstance(anchor, ContractionAnchor):
+            terms, unstored = (
+                walk(x.term for x in anchor.computed),
+                [x.operand for x in anchor.computed],
+            )
+            stored = (x for x in (anchor.a, anchor.b, anchor.ends) if x and x not in unstored)
+            operands = [*stored, *loads(terms), *tables(terms)]
         if isinstance(anchor, AttentionAnchor):
             terms = walk(anchor.formulas.values())
             operands = [*anchor.arrays.values(), *loads(terms), *tables(terms)]

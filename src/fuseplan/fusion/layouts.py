@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from fuseplan.graph.attention.nodes import ATTENTION
 from fuseplan.graph.node import Kind, Node
-from fuseplan.graph.ops.contractions import MATMUL
+from fuseplan.graph.ops.contractions import is_convolution
 from fuseplan.graph.ops.views import RESHAPE, TRANSPOSE
 from fuseplan.layout import Order, Shape, channels_last, dense_strides, memory_order, restride
 from fuseplan.symbolic import value_of
@@ -34,7 +34,7 @@ def innermost(shape: Shape, order: Order | None) -> int | None:
 
 def natural_order(contraction: Node) -> Order:
     rank = len(contraction.shape)
-    return tuple(range(rank)) if contraction.op is MATMUL else channels_last(rank)
+    return channels_last(rank) if is_convolution(contraction) else tuple(range(rank))
 
 
 class Layouts:
@@ -98,13 +98,13 @@ class Layouts:
             ):
                 yield node, [axis], TRANSPOSING
         for node in nodes:
-            if node.op is MATMUL:
+            if is_convolution(node):
+                yield from ((x, [1], CONVOLVING) for x in (node, *node.inputs))
+            elif node.op.kind is Kind.CONTRACTION:
                 yield node, [len(node.shape) - 1], TRANSPOSING
                 yield from ((x, range(len(x.shape))[-2:], TRANSPOSING) for x in node.inputs)
             elif node.op is ATTENTION:
                 yield from ((x, [3], CONVOLVING) for x in (node, *node.inputs[:3]))
-            elif node.op.kind is Kind.CONTRACTION:
-                yield from ((x, [1], CONVOLVING) for x in (node, *node.inputs))
         for reduction in self._swept_again(nodes):
             source = reduction.inputs[0]
             shape, long = self._shapes[source], _long_axes(self._shapes[source])

@@ -13,12 +13,13 @@ from fuseplan.fusion.groups import MAX_TERMS
 from fuseplan.fusion.problems import (
     Access,
     Attention,
-    Body,
     Bundle,
     Contraction,
     Pointwise,
     Problem,
+    Prologue,
 )
+from fuseplan.fusion.rewrite import as_reduction
 from fuseplan.fusion.statistics import MOST_FOLLOWERS, statistics_of
 from fuseplan.fusion.terms import Term, Terms, body_of, stores_of, tidy
 from fuseplan.layout import Shape, dense_strides, restride, same_elements
@@ -59,13 +60,18 @@ class Merger:
     def merged(self, first: Pending, then: Pending) -> Pending | None:
         if isinstance(first.whole, Attention) or isinstance(then.whole, Attention):
             return None
+        if any(each.alternatives[0].temporaries for each in (first, then)):
+            return self._with_product(_unstored(first), _unstored(then))
         if isinstance(first.whole, Bundle) or isinstance(then.whole, Bundle):
             return self._bundled(first, then)
         if with_sums := _with_statistics(first, then) or _with_column_sums(first, then):
             return with_sums
         if bundle := self._bundled(first, then):
             return bundle
-        # No engine takes the rest but for a product with a vector.
+        return self._with_product(first, then)
+
+    def _with_product(self, first: Pending, then: Pending) -> Pending | None:
+        """No engine takes the rest but for a product with a vector."""
         earlier, product = first.whole, then.whole
         if earlier is None or not _is_plain_matrix_vector(product):
             return None
@@ -106,14 +112,21 @@ class Merger:
         return _joined(first, then, [Alternative(parts[0], after=parts[1:]), bundle])
 
 
+def _unstored(task: Pending) -> Pending:
+    """With only the alternative that computes its operands in prologues, if it has any."""
+    if not task.alternatives[0].temporaries:
+        return task
+    return task._replace(alternatives=task.alternatives[-1:])
+
+
 def _is_plain_matrix_vector(problem: Problem | None) -> bool:
     if not isinstance(problem, Contraction) or problem.statistics or problem.has_phases:
         return False
-    return problem.is_matrix_vector
+    return problem.is_matrix_vector and (len(problem.prologues) < 2 or bool(as_reduction(problem)))
 
 
 def _instructions(problem: Problem) -> int:
-    prologues = problem.prologues if isinstance(problem, Contraction) else ()
+    prologues = [x.body for x in problem.prologues] if isinstance(problem, Contraction) else []
     return sum(len(body.program.instructions) for body in (problem.body, *prologues))
 
 
@@ -180,7 +193,7 @@ def _with_prologue(
     return None
 
 
-def _over_operand(work: Pointwise, operand: Access, shape: Shape) -> Body | None:
+def _over_operand(work: Pointwise, operand: Access, shape: Shape) -> Prologue | None:
     """The work's body over the axes of an operand that reads all of its output."""
     order = tuple(describe.outermost_first(range(len(shape)), operand))
     is_dense = same_elements(shape, operand.strides, dense_strides(shape, order))
@@ -192,7 +205,7 @@ def _over_operand(work: Pointwise, operand: Access, shape: Shape) -> Body | None
         if strides is None:
             return None
         inputs.append(tidy(access.moved([strides[order.index(a)] for a in sorted(order)]), shape))
-    return work.body.with_accesses([*inputs, operand])
+    return Prologue(operand, tuple((size,) for size in shape), work.body.with_accesses(inputs))
 
 
 def _with_accumulators(

@@ -4,7 +4,7 @@ from fuseplan.fusion.anchors import ContractionAnchor, WindowAnchor
 from fuseplan.fusion.groups import Group
 from fuseplan.fusion.problems import POSITION, Body, Origin
 from fuseplan.graph.calls import Registry
-from fuseplan.graph.ops.contractions import MATMUL
+from fuseplan.graph.ops.contractions import is_convolution
 from fuseplan.graph.windows import Window
 
 POOLS = ("max_pool", "avg_pool", "avg_pool_backward")
@@ -12,7 +12,7 @@ POOLS = ("max_pool", "avg_pool", "avg_pool_backward")
 
 def of_contraction(anchor: ContractionAnchor, body: Body) -> Origin | None:
     node = anchor.node
-    if node.op is MATMUL:
+    if not is_convolution(node):
         return None
     shapes = (*(operand.shape for operand in node.inputs), node.shape)
     return Origin(node.op.name, node.attrs["windows"], shapes, (anchor.a, anchor.b), body)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 from fuseplan.dtypes import DType
 from fuseplan.graph.attention.nodes import Band
@@ -297,6 +297,38 @@ class Statistics(NamedTuple):
         return Reduction((self.columns,), (splits,), body, along_rows=False)
 
 
+class Prologue(NamedTuple):
+    """Computes a contraction's operand, in place of a load.
+
+    Each axis of the operand is cut into factors, and the body's strides run over all of those. So
+    4-bit weights in groups of 128 have K as (K / 128, 64, 2): their scales step along the first
+    factor, their bytes along two, and a position along the last selects a half.
+    """
+
+    operand: Access
+    axes: tuple[Shape, ...]  # an axis of size 1 may have no factor
+    body: Body  # with one result, and no output
+
+    @property
+    def factors(self) -> Shape:
+        return tuple(size for sizes in self.axes for size in sizes)
+
+    def renumbered(self, number: Numbering) -> Prologue:
+        return Prologue(self.operand.renumbered(number), self.axes, self.body.renumbered(number))
+
+
+class Ends(NamedTuple):
+    """Matrix g of a batch takes only the stretch from end g - 1 to end g, along M or along K.
+
+    An engine reads them on the device, and takes each as at most the axis's size, and as no less
+    than 0 and those before it. Along M, all matrices share `a` and the body, and the body also runs
+    past the last end, on accumulators of zero.
+    """
+
+    access: Access  # int32 or int64, over the batch
+    axis: Literal["m", "k"]
+
+
 class Contraction(NamedTuple):
     """Matmul and every convolution: a sum over taps and channels of a times b.
 
@@ -319,8 +351,8 @@ class Contraction(NamedTuple):
     has_phases: bool = False  # it is the first phase of its origin, which is to be solved whole
     # The a and b of each further accumulator. Each pair shares an operand with an earlier one.
     further: tuple[tuple[Access, Access], ...] = ()
-    # Each computes the operand that is its output, over that operand's axes, in place of a load.
-    prologues: tuple[Body, ...] = ()
+    prologues: tuple[Prologue, ...] = ()
+    ends: Ends | None = None
 
     @property
     def features(self) -> frozenset[str]:
@@ -329,15 +361,17 @@ class Contraction(NamedTuple):
             "all phases": self.has_phases,
             "accumulators": bool(self.further),
             "prologues": bool(self.prologues),
+            "ends": self.ends is not None,
         }
         own = [name for name, is_wanted in wanted.items() if is_wanted]
-        return self.body.features.union(own, *(each.features for each in self.prologues))
+        return self.body.features.union(own, *(each.body.features for each in self.prologues))
 
     @property
     def accesses(self) -> tuple[Access, ...]:
         operands = (operand for pair in self.pairs for operand in pair)
-        computed_from = (access for prologue in self.prologues for access in prologue.inputs)
-        return *operands, *self.body.accesses, *computed_from
+        computed_from = (access for prologue in self.prologues for access in prologue.body.inputs)
+        ends = [self.ends.access] if self.ends else []
+        return *operands, *self.body.accesses, *computed_from, *ends
 
     @property
     def pairs(self) -> tuple[tuple[Access, Access], ...]:
@@ -346,7 +380,7 @@ class Contraction(NamedTuple):
 
     @property
     def is_matrix_vector(self) -> bool:
-        return not self.windows and 1 in (self.m, self.n) and self.k > 1
+        return not self.windows and not self.ends and 1 in (self.m, self.n) and self.k > 1
 
     def renumbered(self, number: Numbering) -> Contraction:
         a, b = self.a.renumbered(number), self.b.renumbered(number)
@@ -361,7 +395,16 @@ class Contraction(NamedTuple):
             origin=origin,
             further=tuple((x.renumbered(number), y.renumbered(number)) for x, y in self.further),
             prologues=tuple(prologue.renumbered(number) for prologue in self.prologues),
+            ends=self.ends and self.ends._replace(access=self.ends.access.renumbered(number)),
         )
+
+    def prologue(self, operand: Access) -> Prologue | None:
+        return next((each for each in self.prologues if each.operand == operand), None)
+
+    @property
+    def products(self) -> int:
+        """Of one accumulator. Groups share out their rows."""
+        return (1 if self.ends else math.prod(self.batch)) * self.m * self.n * self.k
 
     @property
     def m(self) -> int:
@@ -409,8 +452,9 @@ class Contraction(NamedTuple):
         return self._replace(a=access) if name == "a" else self._replace(b=access)
 
     def traffic(self) -> int:
-        operands = sum(distinct_bytes(*self.operand(name)) for name in "ab")
-        return operands + self.body.traffic(self.shape)
+        loaded = (x for x in map(self.operand, "ab") if not self.prologue(x[0]))
+        computed = sum(each.body.traffic(each.factors) for each in self.prologues)
+        return sum(distinct_bytes(*x) for x in loaded) + computed + self.body.traffic(self.shape)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
+from fuseplan.fusion.widening import Widening
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import INPUT, NUMBER, Kind, Node, Users, ancestors, calling, users_of
@@ -80,10 +81,12 @@ def with_joined_projections(graph: Graph) -> Graph:
     roots = [port.node for port in graph.outputs.values()]
     nodes = ancestors(roots)
     users, constants = users_of(nodes, roots), _constants(graph, nodes)
+    widening = Widening(nodes)  # joined, narrow weights would be stored wide
     families = defaultdict[Hashable, list[Projection]](list)
     for node in (node for node in nodes if node.op is MATMUL and node not in constants):
         (a, b), part = node.inputs, _projection(node, users, constants)
-        if b in constants and len(b.shape) == 2 and _is_stored(part.result, users):
+        is_joinable = b in constants and len(b.shape) == 2 and not widening.narrow_source(b)
+        if is_joinable and _is_stored(part.result, users):
             families[_identity(a), b.dtype, node.dtype].append(part)
     family_of = {x.result: parts for parts in families.values() if len(parts) > 1 for x in parts}
     wholes: dict[int, Tensor] = {}

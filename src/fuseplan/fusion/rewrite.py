@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fuseplan.dtypes import BOOL, DType
 from fuseplan.fusion import describe
+from fuseplan.fusion.factored import Factored, Irregular, alike, flat
 from fuseplan.fusion.problems import (
     Access,
     Attention,
@@ -16,8 +17,8 @@ from fuseplan.fusion.problems import (
     Reduction,
     Windowed,
 )
-from fuseplan.fusion.terms import Term, Terms, body_of, stores_of, tidy
-from fuseplan.layout import dense_strides, round_up
+from fuseplan.fusion.terms import Term, Terms, body_of, results_of, stores_of, tidy
+from fuseplan.layout import dense_strides, restride, round_up
 
 
 class Stages(NamedTuple):
@@ -149,25 +150,30 @@ def as_reduction(problem: Problem) -> Reduction | None:
         return problem if isinstance(problem, Reduction) else None
     if not problem.is_matrix_vector:
         return None
-    terms, dtype = Terms(), problem.accumulator
-    prologues = {prologue.outputs[0]: prologue for prologue in problem.prologues}
+    terms, space = Terms(), (*problem.shape, problem.channels)
 
-    def element(operand: Access, missing: int) -> Term:
+    def element(operand: Access, name: str) -> Factored:
         """Of the space (batch..., M, N, K), `a` lacks N and `b` lacks M."""
+        if prologue := problem.prologue(operand):
+            term, axes = results_of(prologue.body, terms)[0], prologue.axes
+        else:
+            term, axes = terms.load(operand), tuple((n,) for n in problem.operand(name)[1])
+        missing = len(space) - (2 if name == "a" else 3)
+        own = Factored(terms, term, (*axes[:missing], (), *axes[missing:]))
+        return own.spread(missing, space[missing])
 
-        def spread(access: Access) -> Access:
-            return access.moved([*access.strides[:missing], 0, *access.strides[missing:]])
-
-        if operand not in prologues:
-            return terms.load(spread(operand))
-        return stores_of(prologues[operand].remap(spread), terms)[0][0]
-
+    pairs = [(element(a, "a"), element(b, "b")) for a, b in problem.pairs]
+    try:
+        operands = alike([operand for pair in pairs for operand in pair])
+    except Irregular:
+        return None
+    shape, reduced = flat(operands[0].axes), operands[0].places(len(space) - 1)
     totals = (
-        _sum_of_products(terms, element(a, -1), element(b, -2), dtype) for a, b in problem.pairs
+        _sum_of_products(terms, a.term, b.term, problem.accumulator)
+        for a, b in zip(operands[::2], operands[1::2], strict=True)
     )
-    body = problem.body.remap(lambda access: access.moved([*access.strides, 0]))
-    shape = (*problem.shape, problem.channels)
-    return describe.reduction(shape, (len(shape) - 1,), _with_accumulators(body, terms, *totals))
+    body = problem.body.remap(lambda x: x.moved(restride(space, (*x.strides, 0), shape) or ()))
+    return describe.reduction(shape, reduced, _with_accumulators(body, terms, *totals))
 
 
 def _sum_of_products(terms: Terms, a: Term, b: Term, dtype: DType) -> Term:

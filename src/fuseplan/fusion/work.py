@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fuseplan.dtypes import DType, NumPyArray
-from fuseplan.fusion import attention, describe, origins
+from fuseplan.fusion import attention, describe, experts, origins, prologues
 from fuseplan.fusion.alternatives import Alternative, Alternatives
 from fuseplan.fusion.anchors import (
     AttentionAnchor,
@@ -15,11 +15,11 @@ from fuseplan.fusion.anchors import (
     UpdateAnchor,
     WindowAnchor,
 )
-from fuseplan.fusion.contractions import contractions
+from fuseplan.fusion.contractions import contractions, grouped
 from fuseplan.fusion.fuser import Fuser
 from fuseplan.fusion.groups import Group
 from fuseplan.fusion.merges import Merger, Pending
-from fuseplan.fusion.problems import Body, Contraction, temporary
+from fuseplan.fusion.problems import Body, Contraction, Problem, temporary
 from fuseplan.fusion.terms import body_of
 from fuseplan.graph.graph import Graph
 from fuseplan.symbolic import dims_in, specialized
@@ -143,12 +143,16 @@ def _reason(group: Group, after: int | None) -> str:
 
 
 def _alternatives(group: Group, fuser: Fuser) -> list[Alternative]:
+    def problems_of(part: Group) -> tuple[Problem, ...]:
+        return _alternatives(part, fuser)[0].problems
+
     if isinstance(group.anchor, AttentionAnchor):
-        return attention.alternatives(group, fuser, lambda x: _alternatives(x, fuser)[0].problems)
+        return attention.alternatives(group, fuser, problems_of)
     body, shape = body_of(group.stores), group.shape
     match group.anchor:
         case ContractionAnchor() as anchor:
-            return _of_contraction(anchor, body, fuser.schedule.constants)
+            general = [experts.decomposed(group, fuser, problems_of)] if anchor.ends else []
+            return general + _of_contraction(anchor, body, fuser.schedule.constants)
         case ReductionAnchor(axes):
             return [Alternative(describe.reduction(shape, axes, body))]
         case WindowAnchor(sliding, transposed) as anchor:
@@ -163,21 +167,24 @@ def _of_contraction(
 ) -> list[Alternative]:
     """A strided data gradient is a problem for each phase, or one for a library."""
     node, a, b = anchor.node, anchor.a, anchor.b
-    operands = zip((a, b), node.inputs, strict=True)
+    operands = zip((a, b), node.inputs, strict=False)
     fixed = constants.intersection((a.buffer, b.buffer)).difference(
         access.buffer for access, operand in operands if dims_in((*operand.shape, access.offset))
     )
+    fixed -= {each.operand.buffer for each in anchor.computed}
 
     def with_constants(problem: Contraction) -> Contraction:
         names = (name for name in "ab" if problem.operand(name)[0].buffer in fixed)
         return problem._replace(constants=tuple(names))
 
-    first, *phases = (
-        with_constants(problem) if isinstance(problem, Contraction) else problem
-        for problem in contractions(node, a, b, body)
+    stated = (
+        [grouped(node, a, b, anchor.ends, body)] if anchor.ends else contractions(node, a, b, body)
     )
+    first, *phases = (with_constants(x) if isinstance(x, Contraction) else x for x in stated)
     if not isinstance(first, Contraction):
         return [Alternative(first, after=tuple(phases))]
+    if anchor.computed:
+        return prologues.with_prologues(first, anchor.computed)
     whole = first._replace(origin=origins.of_contraction(anchor, body), has_phases=bool(phases))
     return (
         [Alternative(first, after=tuple(phases)), Alternative(whole)]

@@ -93,6 +93,8 @@ RULES: dict[str, Rule] = {
     "floor": lambda g, y, x: (None,),
     "ceil": lambda g, y, x: (None,),
     "round": lambda g, y, x: (None,),
+    "decode_nibble": lambda g, y, x, kind, shift: (None,),
+    "encode_nibble": lambda g, y, x, kind: (None,),
     "cast": lambda g, y, x, dtype: (g,),
     "retype": lambda g, y, x, dtype: (g,),
     "exp": lambda g, y, x: (g * y,),

@@ -11,6 +11,7 @@ from fuseplan.graph.ops import additions, reductions
 from fuseplan.graph.ops.arithmetic import where
 from fuseplan.graph.ops.contractions import CONV, DGRAD, MATMUL, WGRAD, contract
 from fuseplan.graph.ops.conversion import retype
+from fuseplan.graph.ops.experts import GROUPED, GROUPED_WGRAD, grouped_matmul, grouped_matmul_wgrad
 from fuseplan.graph.ops.indexing import GATHER, PICKED, UPDATE, Pick, gathered, updated
 from fuseplan.graph.ops.pooling import WINDOW_REDUCE, WINDOW_TRANSPOSE, fold, pad_axis, spread
 from fuseplan.graph.ops.sources import full, positions
@@ -116,6 +117,16 @@ def _matmul(g: Tensor, node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor
     return g @ b.mT, a.mT @ g
 
 
+def _grouped(g: Tensor, node: Node, x: Tensor, w: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    return grouped_matmul(g, w.mT, ends), grouped_matmul_wgrad(x, g, ends)
+
+
+def _grouped_wgrad(
+    g: Tensor, node: Node, x: Tensor, dy: Tensor, ends: Tensor
+) -> tuple[Tensor, Tensor]:
+    return grouped_matmul(dy, g.mT, ends), grouped_matmul(x, g, ends)
+
+
 def _convolution(g: Tensor, node: Node, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """The three convolutions are one another's gradients."""
     forms = {
@@ -190,6 +201,8 @@ RULES: dict[Op, Callable[..., Sequence[Tensor | None]]] = {
     GATHER: _gather,
     UPDATE: _update,
     MATMUL: _matmul,
+    GROUPED: _grouped,
+    GROUPED_WGRAD: _grouped_wgrad,
     CONV: _convolution,
     DGRAD: _convolution,
     WGRAD: _convolution,

@@ -173,7 +173,7 @@ class Node:
         self.attrs = attrs or {}
         self.weak = weak  # a number, which takes the type of the array beside it
         self.operand_types = operand_types  # what a pointwise op converts its operands to
-        self.after_matmul: bool = op.name == "matmul"
+        self.after_matmul: bool = "matmul" in op.name
         self.graph: Owner | None = None  # None as long as no input or scalar takes part
         self.call = current_call.get()
         self.serial = serials.take()

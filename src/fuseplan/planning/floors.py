@@ -12,6 +12,7 @@ from typing import cast
 import numpy as np
 
 from fuseplan.dtypes import FLOAT32, DType
+from fuseplan.fusion.alternatives import DECOMPOSED
 from fuseplan.fusion.problems import (
     Access,
     Attention,
@@ -42,7 +43,8 @@ MOST_BYTES = 256 << 20  # beyond any cache
 def floor(task: Task, notes: frozenset[str], device: Device) -> float:
     """In seconds. `notes` are those of the kernel that runs it."""
     whole = task.alternatives[-1].main
-    problems = (whole,) if isinstance(whole, Attention) else task.alternatives[0].problems
+    apart = task.alternatives[0]
+    problems = (whole,) if DECOMPOSED in apart.knobs else apart.problems
     size = traffic(problems)
     multiplying = sum(
         _products(problem) / _product_rate(problem.accesses[0].dtype, "tf32" in notes, device)
@@ -74,9 +76,9 @@ def _uses(problem: Problem) -> Iterator[tuple[Access, Shape]]:
         shapes = (problem.operand(name)[1] for name in "ab")
         sides = zip(zip(*problem.pairs, strict=True), shapes, strict=True)
         operands = {access: shape for side, shape in sides for access in side}
-        yield from operands.items()
+        yield from (use for use in operands.items() if not problem.prologue(use[0]))
         for prologue in problem.prologues:
-            yield from ((access, operands[prologue.outputs[0]]) for access in prologue.inputs)
+            yield from ((access, prologue.factors) for access in prologue.body.inputs)
     if isinstance(problem, Attention):
         yield from (problem.operand(name) for name, _ in problem.arrays)
         yield from ((access, problem.space) for access in problem.scoring.inputs)
@@ -90,7 +92,7 @@ def _uses(problem: Problem) -> Iterator[tuple[Access, Shape]]:
 def _products(problem: Contraction | Attention) -> float:
     if isinstance(problem, Attention):
         return math.prod(problem.space) * problem.density * problem.depth
-    return math.prod(problem.shape) * problem.k * len(problem.pairs)
+    return problem.products * len(problem.pairs)
 
 
 @functools.cache

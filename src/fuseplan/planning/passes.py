@@ -22,7 +22,7 @@ from fuseplan.fusion.problems import (
     Problem,
     Reduction,
 )
-from fuseplan.fusion.terms import walk
+from fuseplan.fusion.terms import loads, walk
 from fuseplan.fusion.work import Task, split
 from fuseplan.graph import resize
 from fuseplan.graph.calls import Tensor
@@ -113,8 +113,13 @@ class Printer:
 
     def _anchor(self, anchor: Anchor) -> str:
         match anchor:
-            case ContractionAnchor(node, a, b):
-                return f"{node.op.name} of {self._source(a)} and {self._source(b)}"
+            case ContractionAnchor(node, a, b, ends, computed):
+                read = {
+                    x.operand: ", ".join(map(self._source, loads(walk([x.term])))) for x in computed
+                }
+                a_text, b_text = (f"f({read[x]})" if x in read else self._source(x) for x in (a, b))
+                groups = f" by {self._source(ends)}" if ends else ""
+                return f"{node.op.name} of {a_text} and {b_text}{groups}"
             case AttentionAnchor(node, arrays):
                 sources = ", ".join(map(self._source, arrays.values()))
                 return f"attention's {node.attrs['result']} of {sources}"
