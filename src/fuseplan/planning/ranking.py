@@ -60,6 +60,10 @@ def with_m_rounded(problem: Problem) -> Problem:
     ):  # a weight's gradient: K has the tokens
         return problem
     counts = M_BUCKETS[problem.a.dtype.is_half]
+    if (
+        problem.prologues or problem.ends
+    ):  # each further row counts, where weights are narrow or many
+        counts = (2, 4, 8, 16, 32, *counts)
     m = next((count for count in counts if count >= problem.images), problem.images)
     return problem._replace(images=m, origin=None)
 

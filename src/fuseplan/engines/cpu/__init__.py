@@ -2,6 +2,7 @@
 
 from fuseplan.engines.cpu.attention import CpuAttention
 from fuseplan.engines.cpu.gemm import Gemm
+from fuseplan.engines.cpu.gemv import Gemv
 from fuseplan.engines.cpu.grouped import Grouped
 from fuseplan.engines.cpu.map import Map
 from fuseplan.engines.cpu.planar import Planar
@@ -9,4 +10,14 @@ from fuseplan.engines.cpu.reduce import Reduce
 from fuseplan.engines.cpu.window import Window
 from fuseplan.engines.cpu.winograd import Winograd
 
-ENGINES = (Gemm(), Planar(), Grouped(), Winograd(), Map(), Reduce(), Window(), CpuAttention())
+ENGINES = (
+    Gemm(),
+    Gemv(),
+    Planar(),
+    Grouped(),
+    Winograd(),
+    Map(),
+    Reduce(),
+    Window(),
+    CpuAttention(),
+)

@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
-from fuseplan.engines.cpu import gemm_kernel, gemm_tables, machine
+from fuseplan.engines.cpu import gemm_kernel, gemm_tables, groups, machine, operands
 from fuseplan.engines.cpu.gemm_kernel import Feed, Knobs
 from fuseplan.engines.cpu.kernel import Launch
 from fuseplan.engines.cpu.map import map_step
 from fuseplan.engines.cpu.products import RegisterTile, tiles_for
 from fuseplan.engines.implicit_gemm import Walk, epilogue_over_mn, implicit_gemm
 from fuseplan.fusion import describe
-from fuseplan.fusion.problems import PACKED, Access, Contraction, Problem
+from fuseplan.fusion.problems import PACKED, POSITION, Access, Contraction, Problem
 from fuseplan.fusion.terms import tidy
-from fuseplan.layout import Shape, ceil_div, dense_strides, round_up
+from fuseplan.layout import Shape, ceil_div, dense_strides, present_count, round_up
 from fuseplan.runtime.steps import PACKING, Step, Target
 
 SHORT_K_BLOCK = 256  # the other choice of K block, for cores with less cache
@@ -36,14 +36,18 @@ class KBlock(NamedTuple):
 
 class Gemm(Engine):
     name, device, general, notes = "cpu.gemm", "cpu", True, machine.NOTES
-    features, is_symbolic = programs.FEATURES, True
+    features, is_symbolic = programs.FEATURES | {"prologues", "ends"}, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Contraction):
             return "it takes contractions only"
         most_k = gemm_tables.MOST_K_BYTES // problem.accumulator.size
         sizes = (problem.batch, problem.m, problem.n, problem.k)
-        extra = strided_cycles(problem)
+        extra = strided_cycles(problem) + _computing_cycles(problem, target)
+        if problem.ends:  # the matrices share out an axis
+            share = ceil_div(problem.k if problem.ends.axis == "k" else problem.m, problem.batch[0])
+            m, k = (problem.m, share) if problem.ends.axis == "k" else (share + 2, problem.k)
+            sizes = (problem.batch, m, problem.n, k)
         if _feed(problem) is Feed.ACROSS_ROWS:  # packed anew for each block of columns
             elements = math.prod(problem.batch) * problem.m * problem.k
             is_strided = any(window.stride > 1 for window in problem.windows)
@@ -76,6 +80,27 @@ def seconds(problem: Contraction, cycles: float) -> float:
     return machine.CALL + cycles / machine.CLOCK + problem.traffic() / machine.BYTES_PER_SECOND
 
 
+def _computing_cycles(problem: Contraction, target: Target) -> float:
+    lanes, total = machine.machine_of(target).lanes(problem.accumulator.size), 0.0
+    for name, lines in _computed(problem).items():
+        elements = present_count(
+            problem.operand(name)[1][-2:]
+            if name == "a" and problem.ends
+            else problem.operand(name)[1]
+        )
+        passes = ceil_div(problem.n, 128) if name == "a" else 1  # one for each block of columns
+        total += elements * passes * (operands.cycles(lines) + 1) / lanes
+    return total
+
+
+def _computed(problem: Contraction) -> dict[str, operands.Lines]:
+    names = (name for name in "ab" if problem.prologue(problem.operand(name)[0]))
+    return {
+        name: operands.lines_of(problem, name, operands.K if name == "a" else None)
+        for name in names
+    }
+
+
 def strided_cycles(problem: Contraction) -> float:
     """For the epilogue's operands whose columns lie apart, and so move one element at a time."""
     apart = sum(abs(access.strides[-1]) > 1 for access in problem.body.accesses)
@@ -99,7 +124,7 @@ def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Lau
     most_k = gemm_tables.MOST_K_BYTES // problem.accumulator.size
     k_block = _k_block(problem, config.knobs.get("depth", most_k))
     height, width = _task_size(problem, tile.m, tile.n, k_block, target)
-    batches, inner = math.prod(problem.batch), 1
+    batches, inner = groups.matrices(problem), 1
     if 0 < abs(view.a.batch.strides[-1]) * problem.a.dtype.size <= 128 and problem.windows:
         # Narrow groups share cache lines, so they take short turns at the same rows.
         batches, inner, height = 1, batches, min(height, round_up(128, tile.m))
@@ -113,8 +138,12 @@ def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Lau
 
     lead, body = epilogue_over_mn(problem.shape, problem.body, view.m_order)
     launch = Launch(body)
-    launch.operand("a", view.a.access.moved([problem.a.strides[-1]]))
-    launch.operand("b", view.b.access.moved([*view.b.mn.strides, problem.b.strides[-1]]))
+    computed = _computed(problem)
+    a_steps, b_steps = [problem.a.strides[-1]], [*view.b.mn.strides, problem.b.strides[-1]]
+    for name, access in (("a", view.a.access.moved(a_steps)), ("b", view.b.access.moved(b_steps))):
+        if name in computed:  # it has a type, and no address
+            access = access._replace(buffer=POSITION)
+        launch.operand(name, access)
     launch.numbers(
         lead=lead,
         grid=grid,
@@ -130,6 +159,11 @@ def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Lau
     feed = _feed(problem)
     is_unrolled = feed in (Feed.DIRECT, Feed.LISTED) and _has_few_channels(problem)
     knobs = Knobs(tile, feed, config.packed > 0, problem.channels if is_unrolled else 0)
+    for name, lines in computed.items():
+        lines.add_to(launch, name)
+    groups.add_ends(launch, problem)
+    a, b = (computed[name].form if name in computed else None for name in "ab")
+    knobs = knobs._replace(a=a, b=b, ends=problem.ends.axis if problem.ends else "")
     return launch, knobs, ceil_div(math.prod(grid), share)
 
 
@@ -183,6 +217,8 @@ def _has_few_channels(problem: Contraction) -> bool:
 
 
 def _feed(problem: Contraction) -> Feed:
+    if problem.prologue(problem.a):
+        return Feed.CONVERTED
     if problem.a.strides[-1] != 1 and problem.channels > 1:
         is_listed = _has_few_channels(problem) and problem.a.dtype is problem.accumulator
         return Feed.LISTED if is_listed else Feed.ACROSS_ROWS
@@ -219,7 +255,9 @@ def _task_size(
     height = _even(tiles, most_m // tile_m)
 
     batches = math.prod(problem.batch)
-    wanted = min(6 * target.cores, batches * problem.m * problem.n * problem.k // SMALLEST_TASK)
+    wanted = min(6 * target.cores, problem.products // SMALLEST_TASK)
+    if problem.ends and problem.ends.axis == "m":  # one group may have all the rows
+        batches = 1
     cost_of_b = 1 if "b" in problem.constants else 4  # if a task must pack it too
     while target.cores > 1 and batches * ceil_div(tiles, height) * ceil_div(panels, width) < wanted:
         # A shorter task reads `b` more often, and a narrower one reads `a` more often.

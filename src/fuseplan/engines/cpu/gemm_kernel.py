@@ -4,11 +4,12 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from fuseplan.engines.cpu import epilogue
+from fuseplan.engines.cpu import epilogue, groups
 from fuseplan.engines.cpu.expressions import TYPES, Vectors, stored_type
-from fuseplan.engines.cpu.gemm_tables import ROW_LANES, ROW_PITCH, Tables
+from fuseplan.engines.cpu.gemm_tables import LINE_PITCH, MARGIN, ROW_LANES, ROW_PITCH, Tables
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel, Spec
+from fuseplan.engines.cpu.operands import Form, K, Reader
 from fuseplan.engines.cpu.products import (
     LINE,
     UNROLL,
@@ -35,6 +36,9 @@ class Knobs(NamedTuple):
     feed: Feed
     is_packed: bool  # all of `b` lies in panels already
     channels: int  # if they are so few that a loop over them would cost more than they do; or 0
+    a: Form | None = None  # if it is computed
+    b: Form | None = None
+    ends: str = ""  # the axis that groups cut
 
 
 def write(spec: Spec[Knobs], kind: type["Block"] | None = None) -> Kernel:
@@ -58,12 +62,26 @@ class Block(Tables):
         self.panel = knobs.tile.n
         self.instructions = range(len(kernel.program.instructions))
 
+        self.readers = {
+            name: Reader(kernel, name, form)
+            for name, form in (("a", knobs.a), ("b", knobs.b))
+            if form
+        }
+
         self.m, n, self.all_taps, self.all_channels = kernel.numbers("sizes")
         height, width, self.most_taps, self.most_channels = kernel.numbers("block")
         self.batch, down, across = self._place(number)
         self.top, self.left = down * height, across * width
+        self.rows_before, bottom = self.batch * self.m, self.m
+        self.k_begin, self.k_end = f.constant(0), self.all_channels
+        if knobs.ends == "k":
+            self.k_begin, self.k_end = groups.stretch(kernel, self.batch, self.all_channels)
+        elif knobs.ends:
+            first, bottom = groups.stretch(kernel, self.batch, self.m)
+            self.rows_before, self.top = f.constant(0), first + self.top
+            self.k_end = f.select(groups.is_past_last(kernel, self.batch), 0, self.k_end)
         self.next_left = self._place(number + 1)[2] * width if knobs.is_packed else self.left
-        self.block_m = f.min(height, self.m - self.top)
+        self.block_m = f.min(height, bottom - self.top)
         self.block_n = f.min(width, n - self.left)
         self.partial_pitch = width
 
@@ -73,6 +91,12 @@ class Block(Tables):
         return outer + inner, down, early + late
 
     def write(self) -> None:
+        if not self.knobs.ends:
+            return self._write(self.k_end)
+        with self.f.when(self.block_m > 0):  # with no K, one turn still stores the zeros
+            return self._write(self.f.max(self.k_end, self.k_begin + 1))
+
+    def _write(self, k_stop: Value) -> None:
         f = self.f
         self._list_rows(self.batch, self.top, self.block_m)
         if self.guards and self.knobs.feed in (Feed.DIRECT, Feed.CONVERTED):
@@ -83,14 +107,14 @@ class Block(Tables):
                 )
         with (
             f.loop(0, self.all_taps, self.most_taps) as first_tap,
-            f.loop(0, self.all_channels, self.most_channels) as self.channel,
+            f.loop(self.k_begin, k_stop, self.most_channels) as self.channel,
         ):
             self.taps = f.min(self.most_taps, self.all_taps - first_tap)
-            self.channels = f.min(self.most_channels, self.all_channels - self.channel)
+            self.channels = f.min(self.most_channels, self.k_end - self.channel)
             self.block_k = self.taps * self.channels
-            is_first = (first_tap | self.channel).equals(0)
+            is_first = (first_tap | self.channel - self.k_begin).equals(0)
             is_last = (first_tap + self.taps).equals(self.all_taps)
-            is_last = is_last & (self.channel + self.channels).equals(self.all_channels)
+            is_last = is_last & (self.channel + self.channels).equals(self.k_end)
             self._list_taps(first_tap, self.taps)
             if self.knobs.feed is Feed.LISTED:
                 self.reaches = self._list_reaches(self.taps, self.channels)
@@ -120,7 +144,7 @@ class Block(Tables):
             self._plan_prefetch(first)
         else:
             self.panels, self.panel_k = self.scratch["packed"], self.block_k
-            self._pack_b()
+            (self._compute_b if self.knobs.b else self._pack_b)()
 
     def _plan_prefetch(self, first: Value) -> None:
         """Weights are seldom in a cache. So while a panel is read, its tiles fetch between them
@@ -159,8 +183,42 @@ class Block(Tables):
                 for i, values in enumerate(f.transposed(square)):
                     f.store(values, self._packed(column, tap * self.channels + channel + i))
 
+    def _compute_b(self) -> None:
+        """A few lines at a time pass through scratch memory, on their way into the panels."""
+        f, lanes, b = self.f, self.kernel.lanes, self.readers["b"]
+        lines = [f.at(self.scratch["lines"], i * LINE_PITCH + MARGIN) for i in range(lanes)]
+        padded = (self.block_n + (self.panel - 1)) // self.panel * self.panel
+        if b.form.along != K:
+            with f.loop(0, self.channels) as k:
+                b.fill(lines[0], self.batch, self.channel + k, self.left, self.block_n)
+                with f.loop(0, self.block_n, self.panel) as column:
+                    type = vector(self.element, self.panel)
+                    values = f.load(type, f.at(lines[0], column, self.element))
+                    f.store(values, f.at(self._panel(column), k * self.panel, self.element))
+            return
+        with f.when(self.channels > 0), f.loop(0, padded, lanes) as column:
+            with f.loop(0, lanes) as i:
+                line = self.left + f.min(column + i, self.block_n - 1)
+                b.fill(
+                    f.at(lines[0], i * LINE_PITCH), self.batch, line, self.channel, self.channels
+                )
+            with f.loop(0, self.channels, lanes) as k:
+                square = [f.load(self.type, f.at(line, k, self.element)) for line in lines]
+                for i, values in enumerate(f.transposed(square)):
+                    f.store(values, self._packed(column, k + i))
+
+    def _compute_a(self, row: Value) -> None:
+        f = self.f
+        with f.when(self.channels > 0), f.loop(0, self.knobs.tile.m) as i:
+            line = self.top + f.min(row + i, self.block_m - 1)
+            self.readers["a"].fill(
+                self._converted(i), self.batch, line, self.channel, self.channels
+            )
+
     def _feed_a(self, row: Value) -> None:
         """Get the tile's rows ready for every tap of this block of K."""
+        if self.knobs.a:
+            return self._compute_a(row)
         f, type = self.f, vector("i64", ROW_LANES)
         offsets, *places = (f.load(type, self._row_entry(a, row)) for a in range(1 + self.guards))
         offsets = offsets + self.a.offset([self.channel])
@@ -212,7 +270,9 @@ class Block(Tables):
                     values, f.at(self._converted(i), tap * self.channels + channel, self.element)
                 )
 
-    def _converted(self, row: int) -> Value:
+    def _converted(self, row: Integer) -> Value:
+        if self.knobs.a:
+            return self.f.at(self.scratch["lines"], row * LINE_PITCH + MARGIN)
         return self.f.at(self.scratch["a"], row * ROW_PITCH)
 
     def _pack_rows(self, tap: Value, offsets: Value, inside: Value) -> None:
@@ -310,7 +370,7 @@ class Block(Tables):
         if not self._unrolls_epilogue():
             return through_memory()
         lead, height = self.kernel.numbers("lead"), self.knobs.tile.m
-        at = self.kernel.unflatten(self.batch * self.m + self.top + row, lead)
+        at = self.kernel.unflatten(self.rows_before + self.top + row, lead)
         is_whole = (self.block_n - column >= self.panel) & (self.block_m - row >= height)
         f.either(
             is_last & is_whole & (lead[-1] - at[-1] >= height),
@@ -334,7 +394,7 @@ class Block(Tables):
     def _epilogue(self, tile: Value, row: Value, column: Value) -> None:
         """Column by column, in loops, so that a long program is written only twice."""
         kernel, f = self.kernel, self.f
-        first = self.batch * self.m + self.top + row
+        first = self.rows_before + self.top + row
         end = first + f.min(self.knobs.tile.m, self.block_m - row)
         done = Variable(tile)
         with kernel.runs(first, end, kernel.numbers("lead")) as (at, rows):

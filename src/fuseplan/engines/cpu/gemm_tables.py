@@ -17,6 +17,8 @@ PACKED_BYTES = 384 << 10  # of `b`; it should stay in a core's L2 cache
 PARTIAL_BYTES = 512 << 10  # of accumulators that wait for the next block of K
 ROW_LANES = 8  # no tile has more rows
 ROW_PITCH = MOST_K_BYTES + 64  # of `a` after conversion
+MARGIN = 64  # before a line that is computed, which may begin within a byte
+LINE_PITCH = MOST_K_BYTES + 9 * 64  # its last vectors overshoot
 
 # The parts of scratch memory. Tables have one array for offsets and one for each of three guards.
 _SIZES = {
@@ -28,6 +30,7 @@ _SIZES = {
     "pointers": 8 * ROW_LANES * MOST_TAPS,
     "zeros": max(MOST_K_BYTES, 8 * MOST_N),
     "a": ROW_LANES * ROW_PITCH,
+    "lines": 17 * LINE_PITCH,
 }
 _STARTS = dict(zip(_SIZES, itertools.accumulate(_SIZES.values(), initial=0), strict=False))
 assert sum(_SIZES.values()) <= CPU_SCRATCH and _SIZES["packed"] >= MOST_K_BYTES * 64 + 4096

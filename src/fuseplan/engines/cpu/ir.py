@@ -203,6 +203,21 @@ class Function:
             size *= 2
         return square
 
+    def interleaved(self, vectors: Sequence[Value]) -> Value:
+        """The first lane of each, then the second of each, and so on."""
+        lanes, count, level = vectors[0].lanes, len(vectors), list(vectors)
+        while len(level) > 1:
+            pairs = itertools.zip_longest(level[::2], level[1::2], fillvalue=level[0])
+            level = [self.shuffle(a, b, range(2 * a.lanes)) for a, b in pairs]
+        picks = [n % count * lanes + n // count for n in range(count * lanes)]
+        return self.shuffle(level[0], level[0], picks)
+
+    def sum_of_lanes(self, floats: Value) -> Value:
+        while (half := floats.lanes // 2) > 0:
+            low, high = (self.shuffle(floats, floats, range(n, n + half)) for n in (0, half))
+            floats = self.binary("fadd", low, high)
+        return self.extract(floats, 0)
+
     def all(self, mask: Value) -> Value:
         return self.call("i1", f"llvm.vector.reduce.and.{mangled(mask.type)}", mask)
 

@@ -181,6 +181,14 @@ class Kernel:
             yield coordinates, length
             position.set(position.get() + length)
 
+    def each_vector(self, length: Value, visit: Callable[[Value, Value | None], None]) -> None:
+        """`visit` takes how far along it is, and the count of a last vector that is not whole."""
+        whole = length & -self.lanes
+        with self.f.loop(0, whole, self.lanes, is_hot=True) as shift:
+            visit(shift, None)
+        with self.f.when(whole < length):
+            visit(whole, length - whole)
+
     # Memory. `count` is the number of lanes that exist; None means all.
 
     def mask(self, count: Value) -> Value:

@@ -12,7 +12,7 @@ from fuseplan.engines.cpu.folds import Folds
 from fuseplan.engines.cpu.ir import Value, Variable
 from fuseplan.engines.cpu.kernel import Kernel, Launch, Operand, Spec, Values
 from fuseplan.engines.programs import Sweep, Sweeps
-from fuseplan.fusion.problems import Problem, Reduction
+from fuseplan.fusion.problems import Contraction, Problem, Reduction
 from fuseplan.fusion.rewrite import as_reduction, in_two_stages, split_reduction
 from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import CPU_SCRATCH, Step, Target
@@ -49,6 +49,8 @@ class Reduce(Engine):
         if problem is None:
             return "it takes reductions and products with a vector only"
         moving = problem.body.traffic(problem.kept + problem.reduced) / machine.BYTES_PER_SECOND
+        if isinstance(given, Contraction) and given.prologues:  # these may be bound by arithmetic
+            moving += 0.1 * given.products * len(problem.body.program.instructions) / machine.CLOCK
         width = 1 if _along_rows(problem) else min(problem.kept[-1], WIDEST_PANEL)
         splits = min(64, problem.length * width // SPLIT_LENGTH, problem.length // 32)
         if (
