@@ -6,7 +6,7 @@ from dataclasses import replace
 from enum import StrEnum
 from typing import NamedTuple
 
-from fuseplan.dtypes import FLOAT32, FLOAT64, INT64, DType
+from fuseplan.dtypes import E4M3, E5M2, FLOAT32, FLOAT64, INT8, INT64, UINT8, DType
 from fuseplan.fusion.problems import (
     POSITION,
     Access,
@@ -24,6 +24,7 @@ from fuseplan.scalar.combiners import COMBINERS, State
 from fuseplan.scalar.expr import Expr, constant, convert
 
 FEATURES = frozenset({"gather"})  # of every engine whose program is generated from these
+EXACT = (INT8, UINT8, E4M3, E5M2)  # in both 16-bit floats
 
 
 class Mode(StrEnum):
@@ -64,6 +65,8 @@ def formula(
     step: Instruction, args: Sequence[Expr], approximate: bool, goal: DType | None = None
 ) -> Expr:
     """A pointwise instruction's value, in its compute type. A float32 one may have a `goal`."""
+    if step.op in ("cast", "retype") and step.dtype.is_half and step.operand_types[0] in EXACT:
+        return convert(args[0], step.dtype.compute)
     goal = goal if step.dtype is FLOAT32 else None
     goal = step.dtype if approximate and step.dtype.is_half else goal
     operands = [

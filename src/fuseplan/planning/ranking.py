@@ -4,6 +4,7 @@ layers share one ranking."""
 import functools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fuseplan.engines.contract import NUMERIC_NOTES, Config, Engine, Vendor, engines_for
@@ -82,11 +83,23 @@ def _rank(
         if DECOMPOSED in alternative.knobs and isinstance(engines[0], Vendor):
             continue
         choices, reasons = _choices(number, alternative, engines, target, filters, room)
+        if _stores_wide_operands(alternative, alternatives[-1].main):
+            choices = [
+                replace(x, parts=(x.parts[0]._replace(is_lavish=True), *x.parts[1:]))
+                for x in choices
+            ]
         named |= {choice.name: choice for choice in choices if choice.name not in named}
         left_out = reasons | left_out
     offering = {choice.parts[0].engine.name for choice in named.values()}
     left_out = {name: why for name, why in left_out.items() if name not in offering}
     return Ranking(sorted(named.values(), key=_rank_of), left_out)
+
+
+def _stores_wide_operands(alternative: Alternative, whole: Problem) -> bool:
+    """Whether its temporaries outweigh all that a problem with prologues would touch."""
+    if not isinstance(whole, Contraction) or not whole.prologues:
+        return False
+    return sum(alternative.temporaries) > max(whole.traffic(), SMALL)
 
 
 def _rank_of(way: Choice | Part) -> tuple[bool, float]:

@@ -9,7 +9,7 @@ from fuseplan.engines.cpu.expressions import TYPES, Vectors, stored_type
 from fuseplan.engines.cpu.gemm_tables import LINE_PITCH, MARGIN, ROW_LANES, ROW_PITCH, Tables
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
 from fuseplan.engines.cpu.kernel import Kernel, Spec
-from fuseplan.engines.cpu.operands import Form, K, Reader
+from fuseplan.engines.cpu.operands import BATCH, MN, Form, K, Reader
 from fuseplan.engines.cpu.products import (
     LINE,
     UNROLL,
@@ -20,6 +20,7 @@ from fuseplan.engines.cpu.products import (
 )
 
 FEW_ROWS = 2  # a last tile with no more has a loop of its own
+LINES_AHEAD = 16
 
 
 class Feed(Enum):
@@ -185,12 +186,13 @@ class Block(Tables):
 
     def _compute_b(self) -> None:
         """A few lines at a time pass through scratch memory, on their way into the panels."""
-        f, lanes, b = self.f, self.kernel.lanes, self.readers["b"]
+        f, lanes, b = self.f, self.kernel.lanes, self.readers["b"].at(BATCH, self.batch)
         lines = [f.at(self.scratch["lines"], i * LINE_PITCH + MARGIN) for i in range(lanes)]
         padded = (self.block_n + (self.panel - 1)) // self.panel * self.panel
         if b.form.along != K:
             with f.loop(0, self.channels) as k:
-                b.fill(lines[0], self.batch, self.channel + k, self.left, self.block_n)
+                self._prefetch_line(b.at(K, self.channel + k + LINES_AHEAD))
+                b.at(K, self.channel + k).fill(lines[0], self.left, self.block_n)
                 with f.loop(0, self.block_n, self.panel) as column:
                     type = vector(self.element, self.panel)
                     values = f.load(type, f.at(lines[0], column, self.element))
@@ -199,21 +201,24 @@ class Block(Tables):
         with f.when(self.channels > 0), f.loop(0, padded, lanes) as column:
             with f.loop(0, lanes) as i:
                 line = self.left + f.min(column + i, self.block_n - 1)
-                b.fill(
-                    f.at(lines[0], i * LINE_PITCH), self.batch, line, self.channel, self.channels
-                )
+                b.at(MN, line).fill(f.at(lines[0], i * LINE_PITCH), self.channel, self.channels)
             with f.loop(0, self.channels, lanes) as k:
                 square = [f.load(self.type, f.at(line, k, self.element)) for line in lines]
-                for i, values in enumerate(f.transposed(square)):
-                    f.store(values, self._packed(column, k + i))
+                for shift, values in enumerate(f.transposed(square)):
+                    f.store(values, self._packed(column, k + shift))
+
+    def _prefetch_line(self, line: Reader) -> None:
+        """The block's stretch of it. Those lie too far apart for a processor to foresee."""
+        lead, parts = line.at(MN, self.left // line.form.parts).lead, line.form.parts
+        if not lead.spec.is_position:
+            with self.f.loop(0, self.block_n // parts * lead.spec.dtype.size + LINE, LINE) as at:
+                self.kernel.prefetch(self.f.at(lead.start, at))
 
     def _compute_a(self, row: Value) -> None:
-        f = self.f
+        f, a = self.f, self.readers["a"].at(BATCH, self.batch)
         with f.when(self.channels > 0), f.loop(0, self.knobs.tile.m) as i:
             line = self.top + f.min(row + i, self.block_m - 1)
-            self.readers["a"].fill(
-                self._converted(i), self.batch, line, self.channel, self.channels
-            )
+            a.at(MN, line).fill(self._converted(i), self.channel, self.channels)
 
     def _feed_a(self, row: Value) -> None:
         """Get the tile's rows ready for every tap of this block of K."""

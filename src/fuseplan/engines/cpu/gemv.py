@@ -91,6 +91,9 @@ class Gemv(Engine):
         lines.add_to(launch, "b")
         groups.add_ends(launch, problem)
         tile = config.knobs["rows"], config.knobs["columns"]
+        if lines.along != K:  # more lines spare loads of scales, but collide in the L1 cache
+            most = 8 if tile[0] == 1 and lines.form.parts > 1 else 4
+            tile = tile[0], min(most, lines.axes[K][-1])
         knobs = Knobs(*tile, _lanes(problem, lines, target), lines.form, problem.ends is not None)
         step = launch.step(self.name, gemv_kernel.write, knobs, math.prod(grid), target)
         return [map_step(copy, target), step] if copy else [step]

@@ -1,15 +1,18 @@
 """The code of cpu.gemv. A task takes some columns of one matrix, and sums into scratch memory."""
 
+import itertools
 from typing import NamedTuple
 
 from fuseplan.engines import programs
 from fuseplan.engines.cpu import groups
 from fuseplan.engines.cpu.expressions import TYPES
 from fuseplan.engines.cpu.ir import Integer, Value, Variable, vector
-from fuseplan.engines.cpu.kernel import Kernel, Spec, Values
+from fuseplan.engines.cpu.kernel import Kernel, Operand, Spec
 from fuseplan.engines.cpu.operands import BATCH, MN, Form, K, Reader
 from fuseplan.engines.cpu.products import LINE
+from fuseplan.fusion.problems import Program
 from fuseplan.runtime.steps import CPU_SCRATCH
+from fuseplan.scalar.expr import Expr
 
 MOST_COLUMNS = 4096
 PITCH = MOST_COLUMNS + 256  # of a row of sums, whose last vectors overshoot
@@ -34,15 +37,21 @@ def write(spec: Spec[Knobs]) -> Kernel:
 class Task:
     def __init__(self, kernel: Kernel, knobs: Knobs) -> None:
         self.kernel, self.knobs, self.f = kernel, knobs, kernel.f
-        self.a, self.b = kernel.operands["a"], Reader(kernel, "b", knobs.b)
+        self.matrix, across = kernel.unflatten(self.f.task, kernel.numbers("grid"))
+        self.a, self.b = kernel.operands["a"], Reader(kernel, "b", knobs.b).at(BATCH, self.matrix)
         self.element = TYPES[self.a.spec.dtype.compute]
         self.type = vector(self.element, kernel.lanes)
         self.zero = self.f.constant("zeroinitializer", self.type)
         self.m, n, self.k = kernel.numbers("sizes")
-        self.matrix, across = kernel.unflatten(self.f.task, kernel.numbers("grid"))
         self.left = across * kernel.number("width")
         self.width = self.f.min(kernel.number("width"), n - self.left)
-        self.batch = self.b.place(BATCH, self.matrix)
+
+        # With one row, scales would take a third of the arithmetic. They go on partial sums.
+        scaled = _scaled_parts(knobs.b.program, self.b.steady(K)) if knobs.rows == 1 else None
+        if not scaled or (knobs.b.along == K and len(set(scaled[1])) > 1):  # a dot has one sum
+            scaled = [*knobs.b.program.results], []
+        self.parts, self.scales = scaled
+        self.needed = programs.needed(knobs.b.program, self.parts)
 
     def write(self) -> None:
         f, kernel = self.f, self.kernel
@@ -54,9 +63,8 @@ class Task:
             self.height = f.min(ROW_BLOCK, end - self.top)
             self.multiply()
             with f.loop(0, self.height) as row:
-                self.finish(
-                    row, kernel.unflatten(rows_before + self.top + row, kernel.numbers("lead"))
-                )
+                flat = rows_before + self.top + row
+                self.finish(row, kernel.unflatten(flat, kernel.numbers("lead")))
 
     def multiply(self) -> None:
         raise NotImplementedError
@@ -69,33 +77,33 @@ class Task:
     def sums(self, row: Integer, column: Integer) -> Value:
         return self.f.at(self.f.scratch, self.f.integer(row) * PITCH + column, self.element)
 
-    def rows_of_a(self, first: Value) -> list[Value]:
-        """Their offsets. Those past the end repeat the last, and their sums are never used."""
+    def rows_of_a(self, first: Value) -> list[Operand]:
+        """Those past the end repeat the last, and their sums are never used."""
         batch = self.kernel.unflatten(self.matrix, self.kernel.numbers("batch"))
         rows = (self.top + self.f.min(first + i, self.height - 1) for i in range(self.knobs.rows))
-        return [self.a.offset([*batch, row]) for row in rows]
+        return [self.a.moved(self.a.offset([*batch, row])) for row in rows]
 
-    def add(self, total: Variable, a: Value, b: Value, count: Value | None) -> None:
-        new = self.f.intrinsic("fmuladd", a, b, total.get())
-        total.set(
-            new if count is None else self.f.select(self.kernel.mask(count), new, total.get())
-        )
+    def add(self, total: Variable, a: Value, b: Expr, count: Value | None = None) -> None:
+        f, old = self.f, total.get()
+        new = f.intrinsic("fmuladd", a, self.kernel.vectors.value(b), old)
+        total.set(new if count is None else f.select(self.kernel.mask(count), new, old))
 
 
-def _scaled_parts(b: Reader) -> tuple[list[int], int] | None:
-    """If every part is some value times one scale that lasts a run: those values, and the scale."""
-    steps, steady = b.form.program.instructions, set(b.steady())
-    values, scales = [], set()
-    for index in b.form.program.results:
+def _scaled_parts(program: Program, steady: list[int]) -> tuple[list[int], list[int]] | None:
+    """If every part is some value times a steady scale: those values, and the scales."""
+    steps, values, scales = program.instructions, [], []
+    for index in program.results:
         dtype = steps[index].dtype.compute
         while steps[index].op == "retype" and steps[steps[index].args[0]].dtype.compute is dtype:
             (index,) = steps[index].args
         args = sorted(steps[index].args, key=steady.__contains__)
-        if steps[index].op != "multiply" or any(steps[x].dtype.compute is not dtype for x in args):
+        if steps[index].op != "multiply" or args[1] not in steady:
+            return None
+        if any(steps[arg].dtype.compute is not dtype for arg in args):
             return None
         values.append(args[0])
-        scales.add(args[1])
-    return (values, scales.pop()) if len(scales) == 1 and scales <= steady else None
+        scales.append(args[1])
+    return values, scales
 
 
 class Dots(Task):
@@ -103,135 +111,129 @@ class Dots(Task):
 
     def multiply(self) -> None:
         f, knobs = self.f, self.knobs
-        # With one row, the scale would take a third of the arithmetic; it goes on each run's sum.
-        scaled = _scaled_parts(self.b) if knobs.rows == 1 else None
-        self.parts, self.scale = scaled or (list(knobs.b.program.results), None)
+        *outer, length = self.b.sizes[K]
+        self.plane = self.k // len(self.parts)
+        runs = self.plane // length
         with (
             f.loop(0, self.width, knobs.lines) as column,
             f.loop(0, self.height, knobs.rows) as row,
         ):
             columns = (self.left + f.min(column + j, self.width - 1) for j in range(knobs.lines))
-            self.lines = [self.b.place(MN, each) for each in columns]
-            self.rows = self.rows_of_a(row)
-            self.ahead = Variable(self._next_tile(column))
-            totals = [[Variable(self.zero) for _ in self.rows] for _ in self.lines]
-            with self.b.runs(f.constant(0), self.k // knobs.b.parts) as run:
-                self._run(totals, *run)
+            lines, rows = [self.b.at(MN, each) for each in columns], self.rows_of_a(row)
+            ahead = self.b.at(MN, self.left + column + knobs.lines).lead
+            self.ahead = None if ahead.spec.is_position else Variable(ahead.start)
+            totals = [[Variable(self.zero) for _ in rows] for _ in lines]
+            with f.loop(0, runs) as run:
+                start = self.kernel.unflatten(run, outer)
+                moved = [line.moved(K, start) for line in lines]
+                self._add_run(totals, moved, [x.moved(run * length) for x in rows], length)
             for j, line in enumerate(totals):
                 for i, total in enumerate(line):
                     f.store(f.sum_of_lanes(total.get()), self.sums(row + i, column + j))
 
-    def _next_tile(self, column: Value) -> Value:
-        line = self.b.place(MN, self.left + column + self.knobs.lines)
-        lead = self.b.lead
-        return (
-            self.f.scratch
-            if lead.spec.is_position
-            else lead.pointer(lead.offset([*self.batch, *line]))
-        )
-
     def _prefetch(self) -> None:
         """The next tile's lines, as one stream: a processor follows that better than several."""
-        size = self.knobs.lines * self.kernel.lanes * self.b.lead.spec.dtype.size
-        for line in range(0, size, LINE):
-            self.kernel.prefetch(self.f.at(self.ahead.get(), line))
-        self.ahead.set(self.f.at(self.ahead.get(), size))
+        if self.ahead:
+            size = self.knobs.lines * self.kernel.lanes * self.b.lead.spec.dtype.size
+            for line in range(0, size, LINE):
+                self.kernel.prefetch(self.f.at(self.ahead.get(), line))
+            self.ahead.set(self.f.at(self.ahead.get(), size))
 
-    def _run(
-        self, totals: list[list[Variable]], start: list[Value], length: Value, done: Value
+    def _add_run(
+        self, totals: list[list[Variable]], lines: list[Reader], rows: list[Operand], length: Value
     ) -> None:
-        f, b, value = self.f, self.b, self.kernel.vectors.value
-        steady = [
-            b.compute(b.steady(), {}, b.coordinates(self.batch, x, start)) for x in self.lines
-        ]
-        # By line, part and row.
-        sums = [[line] * len(self.parts) for line in totals]
-        if self.scale is not None:
-            chains = [[[Variable(self.zero)] for _ in self.parts[:2]] for _ in totals]
-            sums = [[own[part % 2] for part in range(len(self.parts))] for own in chains]
-        needed = programs.needed(b.form.program, self.parts)
+        steady = [i for i in self.b.steady() if i in self.needed]
+        known = [line.compute(steady, {}) for line in lines]
+        planes = [[x.moved(self.plane * part) for x in rows] for part in range(len(self.parts))]
+        sums = [[Variable(self.zero)] for _ in lines] if self.scales else totals
 
         def visit(shift: Value, count: Value | None) -> None:
             self._prefetch()
-            along = [*start[:-1], start[-1] + shift]
-            computed: list[Values] = [
-                b.compute(needed, known, b.coordinates(self.batch, line, along), count)
-                for line, known in zip(self.lines, steady, strict=True)
-            ]
-            for part, index in enumerate(self.parts):
-                k = self.k // len(self.parts) * part + done + shift
-                for i, row in enumerate(self.rows):
-                    a = self.kernel.read_from(self.a.pointer(row + k), self.a.spec.dtype, 1, count)
+            pairs = zip(lines, known, strict=True)
+            computed = [line.compute(self.needed, values, shift, count) for line, values in pairs]
+            for index, plane in zip(self.parts, planes, strict=True):
+                for i, row in enumerate(plane):
+                    a = self.kernel.read_from(row.pointer(shift), row.spec.dtype, 1, count)
                     for own, values in zip(sums, computed, strict=True):
-                        self.add(own[part][i], a, value(values[index]), count)
+                        self.add(own[i], a, values[index], count)
 
         self.kernel.each_vector(length, visit)
-        if self.scale is not None:
-            for (total,), own, known in zip(totals, chains, steady, strict=True):
-                run = (
-                    f.binary("fadd", own[0][0].get(), own[1][0].get())
-                    if own[1:]
-                    else own[0][0].get()
-                )
-                self.add(total, run, value(known[self.scale]), None)
+        if self.scales:
+            scaling = programs.needed(self.knobs.b.program, self.scales)
+            for (total,), (partial,), line in zip(totals, sums, lines, strict=True):
+                self.add(total, partial.get(), line.compute(scaling, {})[self.scales[0]])
 
 
 class Axpys(Task):
-    """For `b` that runs along N: a few lines at a time are added to the sums, part by part."""
+    """For `b` that runs along N: a few lines at a time are added to the sums. Until the end, those
+    of each part lie together."""
 
-    def _part(self, row: Integer, part: int, shift: Value) -> Value:
-        return self.sums(row, shift + PITCH // self.knobs.b.parts * part)
+    def _plane(self, row: Integer, part: int, shift: Integer) -> Value:
+        return self.sums(row, shift + PITCH // len(self.parts) * part)
 
     def multiply(self) -> None:
-        f, step = self.f, self.knobs.lines
+        f, kernel, step = self.f, self.kernel, self.knobs.lines
         with f.loop(0, self.height, self.knobs.rows) as row:
-            with f.loop(0, PITCH * self.knobs.rows, self.kernel.lanes) as column:
+            with f.loop(0, PITCH * self.knobs.rows, kernel.lanes) as column:
                 f.store(self.zero, self.sums(row, column))
-            rows, whole = self.rows_of_a(row), self.k - self.k % step
-            with f.loop(0, whole, step) as k:
-                self._add_lines(row, rows, [k + j for j in range(step)])
-            with f.loop(whole, self.k) as k:
-                self._add_lines(row, rows, [k])
+            rows, (*outer, length) = self.rows_of_a(row), self.b.sizes[K]
+            with f.loop(0, self.k // length) as run:
+                start, whole = kernel.unflatten(run, outer), length - length % step
 
-    def _add_lines(self, first: Value, rows: list[Value], ks: list[Value]) -> None:
-        f, b, a, parts = self.f, self.b, self.a, self.knobs.b.parts
-        lines = [b.place(K, k) for k in ks]
-        ahead = [b.place(K, k + len(ks)) for k in ks]
-        factors = [
-            [
-                self.kernel.read_from(a.pointer(row + k * a.strides[-1]), a.spec.dtype, 0)
-                for row in rows
-            ]
-            for k in ks
-        ]
-        with b.runs(self.left // parts, (self.left + self.width) // parts) as (start, length, done):
-            steady = [b.compute(b.steady(), {}, b.coordinates(self.batch, x, start)) for x in lines]
+                def add_lines(first: Value, count: int) -> None:
+                    lines = [self.b.moved(K, [*start, first + j]) for j in range(count)]
+                    ks = [run * length + first + j for j in range(count)]
+                    places = [[x.pointer(k * x.strides[-1]) for x in rows] for k in ks]
+                    dtype = self.a.spec.dtype
+                    factors = [[kernel.read_from(at, dtype, 0) for at in own] for own in places]
+                    self._add_lines(row, lines, factors, self.b.at(K, ks[0] + count))
+
+                with f.loop(0, whole, step) as first:
+                    add_lines(first, step)
+                with f.loop(whole, length) as first:
+                    add_lines(first, 1)
+
+    def _add_lines(
+        self, row: Value, lines: list[Reader], factors: list[list[Value]], ahead: Reader
+    ) -> None:
+        f, parts = self.f, len(self.parts)
+        with self.b.runs(self.left // parts, (self.left + self.width) // parts) as run:
+            start, length, done = run
+            moved = [line.moved(MN, start) for line in lines]
+            known = [line.compute(self.b.steady(), {}) for line in moved]
+            rows, following = range(self.knobs.rows), ahead.moved(MN, start).lead
+            planes = [self._plane(row + i, part, done) for i in rows for part in range(parts)]
 
             def visit(shift: Value, count: Value | None) -> None:
-                along = [*start[:-1], start[-1] + shift]
-                for line in ahead if not b.lead.spec.is_position else ():
-                    self.kernel.prefetch(
-                        b.lead.pointer(b.lead.offset(b.coordinates(self.batch, line, along)))
-                    )
-                places = [
-                    [self._part(first + i, part, done + shift) for part in range(parts)]
-                    for i in range(len(rows))
-                ]
-                totals = [[Variable(f.load(self.type, place)) for place in own] for own in places]
-                for line, known, column in zip(lines, steady, factors, strict=True):
-                    vectors = b.vectors(known, b.coordinates(self.batch, line, along), count)
-                    for own, factor in zip(totals, column, strict=True):
-                        for total, values in zip(own, vectors, strict=True):
-                            self.add(total, factor, values, count)
-                for own, own_places in zip(totals, places, strict=True):
-                    for total, place in zip(own, own_places, strict=True):
-                        f.store(total.get(), place)
+                self._prefetch(following, shift, len(lines))
+                places = [f.at(plane, shift, self.element) for plane in planes]
+                totals = [Variable(f.load(self.type, place)) for place in places]
+                sums = [Variable(self.zero) for _ in totals] if self.scales else totals
+                shared = moved[0].compute(self.b.steady(K), known[0], shift, count)
+                shared = {index: shared[index] for index in self.b.steady(K)}
+                for line, steady, column in zip(moved, known, factors, strict=True):
+                    values = line.compute(self.needed, steady | shared, shift, count)
+                    pairs = itertools.product(column, self.parts)
+                    for total, (factor, part) in zip(sums, pairs, strict=True):
+                        self.add(total, factor, values[part], count)
+                for total, partial, scale in zip(totals, sums, self.scales, strict=False):
+                    self.add(total, partial.get(), shared[scale], count)
+                for total, place in zip(totals, places, strict=True):
+                    f.store(total.get(), place)
 
             self.kernel.each_vector(length, visit)
 
+    def _prefetch(self, first: Operand, shift: Value, count: int) -> None:
+        """The next lines take turns: each vector fetches a longer stretch of one of them."""
+        if not first.spec.is_position:
+            turn = shift // self.kernel.lanes % count
+            at = first.pointer(shift - turn * self.kernel.lanes + turn * first.strides[-1])
+            for line in range(0, count * self.kernel.lanes * first.spec.dtype.size, LINE):
+                self.kernel.prefetch(self.f.at(at, line))
+
     def finish(self, row: Value, at: list[Value]) -> None:
-        f, parts, spare = self.f, self.knobs.b.parts, self.f.constant(ROW_BLOCK)
+        f, parts, spare = self.f, len(self.parts), self.f.constant(ROW_BLOCK)
         with f.loop(0, self.width // parts, self.kernel.lanes) as shift:
-            vectors = [f.load(self.type, self._part(row, part, shift)) for part in range(parts)]
+            vectors = [f.load(self.type, self._plane(row, part, shift)) for part in range(parts)]
             f.store(f.interleaved(vectors), self.sums(spare, shift * parts))
         super().finish(spare, at)

@@ -4,18 +4,20 @@ Where a byte holds several values, the program has a result for each, so that a 
 loaded whole. A line's elements then come as so many vectors, in turns.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from fuseplan.dtypes import INT64
+from fuseplan.dtypes import FLOAT32, INT8, INT64
 from fuseplan.engines.cpu.expressions import TYPES
-from fuseplan.engines.cpu.ir import Value, Variable
+from fuseplan.engines.cpu.ir import Integer, Value, Variable
 from fuseplan.engines.cpu.kernel import Kernel, Launch, Operand, Values
 from fuseplan.fusion.problems import POSITION, Access, Body, Contraction, Program
 from fuseplan.fusion.terms import Term, Terms, formulas_of, results_of
+from fuseplan.graph.ops.packing import DECODE
 from fuseplan.layout import Shape
 
 MOST_PARTS = 8
@@ -49,10 +51,9 @@ class Lines(NamedTuple):
         """How far vectors go along a line before other factors step."""
         return self.axes[self.along][-1]
 
-    @property
-    def is_contiguous(self) -> bool:
-        last = sum(map(len, self.axes[: self.along + 1])) - 1
-        return self.body.inputs[self.lead].strides[last] == 1
+    def step(self, input: int) -> int:
+        """Its stride within a run."""
+        return self.body.inputs[input].strides[sum(map(len, self.axes[: self.along + 1])) - 1]
 
     def add_to(self, launch: Launch, name: str) -> None:
         launch.body(self.body, f"{name}_")
@@ -62,7 +63,8 @@ class Lines(NamedTuple):
 def lines_of(problem: Contraction, name: str, along: int | None = None) -> Lines:
     """By default they run as the operand's largest input does."""
     operand, shape = problem.operand(name)
-    axes, body = tuple((size,) for size in shape), formulas_of([Terms().load(operand)], False)
+    axes: tuple[Shape, ...] = tuple((size,) for size in shape)
+    body = formulas_of([Terms().load(operand)], approximate=False)
     if prologue := problem.prologue(operand):
         axes, body = prologue.axes, prologue.body
     groups = [tuple(itertools.chain(*axes[:-2])), *axes[-2:]]
@@ -87,10 +89,14 @@ def lines_of(problem: Contraction, name: str, along: int | None = None) -> Lines
 
 
 def cycles(lines: Lines) -> float:
-    """About, to compute one vector."""
-    ops = [step.op for step in lines.body.program.instructions]
-    working = sum(op not in ("number", "scalar", "retype") for op in ops) + 30 * ops.count("gather")
-    return (0.2 * working + 8 * (not lines.is_contiguous)) / lines.form.parts
+    """About, to compute one vector. What stays the same within a run does not count."""
+    varying: dict[int, str] = {}
+    for index, step in enumerate(lines.body.program.instructions):
+        moves = step.op == "load" and lines.step(step.value) != 0
+        if moves or any(arg in varying for arg in step.args):
+            varying[index] = step.op
+    work = sum({"retype": 0.1, "gather": 6}.get(op, 0.2) for op in varying.values())
+    return (work + 8 * (lines.step(lines.lead) != 1)) / lines.form.parts
 
 
 def _largest(body: Body, sizes: Sequence[int]) -> int:
@@ -109,7 +115,7 @@ def _unrolled(body: Body, first: int, sizes: Sequence[int]) -> Body:
 
         def fixed(term: Term, place: Shape = place) -> Term:
             if term.op != "load":
-                return term
+                return _simplified(terms, term)
             whole: Access = term.value
             shift = sum(n * step for n, step in zip(place, whole.strides[first:], strict=False))
             access = whole.moved(whole.strides[:first] + whole.strides[stop:], by=shift)
@@ -121,40 +127,65 @@ def _unrolled(body: Body, first: int, sizes: Sequence[int]) -> Body:
     return formulas_of(results, body.program.approximate)
 
 
+def _simplified(terms: Terms, term: Term) -> Term:
+    """Once it is known which half of a byte is meant, it takes fewer instructions."""
+    first = term.args[0] if term.args else term
+    if term.op == "where" and first.op == "equal":
+        a, b = first.args
+        if a.op == b.op == "number" and a.dtype is b.dtype is INT64:
+            return term.args[1 if a is b else 2]
+    if term.op == DECODE.name and ("kind", "int4") in term.value and first.op == "load":
+        signed = terms.load(first.value._replace(dtype=INT8))  # the high half is then one shift
+        return terms.make(term.op, term.dtype, (signed,), term.value, (INT8,))
+    is_widened = term.op in ("cast", "retype") and term.dtype.compute is FLOAT32
+    if is_widened and first.op == DECODE.name and first.value == (("kind", "int4"), ("shift", 0)):
+        attrs = (*first.value, ("as_float", True))
+        return terms.make(first.op, term.dtype, first.args, attrs, first.operand_types)
+    return term
+
+
 class Reader:
-    """Writes the code that computes an operand's vectors."""
+    """Writes the code that computes an operand's vectors, from some place in it on.
+
+    LLVM hoists nothing out of our loops, so each loop moves a reader as far as it knows.
+    """
 
     def __init__(self, kernel: Kernel, name: str, form: Form) -> None:
         self.kernel, self.f, self.form = kernel.running(form.program, f"{name}_"), kernel.f, form
         self.sizes = [kernel.numbers(f"{name}_axis{axis}") for axis in (BATCH, MN, K)]
-        self._axis = sum(map(len, self.sizes[: form.along + 1])) - 1
+        self._starts = [0, *itertools.accumulate(map(len, self.sizes))]
+        self._axis = self._starts[form.along + 1] - 1
 
     @property
     def lead(self) -> Operand:
         return self.kernel.operands[f"in{self.form.lead}"]
 
-    def place(self, axis: int, flat: Value) -> list[Value]:
-        return self.kernel.unflatten(flat, self.sizes[axis])
+    def moved(self, axis: int, coordinates: Sequence[Value]) -> "Reader":
+        """On the first factors of an axis."""
+        reader, steps = copy.copy(self), self.form.program.instructions
+        inputs = {
+            f"in{x.value}": self.kernel.operands[f"in{x.value}"] for x in steps if x.op == "load"
+        }
+        moved = {n: x.moved(x.offset(coordinates, self._starts[axis])) for n, x in inputs.items()}
+        reader.kernel = self.kernel.viewing(moved)
+        return reader
 
-    def coordinates(self, batch: list[Value], line: list[Value], along: list[Value]) -> list[Value]:
-        return [*batch, *line, *along] if self.form.along == K else [*batch, *along, *line]
+    def at(self, axis: int, flat: Value) -> "Reader":
+        return self.moved(axis, self.kernel.unflatten(flat, self.sizes[axis]))
 
-    def steady(self) -> list[int]:
-        """The instructions that stay the same within a run."""
-        return self.kernel.invariant([self._axis])
+    def steady(self, axis: int | None = None) -> list[int]:
+        """The instructions that stay the same along an axis's last factor; by default, in a run."""
+        return self.kernel.invariant([self._axis if axis is None else self._starts[axis + 1] - 1])
 
     def compute(
-        self, indices: Sequence[int], known: Values, at: list[Value], count: Value | None = None
+        self, indices: Sequence[int], known: Values, shift: Integer = 0, count: Value | None = None
     ) -> Values:
-        kernel, missing = self.kernel, [index for index in indices if index not in known]
-        return kernel.compute(
-            missing, known, lambda x: kernel.read(x, x.offset(at), self._axis, count)
-        )
+        """For the vector that lies so far along the run."""
 
-    def vectors(self, known: Values, at: list[Value], count: Value | None) -> list[Value]:
-        program = self.form.program
-        values = self.compute(range(len(program.instructions)), known, at, count)
-        return [self.kernel.vectors.value(values[result]) for result in program.results]
+        def load(x: Operand) -> Value:
+            return self.kernel.read(x, x.offset([shift], self._axis), self._axis, count)
+
+        return self.kernel.compute([index for index in indices if index not in known], known, load)
 
     @contextmanager
     def runs(self, begin: Value, end: Value) -> Iterator[tuple[list[Value], Value, Value]]:
@@ -164,22 +195,18 @@ class Reader:
             yield start, length, done.get()
             done.set(done.get() + length)
 
-    def fill(self, to: Value, batch: Value, line: Value, begin: Value, count: Value) -> None:
-        """Store a stretch of a line. A few vectors before and after it may be overwritten."""
+    def fill(self, to: Value, begin: Value, count: Value) -> None:
+        """Store a stretch of this line. A few vectors before and after it may be overwritten."""
         f, parts, program = self.f, self.form.parts, self.form.program
         element = TYPES[program.instructions[program.results[0]].dtype.compute]
-        outer = self.place(BATCH, batch), self.place(MN + K - self.form.along, line)
-        to = f.at(to, 0 - begin % parts, element)
-        with self.runs(begin // parts, (begin + count + (parts - 1)) // parts) as (
-            start,
-            length,
-            done,
-        ):
-            known = self.compute(self.steady(), {}, self.coordinates(*outer, start))
+        to, end = f.at(to, 0 - begin % parts, element), (begin + count + (parts - 1)) // parts
+        with self.runs(begin // parts, end) as (start, length, done):
+            run, first = self.moved(self.form.along, start), f.at(to, done * parts, element)
+            known = run.compute(self.steady(), {})
 
             def store(shift: Value, left: Value | None) -> None:
-                at = self.coordinates(*outer, [*start[:-1], start[-1] + shift])
-                place = f.at(to, (done + shift) * parts, element)
-                f.store(f.interleaved(self.vectors(known, at, left)), place)
+                values = run.compute(range(len(program.instructions)), known, shift, left)
+                vectors = [self.kernel.vectors.value(values[result]) for result in program.results]
+                f.store(f.interleaved(vectors), f.at(first, shift * parts, element))
 
             self.kernel.each_vector(length, store)

@@ -12,7 +12,7 @@ from fuseplan.graph.ops.conversion import cast_array, rounded_array
 from fuseplan.graph.ops.declare import declare
 from fuseplan.graph.ops.views import concatenate
 from fuseplan.scalar import casts
-from fuseplan.scalar.expr import Expr, bits, clamp, from_bits, isnan, minimum, where
+from fuseplan.scalar.expr import Expr, bits, clamp, fma, from_bits, isnan, minimum, where
 
 __all__ = ["pack", "unpack"]
 
@@ -27,14 +27,18 @@ VALUES = {  # by code
 }
 
 
-def _decode_nibble(byte: Expr, kind: str, shift: int) -> Expr:
-    if kind == "int4":
-        return (byte << 28 - shift) >> 28
+def _decode_nibble(byte: Expr, kind: str, shift: int, as_float: bool = False) -> Expr:
+    if kind == FP4:
+        # Read as normal numbers, 0 and 0.5 come out as 0.5 and 0.75.
+        normal = from_bits(((byte << 22 - shift) & 7 << 22) + (126 << 23))
+        subnormal = fma(normal, 2, -1)
+        size = where(subnormal < normal, subnormal, normal)
+        return from_bits(bits(size) | (byte << 28 - shift) & -(2**31))
     if kind == "uint4":
         return (byte >> shift) & 15
-    size, half = (byte >> shift) & 7, 126 << 23
-    magnitude = where(size < 2, (0 - size) & half, (size << 22) + half)
-    return from_bits(magnitude | (byte << 28 - shift) & -(2**31))
+    if as_float:  # the bits count units in the mantissa of 2^23, which spares two shifts
+        return from_bits((byte >> shift) & 15 ^ (150 << 23 | 8)) - (2.0**23 + 8)
+    return (byte << 28 - shift) >> 28
 
 
 def _encode_nibble(x: Expr, kind: str) -> Expr:
@@ -67,15 +71,20 @@ def _kind(named: object) -> str:
     raise fail(f"unknown 4-bit kind {named!r}. {suggest(named, UNPACKED)}")
 
 
-def decoded(codes: Tensor, kind: str, shift: int = 0) -> Tensor:
+def _decoded(codes: Tensor, kind: str, shift: int = 0) -> Tensor:
     attrs, types = {"kind": kind, "shift": shift}, (codes.dtype,)
     return Tensor(
         Node(DECODE, (codes.node,), codes.shape, UNPACKED[kind], attrs, operand_types=types)
     )
 
 
-def encoded(x: Tensor, kind: str) -> Tensor:
+def _encoded(x: Tensor, kind: str) -> Tensor:
     return Tensor(Node(ENCODE, (x.node,), x.shape, UINT8, {"kind": kind}, operand_types=(x.dtype,)))
+
+
+def rounded(x: Tensor, kind: str) -> Tensor:
+    """As it would be after pack and unpack."""
+    return _decoded(_encoded(x, kind), kind)
 
 
 @public()
@@ -85,7 +94,7 @@ def pack(x: Operand, kind: DTypeLike) -> Tensor:
     x, kind = tensor_of(x), _kind(kind)
     if not x.ndim or x.shape[-1] % 2:
         raise fail(f"x is {x.shape}, but its last axis must have an even count. Pad it by one.")
-    return encoded(x[..., 0::2], kind) + encoded(x[..., 1::2], kind) * 16
+    return _encoded(x[..., 0::2], kind) + _encoded(x[..., 1::2], kind) * 16
 
 
 @public()
@@ -95,5 +104,5 @@ def unpack(x: Operand, kind: DTypeLike) -> Tensor:
     x, kind = tensor_of(x), _kind(kind)
     if not x.ndim or x.dtype not in (UINT8, INT8):
         raise fail(f"x is {x.dtype} of shape {x.shape}. Pass its bytes, as uint8 with an axis.")
-    halves = [decoded(x[..., None], kind, shift) for shift in (0, 4)]
+    halves = [_decoded(x[..., None], kind, shift) for shift in (0, 4)]
     return concatenate(halves, -1).reshape(*x.shape[:-1], 2 * x.shape[-1])

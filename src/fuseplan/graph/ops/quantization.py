@@ -139,10 +139,8 @@ def _scales(exact: Tensor, dtype: DType) -> Tensor:
 
 def _rounded(x: Tensor, dtype: DTypeLike) -> Tensor:
     kind = packing.find_kind(dtype)
-    if kind == packing.FP4:
-        return packing.decoded(packing.encoded(x, kind), kind)
     if kind:
-        return cast(clip(arithmetic.round(x), *packing.LIMITS[kind]), packing.UNPACKED[kind])
+        return packing.rounded(x if kind == packing.FP4 else arithmetic.round(x), kind)
     if checks.dtype(dtype).is_integer:
         return cast(arithmetic.round(x), dtype)
     return cast(clip(x, -_largest_value(dtype), _largest_value(dtype)), dtype)
