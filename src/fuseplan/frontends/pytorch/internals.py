@@ -15,6 +15,7 @@ from torch._inductor import inductor_prims
 from torch._prims_common import suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "is_traceable_wrapper_subclass",
     "suggest_memory_format",
     "version_of",
+    "without_modes",
 ]
 
 FMA = inductor_prims.fma.overloadpacket  # which Dynamo makes of addcmul_ and its like

@@ -25,6 +25,7 @@ from fuseplan.frontends.pytorch.lowering import (
     Lowerings,
     aten,
 )
+from fuseplan.frontends.pytorch.narrow import NARROW
 from fuseplan.frontends.pytorch.norms import NORMS
 from fuseplan.frontends.pytorch.promotion import converted
 from fuseplan.frontends.pytorch.randomness import RANDOMNESS
@@ -37,7 +38,7 @@ from fuseplan.symbolic import SymInt
 # What a node is in our terms: a tensor, a size or a list of tensors, as its op has it.
 Translated: TypeAlias = Any
 
-LOWERINGS: Lowerings = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NORMS | OTHERS
+LOWERINGS: Lowerings = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NARROW | NORMS | OTHERS
 LOWERINGS |= (
     SOURCES | INDEXING | INDEXED_VIEWS | RESAMPLING | LOSSES | RANDOMNESS | ATTENTION | FLEX
 )

@@ -188,7 +188,7 @@ def _precision(node: Node) -> Precision | None:
     switch: Precision = (
         torch.backends.cudnn.conv if op in CONVOLUTIONS else torch.backends.cuda.matmul
     )
-    return switch if op in CONVOLUTIONS or op in MATMULS else None
+    return switch if op in CONVOLUTIONS or op in MATMULS or op is aten._grouped_mm else None
 
 
 def _suits(stretch: Stretch, node: Node) -> bool:

@@ -4,13 +4,17 @@ Its integers wrap where our casts saturate. And it rounds each 16-bit value and 
 one, which we hold wider; that shows wherever an op has a step, as a comparison has.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TypeAlias, overload
 
 import numpy as np
+import torch
 
 import fuseplan as fp
-from fuseplan.dtypes import BOOL, INT64, DType
+from fuseplan.dtypes import BOOL, E4M3, DType, promote
+from fuseplan.frontends.pytorch import internals
 from fuseplan.graph.calls import Tensor, node_of
 from fuseplan.graph.node import INPUT, Kind, fail
 from fuseplan.graph.ops.conversion import CAST
@@ -46,13 +50,24 @@ def converted(x: Value, dtype: DType) -> Value:
         return _number(x, dtype)
     if x.dtype is dtype:
         return x
+    if dtype.is_fp8:
+        x = fp.cast(rounded(x), "float32")
+    if dtype is E4M3 and not _saturates():
+        x = fp.where(abs(x) > 464, math.nan, x)  # that is halfway to where 480 would be
     if not dtype.is_integer or x.dtype is BOOL:
         return fp.cast(rounded(x), dtype)
     if x.dtype.is_float:
         raise fail("a float that is cast to an integer saturates here, and not in PyTorch.")
-    if x.dtype.bits >= dtype.bits:
-        x = _wrapped(fp.cast(x, INT64 if x.dtype is INT64 else "int32"), dtype)
+    if x.dtype.limits[0] < dtype.limits[0] or x.dtype.limits[1] > dtype.limits[1]:
+        x = _wrapped(fp.cast(x, promote(x.dtype.compute, dtype.compute)), dtype)
     return fp.cast(x, dtype)
+
+
+@functools.cache
+def _saturates() -> bool:
+    """Earlier releases of PyTorch give NaN for what float8_e4m3fn cannot hold."""
+    with internals.without_modes():
+        return not torch.tensor(1e3, device="cpu").to(torch.float8_e4m3fn).float().isnan()
 
 
 def _wrapped(x: Tensor, dtype: DType) -> Tensor:
@@ -68,7 +83,7 @@ def _wrapped_number(x: int, dtype: DType) -> int:
 def _number(x: Size | float, dtype: DType) -> Value:
     if isinstance(x, Size | SymInt):
         return Size(_wrapped_number(number_of(x), dtype)) if dtype.is_integer else fp.cast(x, dtype)
-    if dtype.is_half:
+    if dtype.is_half or dtype.is_fp8:
         with np.errstate(over="ignore"):
             return float(np.float32(x).astype(dtype.numpy))
     if dtype.is_integer:
