@@ -150,13 +150,11 @@ def test_the_keywords_of_every_release():
         (lambda g, x: g.relu(3), TypeError, "takes a tensor"),
         (lambda g, x: g.reduction(x, "sum"), TypeError, "reduction_mode"),
         (lambda g, x: g.sdpa_mxfp8(x, x, x), cudnn.cudnnGraphNotSupportedError, "attention"),
-        (lambda g, x: g.moe_grouped_matmul(x), cudnn.cudnnGraphNotSupportedError, "experts"),
-        (lambda g, x: g.block_scale_quantize(x), cudnn.cudnnGraphNotSupportedError, "block"),
         (lambda g, x: cudnn.ops.causal_conv1d(x), cudnn.cudnnGraphNotSupportedError, "conv1d"),
         (
-            lambda g, x: g.relu(x.set_data_type(torch.float8_e4m3fn)),
+            lambda g, x: g.relu(x.set_data_type(cudnn.data_type.INT8x4)),
             cudnn.cudnnGraphNotSupportedError,
-            "FP8_E4M3",
+            "INT8x4",
         ),
     ],
 )

@@ -16,6 +16,7 @@ from fuseplan.graph.gradients import summed_to
 from fuseplan.graph.node import Attrs, fail
 from fuseplan.graph.ops import indexing, randomness
 from fuseplan.graph.ops.conversion import retype
+from fuseplan.layout import Shape
 
 TILE = 128  # of a block mask
 TABLES = {"k": "paged_attention_k_table", "v": "paged_attention_v_table"}
@@ -28,7 +29,7 @@ def keys_of(op: Context, call: Operation) -> int:
         return int(given["paged_attention_max_seq_len_kv"])
     paged = {name: given[table] for name, table in TABLES.items() if given.get(table)}
     known = [op.value(given[name]).shape[2] for name in "kv" if name not in paged]
-    known += [x.dim[3] for x in (given["bias"], call.results[2]) if x and x.dim[3:] > [1]]
+    known += [x.dim[3] for x in (given.get("bias"), call.results[2]) if x and x.dim[3:] > [1]]
     pools = ((op.value(given[name]), op.value(table)) for name, table in paged.items())
     return known[0] if known else min(pool.shape[2] * table.shape[2] for pool, table in pools)
 
@@ -173,7 +174,7 @@ def _through_bprop(given: Attrs, apart: Decomposition) -> list[Tensor]:
     return [apart.through_products(name, gradient) for name in ("dq", "dk")]
 
 
-def backward(given: Attrs) -> tuple[Tensor, ...]:
+def backward(given: Attrs, dbias_dims: Shape | None, has_dsinks: bool) -> tuple[Tensor, ...]:
     call = given["op"].operation
     for result, name in zip(call.results, "qkv", strict=False):
         result.stride = result.stride or call.arguments[name].stride
@@ -191,10 +192,10 @@ def backward(given: Attrs) -> tuple[Tensor, ...]:
             x.reshape(x.shape[0], given[name].shape[1], -1, *x.shape[2:]).sum(2)
             for x, name in ((dk, "k"), (dv, "v"))
         )
-        dbias = summed_to(apart.dscores, tuple(call.results[3].dim)) if call.results[3] else dq
-        if call.results[4] and given["sink_token"] is None:
+        dbias = dq if dbias_dims is None else summed_to(apart.dscores, dbias_dims)
+        if has_dsinks and given["sink_token"] is None:
             raise fail("dSink_token needs sink_token.")
-        dsinks = apart.dsinks() if call.results[4] else dq
+        dsinks = apart.dsinks() if has_dsinks else dq
         return [dq, dk, dv, dbias, dsinks, _dump(kept, attending)]
 
     return tuple(as_one_call("sdpa_backward", (*given.values(),), results))

@@ -32,7 +32,7 @@ def _(op: Context) -> Results:
     return as_one_call("scores", (), lambda: [Tensor(node)])[0]
 
 
-def _with_stats(arguments: Attrs) -> int:
+def with_stats(arguments: Attrs) -> int:
     generates, infers = arguments["generate_stats"], arguments["is_inference"]
     if (generates is None) == (infers is None):
         raise RuntimeError("sdpa takes exactly one of generate_stats and is_inference.")
@@ -43,7 +43,7 @@ def _with_stats(arguments: Attrs) -> int:
     *("O", "Stats"),
     given=("rng_dump", "score_max", "score_sum_exp"),
     layout=row_major,
-    count=_with_stats,
+    count=with_stats,
 )
 def sdpa(
     op: Context,
@@ -124,4 +124,5 @@ def sdpa_backward(
     cu_seq_len_kv: Stored | None = None,
     stats_use_log2: bool = False,
 ) -> Results:
-    return attending.backward(locals())
+    given, (dbias, dsinks) = locals().copy(), op.operation.results[3:5]
+    return attending.backward(given, tuple(dbias.dim) if dbias else None, dsinks is not None)

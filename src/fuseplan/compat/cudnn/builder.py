@@ -7,10 +7,14 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn, SupportsIndex, cast
 
 from fuseplan.compat.cudnn import attention as attention
+from fuseplan.compat.cudnn import attention_fp8 as attention_fp8
 from fuseplan.compat.cudnn import buffers, contractions, enums
+from fuseplan.compat.cudnn import experts as experts
 from fuseplan.compat.cudnn import norms as norms
 from fuseplan.compat.cudnn import pointwise as pointwise
 from fuseplan.compat.cudnn import resampling as resampling
+from fuseplan.compat.cudnn import rope as rope
+from fuseplan.compat.cudnn import scaling as scaling
 from fuseplan.compat.cudnn import views as views
 from fuseplan.compat.cudnn.datatypes import THEIRS, _library_type
 from fuseplan.compat.cudnn.description import Description
@@ -28,11 +32,8 @@ from fuseplan.runtime.arrays.meta import Array
 from fuseplan.runtime.devices import CPU, Device
 
 UNCOVERED = {
-    "this form of attention": "sdpa_fp8 sdpa_fp8_backward sdpa_mxfp8 sdpa_mxfp8_backward"
-    " scaled_dot_product_flash_attention scaled_dot_product_flash_attention_backward rope"
-    " rope_backward",
-    "mixture-of-experts": "moe_grouped_matmul moe_grouped_matmul_bwd",
-    "block scaling": "block_scale_quantize block_scale_dequantize",
+    "this form of attention": "sdpa_mxfp8 sdpa_mxfp8_backward scaled_dot_product_flash_attention"
+    " scaled_dot_product_flash_attention_backward",
 }
 # The results that out_dims knows by other names.
 SHORT_PORTS = {"INV_VARIANCE": "inv_var", "_sum_output": "sum", "_sq_sum_output": "sq_sum"}
@@ -140,9 +141,10 @@ class Builder:
         given = [self._operand(arguments.pop(key), f"{name}::{key}") for key in declared.given]
 
         count = declared.count(arguments) if declared.count else len(declared.ports)
+        present = range(count) if isinstance(count, int) else count
         names = (name + ("" if port[0] == "_" else "::") + port for port in declared.ports)
         results = [
-            self._description.add(Tensor(each, is_virtual=True)) if place < count else None
+            self._description.add(Tensor(each, is_virtual=True)) if place in present else None
             for place, each in enumerate(names)
         ]
         for place, result in enumerate(results):

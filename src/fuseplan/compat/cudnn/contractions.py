@@ -26,9 +26,12 @@ CONVOLUTIONS = ("conv_fprop", "conv_dgrad", "conv_wgrad")
 Sizes = Sequence[int]
 
 
-def _contract(op: Context, function: Callable[..., fp.Tensor], *operands: fp.Tensor) -> fp.Tensor:
+def contract(op: Context, function: Callable[..., fp.Tensor], *operands: fp.Tensor) -> fp.Tensor:
     """Operands that the compute type holds exactly stay narrow, for the tensor cores."""
     wide = op.compute.compute
+    if others := [x.dtype for x in operands if not x.dtype.is_fp8]:  # FP8 mixes only with its like
+        common = others[0] if others[0].is_half else op.compute
+        operands = tuple(fp.cast(x, common) if x.dtype.is_fp8 else x for x in operands)
 
     def held(x: fp.Tensor) -> fp.Tensor:
         is_exact = x.dtype.category == op.compute.category and x.dtype.bits < op.compute.bits
@@ -46,7 +49,7 @@ def matmul(
     compute_data_type: Word = data_type.NOT_SET,
     padding: float = 0.0,
 ) -> fp.Tensor:
-    return _contract(op, fp.matmul, A, B)
+    return contract(op, fp.matmul, A, B)
 
 
 def with_two_paddings(args: tuple[object, ...], kwargs: Attrs) -> tuple[tuple[object, ...], Attrs]:
@@ -94,7 +97,7 @@ def conv_fprop(
     convolution_mode: Word = CROSS_CORRELATION,
 ) -> fp.Tensor:
     geometry = _geometry(op, image.ndim) | {"groups": _groups(image.shape, weight.shape)}
-    return _contract(op, functools.partial(fp.conv, **geometry), image, _oriented(op, weight))
+    return contract(op, functools.partial(fp.conv, **geometry), image, _oriented(op, weight))
 
 
 def _with_the_new_batch(dims: Shape, before: Operation, after: Operation) -> Shape | None:
@@ -116,9 +119,9 @@ def conv_dgrad(
 ) -> fp.Tensor:
     geometry, w = _geometry(op, loss.ndim), _oriented(op, filter)
     if not op.dims():  # the smallest input that gives this loss
-        return _contract(op, functools.partial(fp.conv_transpose, **geometry), loss, w)
+        return contract(op, functools.partial(fp.conv_transpose, **geometry), loss, w)
     geometry |= {"input_shape": op.dims(), "groups": _groups(op.dims(), filter.shape)}
-    return _contract(op, functools.partial(fp.conv_dgrad, **geometry), loss, w)
+    return contract(op, functools.partial(fp.conv_dgrad, **geometry), loss, w)
 
 
 def _the_same_filter(dims: Shape, before: Operation, after: Operation) -> Shape | None:
@@ -139,7 +142,7 @@ def conv_wgrad(
 ) -> fp.Tensor:
     geometry, shape = _geometry(op, image.ndim), op.required_dims()
     geometry |= {"filter_shape": shape, "groups": _groups(image.shape, shape)}
-    return _oriented(op, _contract(op, functools.partial(fp.conv_wgrad, **geometry), image, loss))
+    return _oriented(op, contract(op, functools.partial(fp.conv_wgrad, **geometry), image, loss))
 
 
 REDUCTIONS: dict[Word, Callable[..., fp.Tensor]] = {

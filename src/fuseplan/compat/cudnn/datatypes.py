@@ -3,6 +3,7 @@
 from fuseplan.compat.cudnn.enums import Word, data_type
 from fuseplan.compat.cudnn.errors import cudnnGraphNotSupportedError
 from fuseplan.dtypes import DType, find_dtype
+from fuseplan.graph.ops.packing import find_kind
 
 OURS: dict[Word, DType] = {
     data_type.FLOAT: DType.FLOAT32,
@@ -14,21 +15,21 @@ OURS: dict[Word, DType] = {
     data_type.INT32: DType.INT32,
     data_type.INT64: DType.INT64,
     data_type.BOOLEAN: DType.BOOL,
+    data_type.FP8_E4M3: DType.FLOAT8_E4M3FN,
+    data_type.FP8_E5M2: DType.FLOAT8_E5M2,
+    data_type.FP8_E8M0: DType.FLOAT8_E8M0FNU,
 }
 THEIRS = {dtype: word for word, dtype in OURS.items()}
-# These can be declared, and are refused when the graph is validated.
-NARROW_FLOATS: dict[str, Word] = {
-    "float8_e4m3fn": data_type.FP8_E4M3,
-    "float8_e5m2": data_type.FP8_E5M2,
-    "float8_e8m0fnu": data_type.FP8_E8M0,
-    "float4_e2m1fn_x2": data_type.FP4_E2M1,
-}
+PACKED: dict[Word, str] = {data_type.FP4_E2M1: "float4_e2m1fn", data_type.INT4: "int4"}
+OURS |= dict.fromkeys(PACKED, DType.UINT8)  # as they lie in memory
+OURS[data_type.FAST_FLOAT_FOR_FP8] = DType.FLOAT32
 
 
 def _torch_to_cudnn_data_type(given: object) -> Word | None:
     """None if there is no such type."""
-    dtype = find_dtype(given)
-    return THEIRS[dtype] if dtype else NARROW_FLOATS.get(str(given).removeprefix("torch."))
+    if dtype := find_dtype(given):
+        return THEIRS.get(dtype)
+    return next((word for word, kind in PACKED.items() if kind == find_kind(given)), None)
 
 
 def _library_type(given: object) -> Word:

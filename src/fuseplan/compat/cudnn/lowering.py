@@ -6,16 +6,17 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 import fuseplan as fp
-from fuseplan.compat.cudnn import ragged, views
-from fuseplan.compat.cudnn.datatypes import THEIRS, dtype_of, first_set
+from fuseplan.compat.cudnn import nibbles, ragged, scaling, views
+from fuseplan.compat.cudnn.datatypes import PACKED, THEIRS, dtype_of, first_set
 from fuseplan.compat.cudnn.description import NOT_SET, Description
 from fuseplan.compat.cudnn.enums import Word, data_type, tensor_reordering
 from fuseplan.compat.cudnn.errors import DuplicateUid, cudnnGraphNotSupportedError, translated
 from fuseplan.compat.cudnn.operations import DECLARED, Context, Operation
 from fuseplan.compat.cudnn.overrides import Override, Overrides
 from fuseplan.compat.cudnn.tensors import Tensor
-from fuseplan.dtypes import BOOL, FLOAT64, DType
+from fuseplan.dtypes import BOOL, E5M2, FLOAT64, DType
 from fuseplan.layout import Shape, Strides, ceil_div, is_dense
+from fuseplan.scalar.casts import NARROW_FLOATS
 
 WIDER_THAN_FLOAT = (data_type.DOUBLE, data_type.INT32, data_type.INT64)
 
@@ -81,7 +82,9 @@ class Lowered:
         arguments |= {key: operand(arguments[key], flag) for key, flag in declared.operands.items()}
         if self._overrides:
             self._overrides.prepare(operation)
-        context = Context(operation, compute, self._reinterpret, self._producers, self._value)
+        context = Context(
+            operation, compute, self._reinterpret, self._producers, self._value, self._data_type
+        )
         returned = declared.lower(context, **arguments)
         results = returned if isinstance(returned, tuple) else (returned,)
         for tensor, value in zip(operation.results, results, strict=False):
@@ -95,16 +98,22 @@ class Lowered:
         word = first_set(operation.compute_data_type, given.compute_data_type, default)
         return dtype_of(word, operation.name)
 
-    def _dtype(self, tensor: Tensor, natural: Word = NOT_SET) -> DType:
+    def _data_type(self, tensor: Tensor) -> Word:
         given = self.description
         default = given.intermediate_data_type if tensor.is_virtual else NOT_SET
-        tensor.data_type = first_set(tensor.data_type, default, given.io_data_type, natural)
+        return first_set(tensor.data_type, default, given.io_data_type)
+
+    def _dtype(self, tensor: Tensor, natural: Word = NOT_SET) -> DType:
+        tensor.data_type = first_set(self._data_type(tensor), natural)
         if tensor.is_virtual and tensor.is_pass_by_value:
             raise ValueError(f"{tensor.label} cannot be both virtual and pass-by-value.")
         if tensor.vector_count > 1:
             raise cudnnGraphNotSupportedError.about(f"the vectorized {tensor.label}")
-        if tensor.reordering_type is not tensor_reordering.NONE:
+        is_reordered = tensor.reordering_type is not tensor_reordering.NONE
+        if is_reordered and not scaling.is_tiled(tensor, self.description.operations):
             raise cudnnGraphNotSupportedError.about(f"the reordered {tensor.label}")
+        if tensor.data_type in PACKED and (tensor.ragged_offset or tensor.is_pass_by_value):
+            raise cudnnGraphNotSupportedError.about(f"the ragged or by-value 4-bit {tensor.label}")
         return dtype_of(tensor.data_type, tensor.label)
 
     def _name(self, tensor: Tensor) -> str:
@@ -142,6 +151,8 @@ class Lowered:
         if tensor.ragged_offset:
             memory = self._declare(tensor, (self._extent(tensor),), (1,))
             return ragged.padded(memory, tensor, self._value(tensor.ragged_offset))
+        if tensor.data_type in PACKED:
+            return nibbles.unpacked(self._declare(tensor, *nibbles.in_bytes(tensor)), tensor)
         if tensor.uid not in self._packed:
             return self._declare(tensor, shape, strides)
 
@@ -154,7 +165,7 @@ class Lowered:
         is_plain = not (
             tensor.is_pass_by_value or tensor.ragged_offset or tensor.uid in self._packed
         )
-        if tensor in self._producers or not is_plain:
+        if tensor in self._producers or tensor.data_type in PACKED or not is_plain:
             return None
         return self._declare(tensor, shape, strides)
 
@@ -183,13 +194,25 @@ class Lowered:
 
         # Their results are rounded to their types, even those that are never stored.
         value = _fitted(value, tensor, operation)
-        value = fp.cast(value, dtype) if dtype.is_half else _cast(value, dtype)
+        if tensor.data_type in PACKED:
+            value = nibbles.rounded(value, tensor)
+        elif dtype is E5M2 and value.dtype is not E5M2:  # theirs saturates
+            largest = NARROW_FLOATS[E5M2].largest
+            value = fp.cast(fp.clip(_cast(value, value.dtype.compute), -largest, largest), dtype)
+        else:
+            value = fp.cast(value, dtype) if dtype.is_half else _cast(value, dtype)
         self._values[tensor] = value
         if not tensor.is_virtual:
             self._output(tensor, value)
 
     def _output(self, tensor: Tensor, value: fp.Tensor) -> None:
-        name, aligned = self._name(tensor), self._alignment(tensor, value.dtype)
+        name, aligned = self._name(tensor), self._alignment(tensor, self._dtype(tensor))
+        if tensor.data_type in PACKED:
+            memory, strides = nibbles.packed(value, tensor), nibbles.in_bytes(tensor)[1]
+            return self.graph.output(name, memory, strides=strides, alignment=aligned)
+        if tensor.reordering_type is not tensor_reordering.NONE:
+            memory = scaling.tiled(value, self._producers[tensor])
+            return self.graph.output(name, memory, alignment=aligned)
         if offsets := tensor.ragged_offset:
             memory = ragged.packed(value, tensor, self._value(offsets), self._extent(tensor))
             return self.graph.output(name, memory, alignment=aligned)

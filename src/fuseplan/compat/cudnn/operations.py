@@ -48,6 +48,12 @@ class Context:
     ]  # an input's memory, read anew
     producers: Mapping[Tensor, Operation]
     value: Callable[[Tensor], fp.Tensor]
+    data_type: Callable[[Tensor], Word]
+
+    def result_type(self, port: int) -> Word:
+        result = self.operation.results[port]
+        assert result is not None
+        return self.data_type(result)
 
     def dims(self, port: int = 0) -> Shape:
         """Those that the program gave a result; () if it gave none."""
@@ -90,6 +96,9 @@ def in_order_of(strides: Sequence[int], shape: Shape) -> Strides:
 # declared and as overridden. None where those do not tell.
 Resize = Callable[[Shape, Operation, Operation], Shape | None]
 
+# If not all results exist: how many of the first ones do, or their places.
+Count = Callable[[Attrs], int | list[int]]
+
 
 @dataclass(frozen=True)
 class Declaration:
@@ -99,7 +108,7 @@ class Declaration:
     ports: tuple[str, ...]  # the ends of its results' names
     given: tuple[str, ...]  # further results, which the program makes and passes in
     layout: Layout
-    count: Callable[[Attrs], int] | None  # of the first results that exist, if not all
+    count: Count | None
     is_view: bool
     resizes: Mapping[str, Resize]  # for each port whose dims `lower` reads
 
@@ -112,7 +121,7 @@ def operation(
     *ports: str,
     given: tuple[str, ...] = (),
     layout: Layout = like_an_operand,
-    count: Callable[[Attrs], int] | None = None,
+    count: Count | None = None,
     is_view: bool = False,
     resizes: Mapping[str, Resize] | None = None,
     kind: str = "",
