@@ -81,7 +81,7 @@ class Drawing:
         if self.random.random() < 0.02:
             shape[0] = 0
         self.values = [self.fresh(shape)]
-        self.contractions = 0
+        self.contractions, self.is_narrow = 0, seed % 6 == 5
         self.grow(self.random.randint(1, 7))
 
         earlier = self.random.sample(
@@ -108,6 +108,7 @@ class Drawing:
         ]
         kinds += [self.assemble, self.reduce, self.normalize, self.pool, self.matmul, self.conv]
         kinds += [self.attend, self.index, self.order]
+        kinds += [self.through_fp8, self.quantized, self.grouped] * 4 * self.is_narrow
         wanted = len(self.values) + steps
         for _ in range(100):
             x = self.values[-1] if self.chance(0.7) else self.random.choice(self.values)
@@ -395,6 +396,64 @@ class Drawing:
         batch = [n if self.chance(0.7) else 1 for n in x.shape[:-2]] if self.chance(0.5) else []
         other = self.fresh([*batch, x.shape[-1], self.random.choice(SIZES)], x.tensor.dtype)
         return self.contract(fp.matmul, torch.matmul, x, other)
+
+    def through_fp8(self, x):
+        require(not x.shadows and (x.data.abs() < 448).all())
+        narrow, dtype = self.random.choice(["float8_e4m3fn", "float8_e5m2"]), x.tensor.dtype
+        require(dtype.is_float)
+        return self.apply(
+            lambda a: fp.cast(fp.cast(a, narrow), dtype), lambda a: a.to(getattr(torch, narrow)), x
+        )
+
+    def dequantized(self, shape, dtype):
+        """Weights of 4 bits or of 8, with scales by blocks that may be ragged."""
+        block = [self.random.choice([1, 2, 8, 16, n]) for n in shape[-2:]]
+        counts = [-(-n // size) for n, size in zip(shape[-2:], block, strict=True)]
+        is_packed = shape[-1] % 2 == 0 and self.chance(0.7)
+        stored = self.fresh([*shape[:-1], shape[-1] // (1 + is_packed)], "int8")
+
+        def ours(w, scales):
+            return fp.dequantize(
+                fp.unpack(w, "int4") if is_packed else w, scales, block, None, dtype
+            )
+
+        def theirs(w, scales):
+            w = torch.stack([(w + 8) % 16 - 8, w // 16], -1).reshape(shape) if is_packed else w
+            scales = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+            return w * scales[..., : shape[-2], : shape[-1]]
+
+        return self.apply(ours, theirs, stored, self.fresh([*shape[:-2], *counts], dtype))
+
+    def weights(self, lead, x):
+        require(x.shape and 0 not in x.shape and x.tensor.dtype.is_float)
+        k, n, dtype = x.shape[-1], self.random.choice(SIZES), x.tensor.dtype
+        if self.chance(0.5):
+            return self.dequantized([*lead, k, n], dtype)
+        return self.apply(lambda w: w.mT, lambda w: w.mT, self.dequantized([*lead, n, k], dtype))
+
+    def quantized(self, x):
+        return self.contract(fp.matmul, torch.matmul, x, self.weights([], x))
+
+    def grouped(self, x):
+        require(len(x.shape) == 2)
+        groups, rows = self.random.choice([1, 2, 5]), torch.arange(x.shape[0])[:, None]
+        steps = self.fresh([groups], "int32")  # the ends may fall, or pass the rows
+        scale = max(1, x.shape[0] // 3)
+        owners = (steps.data.cummax(0)[0] * scale <= rows).sum(1)
+        is_own = (owners == torch.arange(groups)[:, None]).double()
+        ends = steps.tensor * scale
+        if self.chance(0.3):
+            return self.contract(
+                lambda a, dy, t: fp.grouped_matmul_wgrad(a, dy, ends, t),
+                lambda a, dy: torch.einsum("gm,mk,mn->gkn", is_own, a, dy),
+                *(x, self.fresh([x.shape[0], self.random.choice(SIZES)], x.tensor.dtype)),
+            )
+        plain = self.fresh([groups, x.shape[1], 9], x.tensor.dtype) if self.chance(0.5) else None
+        return self.contract(
+            lambda a, w, t: fp.grouped_matmul(a, w, ends, t),
+            lambda a, w: torch.einsum("gm,mk,gkn->mn", is_own, a, w),
+            *(x, plain or self.weights([groups], x)),
+        )
 
     def attend(self, x):
         require(len(x.shape) == 4 and 0 not in x.shape and x.tensor.dtype.is_float)

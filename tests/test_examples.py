@@ -100,3 +100,15 @@ def test_generate_text(run):
 def test_train_gpt(run):
     assert run("train_gpt.py")["loss"] < 0.3
     assert not left_to_pytorch()
+
+
+@pytest.mark.downloads
+def test_quantize_weights(run):
+    found = run("quantize_weights.py")
+    losses, head = found["losses"], found["model"].lm_head
+    assert abs(losses["int8"] - losses["float32"]) < 0.05
+    assert losses["int8"] < losses["int4"] < losses["float32"] + 0.6
+
+    x, groups = torch.randn(3, 576), head.weight.detach()[:64].reshape(64, -1, 32)
+    scales = groups.abs().amax(2, keepdim=True) / 7
+    assert_near(head(x)[:, :64], x @ ((groups / scales).round() * scales).reshape(64, -1).T)

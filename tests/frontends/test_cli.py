@@ -88,6 +88,23 @@ def test_run_reads_and_writes_files(device, facts, tmp_path, suffix, dtype):
     assert y.dtype == x.dtype and (y.astype(float) == np.maximum(x.T.astype(float) - 2, 0)).all()
 
 
+def test_run_reads_and_writes_narrow_types(facts, tmp_path):
+    import safetensors.torch
+    import torch
+
+    g = fp.Graph()
+    w = fp.unpack(g.input("w", (2, 2), "uint8"), "float4_e2m1fn")
+    g.output("y", fp.dequantize(w, g.input("s", (2, 1), "float8_e8m0fnu")), "float8_e4m3fn")
+    (tmp_path / "g.json").write_text(g.to_json())
+    w = torch.tensor([[0xF2, 0x01]] * 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    s = torch.tensor([[2.0], [128.0]]).to(torch.float8_e8m0fnu)
+    safetensors.torch.save_file({"w": w, "s": s}, tmp_path / "in.safetensors")
+    files = f"--inputs {tmp_path}/in.safetensors --outputs {tmp_path}/out.safetensors"
+    facts(f"run {tmp_path}/g.json {files} --device cpu")
+    y = safetensors.torch.load_file(tmp_path / "out.safetensors")["y"]
+    assert y.dtype == torch.float8_e4m3fn and y.tolist() == [[2, -12, 1, 0], [128, -448, 64, 0]]
+
+
 @pytest.fixture
 def run_on(tmp_path, monkeypatch, capsys):
     """Doubles the array "x" of a file. Gives the status, the result and what was complained of."""
@@ -129,18 +146,18 @@ def with_a_note(path):
         archive.writestr("x", "no array")
 
 
-def in_fp8(path):
+def in_complex(path):
     import safetensors.torch
     import torch
 
-    safetensors.torch.save_file({"x": torch.zeros(2, 3, dtype=torch.float8_e4m3fn)}, path)
+    safetensors.torch.save_file({"x": torch.zeros(2, 3, dtype=torch.complex64)}, path)
 
 
 BAD_INPUTS = {
     "damaged.npz": (damaged, {}, "is damaged"),
     "note.npz": (with_a_note, {}, "its member 'x' is no array"),
     "text.npz": (lambda path: Path(path).write_text("1, 2, 3"), {}, "not an .npz"),
-    "fp8.safetensors": (in_fp8, {}, "'x' is of type F8_E4M3"),
+    "complex.safetensors": (in_complex, {}, "'x' is of type C64"),
     "rows.npz": (lambda path: np.savez(path, x=iota(2, 3)), {"strides": (0, 1)}, "share memory"),
     "windows.npz": (lambda path: np.savez(path, x=iota(2, 3)), {"strides": (1, 1)}, "share memory"),
     "large.npz": (lambda path: np.savez(path, x=np.full((2, 3), 1e300)), {}, "cannot hold"),

@@ -54,8 +54,9 @@ class Widening:
         if node.op is SLICE:
             return None if any(span.step != 1 for span in node.attrs["spans"]) else first
         if node.op is CONCATENATE:  # only parts that are cut from the same elements
-            shape = node.inputs[0].shape
-            if any(x.shape != shape or self.shares[x].keys() != first.keys() for x in node.inputs):
+            read = [{x for x, share in self.shares[part].items() if share} for part in node.inputs]
+            is_even = all(part.shape == node.inputs[0].shape for part in node.inputs)
+            if not is_even or any(each != read[0] for each in read):
                 return None
         elif node.op.kind not in (Kind.POINTWISE, Kind.VIEW):
             return None

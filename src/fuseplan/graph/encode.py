@@ -11,6 +11,7 @@ from fuseplan.graph import checks
 from fuseplan.graph.calls import Registry, Tensor
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import Call
+from fuseplan.graph.ops.packing import find_kind
 from fuseplan.graph.sizes import Axis, Dim, Formula, Size
 from fuseplan.graph.values import Json
 
@@ -58,8 +59,8 @@ def _entry(call: Call, names: Mapping[Call, str]) -> dict[str, Json]:
     inputs: dict[str, Json] = {}
     attrs: dict[str, Json] = {}
     for key, value in op.signature.bind(*call.args, **call.kwargs).arguments.items():
-        if key == "dtype" and value is not None:
-            value = str(checks.dtype(value))
+        if key in ("dtype", "scale_dtype", "kind") and value is not None:
+            value = find_kind(value) or str(checks.dtype(value))
         (inputs if key in op.operands else attrs)[key] = _value(value, names)
     return {"name": names[call], "op": call.op, "inputs": inputs, "attrs": attrs}
 

@@ -28,9 +28,10 @@ def cast_array(x: NumPyArray, dtype: DType) -> NumPyArray:
         return x != 0
     if form := casts.NARROW_FLOATS.get(dtype):
         # ml_dtypes would round twice, by way of float32.
-        x = rounded_array(np.asarray(x, np.float64), form)
-        if dtype is E8M0:
-            return np.where(abs(x) > form.largest, np.nan, np.maximum(abs(x), form.smallest))
+        given, x = np.abs(x), rounded_array(np.asarray(x, np.float64), form)
+        if dtype is E8M0:  # PyTorch rounds up whatever exceeds the least value
+            least = np.where(given > form.smallest, 2 * form.smallest, form.smallest)
+            return np.where(abs(x) > form.largest, np.nan, np.maximum(abs(x), least))
         beyond = form.largest if dtype is E4M3 else np.inf
         return np.where(abs(x) > form.largest, np.copysign(beyond, x), x)
     if dtype.is_float:
