@@ -52,7 +52,7 @@ def blocks_of(shape, block):
     ]
     counts = [-(-n // b) for n, b in zip(shape, sizes, strict=True)]
     for at in itertools.product(*map(range, counts)):
-        yield counts, at, tuple(slice(i * b, (i + 1) * b) for i, b in zip(at, sizes, strict=True))
+        yield at, tuple(slice(i * b, (i + 1) * b) for i, b in zip(at, sizes, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def blocks_of(shape, block):
 def test_quantize_and_back(device, shape, dtype, block, scale_dtype, kernels):
     x = normal(shape, scale=30)
     values, back, scales = np.empty(shape), np.empty(shape), {}
-    for counts, at, part in blocks_of(shape, block):
+    for at, part in blocks_of(shape, block):
         scale = np.abs(x[part]).max() / np.float32(LARGEST[dtype])
         scale = 2 ** np.ceil(np.log2(scale)) if scale_dtype == E8M0 else scale
         scales[at] = scale = np.float32(scale.astype(numpy_type(scale_dtype)))
@@ -80,7 +80,7 @@ def test_quantize_and_back(device, shape, dtype, block, scale_dtype, kernels):
         quantized = fp.quantize(x, dtype, block, scale_dtype)
         return *quantized, fp.dequantize(*quantized, block)
 
-    expected = values, np.reshape([*scales.values()], counts), back
+    expected = values, np.reshape([*scales.values()], np.add(max(scales), 1)), back
     check(device, function, [x], expected, kernels=kernels)
 
 

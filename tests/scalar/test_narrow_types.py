@@ -135,7 +135,7 @@ def test_pytorchs_pairs_of_fp4_are_bytes(device):
 
 def test_numpys_4_bit_types_name_a_kind_and_hold_no_array():
     assert fp.unpack(np.array([0xF2], np.uint8), ml_dtypes.int4).tolist() == [2, -1]
-    with pytest.raises(fp.BindError, match="int4. Convert it"):
+    with pytest.raises(fp.BindError, match=r"int4\. Convert it"):
         fp.pack(np.zeros(2, ml_dtypes.int4), "int4")
 
 
