@@ -65,7 +65,8 @@ def test_the_programs_cover_every_operation():
     for case, program in zip(cases, PROGRAMS.values(), strict=True):
         program(case)
     used = {op["kind"] for case in cases for op in json.loads(repr(case.graph))["operations"]}
-    assert DECLARED.keys() - used == {"resample", "sdpa", "sdpa_backward", "_callback_operand"}
+    elsewhere = ("resample", "sdpa", "block_scale", "moe", "rope", "_callback_operand")
+    assert not [kind for kind in DECLARED.keys() - used if not kind.startswith(elsewhere)]
 
 
 def test_install_makes_it_the_module_cudnn():

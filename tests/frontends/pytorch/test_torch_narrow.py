@@ -69,6 +69,12 @@ def test_groups_of_columns(device):
     assert_ours(lambda a, b: torch._grouped_mm(a, b, offs=ends), a, b, expected=expected)
 
 
+def test_a_router_counts_its_tokens(device):
+    experts = torch.randint(-1, 9, (200,), device=device)
+    experts = experts.float() if device == "cpu" else experts.int()  # as transformers has them
+    assert_ours(lambda x: torch.histc(x, 8, 0, 7), experts)
+
+
 def test_int8_weights(device):
     def products(x, w, scales):
         return torch._weight_int8pack_mm(x, w, scales), torch._int_mm(w, w.T)

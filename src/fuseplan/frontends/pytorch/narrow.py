@@ -1,11 +1,12 @@
-"""ATen's products of FP8, of int8 and int4 weights, and of groups."""
+"""ATen's products of FP8, of int8 and int4 weights and of groups, and the ops around them."""
 
 import functools
 
+import numpy as np
 import torch
 
 import fuseplan as fp
-from fuseplan.dtypes import FLOAT32, as_dtype
+from fuseplan.dtypes import FLOAT32, INT32, INT64, as_dtype
 from fuseplan.frontends.pytorch import internals
 from fuseplan.frontends.pytorch.lowering import Lowerings, aten
 from fuseplan.frontends.pytorch.promotion import Value, converted
@@ -14,6 +15,7 @@ from fuseplan.graph.node import fail
 from fuseplan.layout import ceil_div
 
 BLOCK = 128  # of FP8 values that share a scale
+MOST_BINS = 1024
 INT4_PANELS = (64, 32)  # rows that are packed together, with AVX-512 and with AVX2
 
 
@@ -89,11 +91,14 @@ def _int4_mm(x: Tensor, w: Tensor, group: int, scales_and_zeros: Tensor) -> Tens
     panel, (n, k) = _int4_panel(), (w.shape[0], x.shape[1])
     if not panel or n % panel:
         raise fail("its weights are not packed in whole panels of a kind that we know.")
-    halves = fp.unpack(w.reshape(n // panel, k, panel // 2), "uint4")
-    codes = halves.reshape(n // panel, k, panel // 2, 2).transpose((1, 0, 3, 2))
-    scales, zeros = (fp.cast(scales_and_zeros[:, None, :, at], FLOAT32) for at in (0, 1))
-    weights = (fp.cast(codes, FLOAT32) - 8).reshape(k // group, group, n) * scales + zeros
-    return fp.cast(x, FLOAT32) @ weights.reshape(k, n)
+    # The columns stay in the order of the bytes until the end, so each panel is read as it lies.
+    panels, half = n // panel, panel // 2
+    codes = fp.unpack(w.reshape(panels, k // group, group, half, 1), "uint4")
+    both = fp.cast(scales_and_zeros, FLOAT32).reshape(k // group, panels, 1, 2, half, 2)
+    scales, zeros = (both[..., at].transpose((1, 0, 2, 4, 3)) for at in (0, 1))
+    weights = (fp.cast(codes, FLOAT32) - 8) * scales + zeros
+    y = fp.cast(x, FLOAT32) @ weights.reshape(panels, k, panel)
+    return y.reshape(panels, x.shape[0], half, 2).transpose((1, 0, 3, 2)).reshape(x.shape[0], n)
 
 
 def _shifted(x: Tensor, bits: Value, is_left: bool) -> Tensor:
@@ -103,7 +108,23 @@ def _shifted(x: Tensor, bits: Value, is_left: bool) -> Tensor:
     return x * converted(2**bits, x.dtype) if is_left else x // 2**bits
 
 
+def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """As routers count each expert's tokens. Every bin looks at every element."""
+    if not min < max or bins > MOST_BINS or x.dtype not in (FLOAT32, INT32, INT64):
+        raise fail(f"it takes a fixed range, up to {MOST_BINS} bins, and float32, int32 or int64.")
+    x, low, high = x.reshape(-1), min, max
+    if x.dtype.is_float:
+        places = fp.floor((x - low) * bins / float(np.float32(high) - np.float32(low)))
+    elif type(low) is not int or type(high) is not int:
+        raise fail("integers need a range of integers.")
+    else:
+        places = (fp.cast(x, INT64) - low) * bins // (high - low)
+    places = fp.where((x >= low) & (x <= high), fp.minimum(places, bins - 1), -1)
+    return fp.sum(places == fp.arange(bins)[:, None], 1)
+
+
 NARROW: Lowerings = {
+    aten.histc: _histc,
     aten._grouped_mm: _grouped_mm,
     aten._scaled_mm: _scaled_mm,
     aten._int_mm: fp.matmul,
