@@ -38,6 +38,7 @@ class AttentionAnchor:
     arrays: dict[str, Access]
     formulas: dict[str, Term]  # over the scores
     values: dict[Node, "Value"]  # of the node's operands, all free
+    computed: tuple[Computed, ...] = ()  # q, k and v, if they are widened from FP8
 
 
 @dataclass(frozen=True)

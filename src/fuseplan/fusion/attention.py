@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from fuseplan.dtypes import E4M3, E5M2
+from fuseplan.fusion import fp8
 from fuseplan.fusion.alternatives import Alternative
-from fuseplan.fusion.anchors import AttentionAnchor
+from fuseplan.fusion.anchors import AttentionAnchor, Computed
 from fuseplan.fusion.decompositions import ProblemsOf, apart
 from fuseplan.fusion.groups import Group, Provenance, Value, made_by, row_major
 from fuseplan.fusion.problems import Attention
+from fuseplan.fusion.prologues import Operand, after_storing
 from fuseplan.fusion.terms import Term, body_of, formulas_of, walk
 from fuseplan.graph.attention.decomposition import decomposed
 from fuseplan.graph.attention.nodes import BYPRODUCT, Attending
 from fuseplan.graph.node import Node
+from fuseplan.graph.ops.conversion import RETYPE
 from fuseplan.layout import present_count
 
 if TYPE_CHECKING:
@@ -52,10 +57,25 @@ class Attender:
         is_costly = any(term.op == "gather" for term in walk([self._fuser.values[mask].term]))
         return is_small and is_costly and len([*users]) > 1
 
+    def _widened(self, attending: Attending) -> dict[Node, Operand]:
+        """q, k and v, if all three are FP8 values as they are."""
+        nodes = [attending.arrays[name].node for name in "qkv"]
+        is_fp8 = all(x.op is RETYPE and x.inputs[0].dtype in (E4M3, E5M2) for x in nodes)
+        if not is_fp8 or "dy" in attending.arrays or not attending.dtype.is_half:
+            return {}
+        found = {x: self._fuser.prologues.of(x, False, (0, 1, 2, 3)) for x in dict.fromkeys(nodes)}
+        return {x: each for x, each in found.items() if each} if all(found.values()) else {}
+
+    def _loaded(self, node: Node, widened: Operand | None) -> Value:
+        if widened is None:
+            return self._fuser.stored(node)
+        return widened.value._replace(term=self._terms.load(widened.access))
+
     def _begin(self, node: Node) -> Value:
         fuser, attending = self._fuser, Attending.of(node)
         count, space = len(attending.arrays), attending.space
-        stored = {x: fuser.stored(x) for x in node.inputs[:count]}
+        widened = self._widened(attending)
+        stored = {x: self._loaded(x, widened.get(x)) for x in node.inputs[:count]}
         if (keeps := attending.formulas.get("keeps")) is not None and self._is_shared(keeps.node):
             stored[keeps.node] = fuser.stored(keeps.node)
         values = {x: fuser.free(x) for x in node.inputs[count:]} | stored
@@ -73,9 +93,10 @@ class Attender:
             formulas |= zip(("score", "slope"), map(made.__getitem__, mod.results), strict=False)
 
         arrays = {name: stored[x.node].term.value for name, x in attending.arrays.items()}
-        anchor = AttentionAnchor(node, arrays, formulas, values)
+        computed = tuple(x.computed for x in widened.values() if x.computed)
+        anchor = AttentionAnchor(node, arrays, formulas, values, computed)
         after = max(value.after for value in values.values())
-        is_constant = fuser.runs_once(space, [*values.values()])
+        is_constant = not computed and fuser.runs_once(space, [*values.values()])
         group = self._groups[node] = self._schedule.begin(node.shape, anchor, after, is_constant)
         calls = Provenance(None, tuple(map(Provenance, attending.calls)))
         value = self._accumulator(node, group, None)._replace(provenance=calls)
@@ -83,7 +104,7 @@ class Attender:
 
 
 def alternatives(group: Group, fuser: Fuser, problems_of: ProblemsOf) -> list[Alternative]:
-    """Decomposed, and as one problem."""
+    """Decomposed, and as one problem; with FP8 operands, widened first and then as they are."""
     anchor = group.anchor
     assert isinstance(anchor, AttentionAnchor)
     lses = [to for term, to in group.stores if term.op == "accumulator" and term.value == LSE]
@@ -115,4 +136,17 @@ def alternatives(group: Group, fuser: Fuser, problems_of: ProblemsOf) -> list[Al
     totals = dict(zip(roots, results.values(), strict=False))
     targets = dict.fromkeys(roots[len(results) :], lses)
     first_form = apart(group.shape, known, totals, stores, targets, fuser, problems_of)
-    return [first_form, Alternative(whole)]
+    wide = [after_storing(each, anchor.computed) for each in (first_form, Alternative(whole))]
+    return wide + _on_fp8(whole, anchor.computed)
+
+
+def _on_fp8(whole: Attention, computed: Sequence[Computed]) -> list[Alternative]:
+    """For the scores alone; and for both matmuls, which rounds the probabilities to FP8."""
+    narrow = {x.operand: fp8.unwidened_access(x) for x in computed}
+    q, k, v = (narrow.get(whole.operand(name)[0]) for name in "qkv")
+    if not q or not k or not v:
+        return []
+    scores = whole.with_operand("q", q).with_operand("k", k)
+    values = [x for x in computed if x.operand == whole.operand("v")[0]]
+    both = Alternative(scores.with_operand("v", v), knobs=(("fp8", 2),))
+    return [after_storing(Alternative(scores, knobs=(("fp8", 1),)), values), both]

@@ -112,7 +112,7 @@ class Fuser:
         return users_of(self.nodes, self.roots)
 
     @cached_property
-    def _prologues(self) -> Prologues:
+    def prologues(self) -> Prologues:
         return Prologues(self)
 
     def run(self) -> Schedule:
@@ -378,11 +378,13 @@ class Fuser:
         return self._aligned.get(node) or self.stored(node)
 
     def _operand(self, node: Node, x: Node, is_constant: bool) -> Operand:
-        if is_convolution(node):  # if it has yet to be stored, it gets the fastest layout
-            return Operand.loaded(self.stored(x, natural_order(node)))
         may_compute = self._is_whole_graph and not is_constant and len(x.shape) > 1
+        if is_convolution(node):  # if it has yet to be stored, it gets the fastest layout
+            order = natural_order(node)
+            computed = self.prologues.of_fp8_convolution(node, x) if may_compute else None
+            return computed or Operand.loaded(self.stored(x, order))
         is_tokens = node.op is GROUPED and x is node.inputs[0]
-        computed = self._prologues.of(x, takes_gathers=is_tokens) if may_compute else None
+        computed = self.prologues.of(x, takes_gathers=is_tokens) if may_compute else None
         return computed or Operand.loaded(self._matrix(x))
 
     def _contraction(self, node: Node) -> Value:

@@ -79,18 +79,18 @@ class Group:
     @property
     def unswept(self) -> list[Access]:
         """What it reads otherwise than point by point: its anchor's operands, and tables."""
-        anchor = self.anchor
-        operands = []
-        if isinstance(anchor, ContractionAnchor):
-            terms, unstored = (
-                walk(x.term for x in anchor.computed),
+        anchor, operands = self.anchor, []
+        if isinstance(anchor, ContractionAnchor | AttentionAnchor):
+            roots, unstored = (
+                [x.term for x in anchor.computed],
                 [x.operand for x in anchor.computed],
             )
-            stored = (x for x in (anchor.a, anchor.b, anchor.ends) if x and x not in unstored)
+            if isinstance(anchor, ContractionAnchor):
+                given = [anchor.a, anchor.b, anchor.ends]
+            else:
+                given, roots = [*anchor.arrays.values()], [*roots, *anchor.formulas.values()]
+            terms, stored = walk(roots), (x for x in given if x and x not in unstored)
             operands = [*stored, *loads(terms), *tables(terms)]
-        if isinstance(anchor, AttentionAnchor):
-            terms = walk(anchor.formulas.values())
-            operands = [*anchor.arrays.values(), *loads(terms), *tables(terms)]
         return [*operands, *tables(walk(term for term, _ in self.stores))]
 
     def reads(self) -> list[Access]:

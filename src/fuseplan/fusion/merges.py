@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Set
 from typing import NamedTuple
 
 from fuseplan.dtypes import DType
-from fuseplan.fusion import describe
+from fuseplan.fusion import describe, gates
 from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.column_sums import with_column_sums
 from fuseplan.fusion.groups import MAX_TERMS
@@ -60,6 +60,8 @@ class Merger:
     def merged(self, first: Pending, then: Pending) -> Pending | None:
         if isinstance(first.whole, Attention) or isinstance(then.whole, Attention):
             return None
+        if gate := self._as_gate(first, then):
+            return gate
         if any(each.alternatives[0].temporaries for each in (first, then)):
             return self._with_product(_unstored(first), _unstored(then))
         if isinstance(first.whole, Bundle) or isinstance(then.whole, Bundle):
@@ -78,8 +80,7 @@ class Merger:
         assert isinstance(product, Contraction)
         if _instructions(earlier) + _instructions(product) > MAX_TERMS:
             return None
-        # In one kernel, the first could read what the second has overwritten.
-        if any((read, to) in self._in_place for read in first.reads for to in then.writes):
+        if self._overwrites(first, then):
             return None
         # Nor may it need more workspace: the second could have reused what only the first reads.
         freed = any(each in self._temporaries and each not in then.reads for each in first.reads)
@@ -93,6 +94,31 @@ class Merger:
         elif isinstance(earlier, Contraction) and _is_plain_matrix_vector(earlier):
             whole = _with_accumulators(earlier, product, passed, internal)
         return whole and _as_one(first, then, whole, internal)
+
+    def _as_gate(self, first: Pending, then: Pending) -> Pending | None:
+        product, second = map(gates.product_of, (first.alternatives, then.alternatives))
+        passed = {buffer: then.reads[buffer] for buffer in first.writes if buffer in then.reads}
+        if not product or not passed or self._overwrites(first, then):
+            return None
+        internal = tuple(buffer for buffer in passed if buffer in self._private)
+        forms = [[x.knobs for x in task.alternatives] for task in (first, then)]
+        if second and forms[0] == forms[1] and gates.are_alike(product, second):
+            whole = _with_accumulators(product, second, passed, internal)
+            whole = whole and whole._replace(scales=product.scales + second.scales[1:])
+            apart = [*map(gates.in_turn, first.alternatives, then.alternatives)]
+        elif then.whole and not then.is_copy:
+            whole = gates.of_halves(product, then.whole, internal)
+            apart = [x._replace(after=(*x.after, then.whole)) for x in first.alternatives]
+        else:
+            return None
+        if not whole or _instructions(whole) > MAX_TERMS:
+            return None
+        together = Alternative(whole._replace(origin=None), knobs=(("accumulators", 2),))
+        return _without(_joined(first, then, [*apart, together]), internal)
+
+    def _overwrites(self, first: Pending, then: Pending) -> bool:
+        """Whether, in one kernel, the first could read what the second has overwritten."""
+        return any((read, to) in self._in_place for read in first.reads for to in then.writes)
 
     def _bundled(self, first: Pending, then: Pending) -> Pending | None:
         """Only results, so that no workspace is held longer."""
@@ -172,7 +198,11 @@ def _as_one(first: Pending, then: Pending, whole: Contraction, unused: tuple[int
     apart = later._replace(before=(*earlier.before, earlier.main, *later.before))
     counts = {"accumulators": len(whole.pairs), "prologues": len(whole.prologues)}
     together = Alternative(whole._replace(origin=None), knobs=tuple(counts.items()))
-    joined = _joined(first, then, [apart, together])
+    return _without(_joined(first, then, [apart, together]), unused)
+
+
+def _without(joined: Pending, unused: tuple[int, ...]) -> Pending:
+    """Buffers that only pass between its groups are its own."""
     writes = {buffer: dtype for buffer, dtype in joined.writes.items() if buffer not in unused}
     return joined._replace(writes=writes, internal=joined.internal + unused)
 

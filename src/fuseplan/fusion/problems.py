@@ -317,6 +317,15 @@ class Prologue(NamedTuple):
         return Prologue(self.operand.renumbered(number), self.axes, self.body.renumbered(number))
 
 
+class Scale(NamedTuple):
+    """Multiplies an FP8 operand. Its strides run over the batch, the blocks of M or of N, and the
+    blocks of K."""
+
+    access: Access
+    rows: int  # of a block, along M or N
+    depth: int  # of a block, along K
+
+
 class Ends(NamedTuple):
     """Matrix g of a batch takes only the stretch from end g - 1 to end g, along M or along K.
 
@@ -353,6 +362,7 @@ class Contraction(NamedTuple):
     further: tuple[tuple[Access, Access], ...] = ()
     prologues: tuple[Prologue, ...] = ()
     ends: Ends | None = None
+    scales: tuple[Scale, ...] = ()  # that of `a`, and then of each `b`
 
     @property
     def features(self) -> frozenset[str]:
@@ -362,6 +372,7 @@ class Contraction(NamedTuple):
             "accumulators": bool(self.further),
             "prologues": bool(self.prologues),
             "ends": self.ends is not None,
+            "fp8": self.a.dtype.is_fp8,
         }
         own = [name for name, is_wanted in wanted.items() if is_wanted]
         return self.body.features.union(own, *(each.body.features for each in self.prologues))
@@ -371,7 +382,8 @@ class Contraction(NamedTuple):
         operands = (operand for pair in self.pairs for operand in pair)
         computed_from = (access for prologue in self.prologues for access in prologue.body.inputs)
         ends = [self.ends.access] if self.ends else []
-        return *operands, *self.body.accesses, *computed_from, *ends
+        scales = (scale.access for scale in self.scales)
+        return *operands, *self.body.accesses, *computed_from, *ends, *scales
 
     @property
     def pairs(self) -> tuple[tuple[Access, Access], ...]:
@@ -396,6 +408,7 @@ class Contraction(NamedTuple):
             further=tuple((x.renumbered(number), y.renumbered(number)) for x, y in self.further),
             prologues=tuple(prologue.renumbered(number) for prologue in self.prologues),
             ends=self.ends and self.ends._replace(access=self.ends.access.renumbered(number)),
+            scales=tuple(x._replace(access=x.access.renumbered(number)) for x in self.scales),
         )
 
     def prologue(self, operand: Access) -> Prologue | None:
@@ -480,7 +493,8 @@ class Attention:
 
     @property
     def features(self) -> frozenset[str]:
-        return self.body.features | self.scoring.features | {"attention"}
+        own = {"attention", "fp8"} if self.dtype.is_fp8 else {"attention"}
+        return self.body.features | self.scoring.features | own
 
     @property
     def accesses(self) -> tuple[Access, ...]:

@@ -10,11 +10,12 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from fuseplan.fusion import describe, factored
+from fuseplan.fusion import describe, factored, fp8
 from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.anchors import Computed
 from fuseplan.fusion.factored import Factored, Irregular, flat
 from fuseplan.fusion.groups import MAX_TERMS, Provenance, Value
+from fuseplan.fusion.layouts import natural_order
 from fuseplan.fusion.problems import (
     Access,
     Contraction,
@@ -27,6 +28,7 @@ from fuseplan.fusion.problems import (
 from fuseplan.fusion.terms import body_of, formulas_of, tables, walk
 from fuseplan.fusion.widening import Widening
 from fuseplan.graph.node import Kind, Node
+from fuseplan.graph.ops.contractions import CONV
 from fuseplan.graph.ops.views import CONCATENATE, RESHAPE, SLICE, TRANSPOSE
 from fuseplan.layout import restride
 
@@ -49,7 +51,15 @@ class Prologues:
         self._fuser, self._schedule, self._terms = fuser, fuser.schedule, fuser.terms
         self._widening = Widening(fuser.nodes)
 
-    def of(self, node: Node, takes_gathers: bool) -> Operand | None:
+    def of_fp8_convolution(self, node: Node, x: Node) -> Operand | None:
+        sources = map(self._widening.narrow_source, node.inputs)
+        if node.op is not CONV or not all(each and each.dtype.is_fp8 for each in sources):
+            return None
+        return self.of(x, takes_gathers=False, order=natural_order(node))
+
+    def of(
+        self, node: Node, takes_gathers: bool, order: tuple[int, ...] | None = None
+    ) -> Operand | None:
         """None for an operand that is better loaded. `takes_gathers` adds picked rows."""
         fuser, lead = self._fuser, self._widening.narrow_source(node)
         if lead and fuser.values.keys() >= self._widening.shares[node].keys():
@@ -69,7 +79,7 @@ class Prologues:
         earlier = (*calls, *(value.provenance for value in sources.values()))
         after = max(value.after for value in sources.values())
         value = Value(result.term, node.shape, Provenance(None, earlier), after)
-        operand = self._schedule.allocate(node.shape, node.dtype, _order(result), value)
+        operand = self._schedule.allocate(node.shape, node.dtype, order or _order(result), value)
         return Operand(
             value, operand, Computed(operand, flat(result.axes), node.shape, result.term)
         )
@@ -151,14 +161,18 @@ def _prologue(computed: Computed, problem: Contraction) -> Prologue:
 
 def with_prologues(problem: Contraction, computed: Sequence[Computed]) -> list[Alternative]:
     """With every computed operand stored first; then with ever more of them as prologues, the
-    weights first."""
+    weights first. Before the last comes the one on FP8 values as they are, if there is one."""
     found = []
     for count in range(len(computed), -1, -1):
         stored, prologues = computed[:count], tuple(_prologue(x, problem) for x in computed[count:])
         knobs = (("prologues", len(prologues)),) if prologues else ()
         alternative = Alternative(problem._replace(prologues=prologues), knobs=knobs)
         found.append(after_storing(alternative, stored))
-    return found
+    whole = found[-1].main
+    assert isinstance(whole, Contraction)
+    direct = [Alternative(each, knobs=(("fp8", 1),)) for each in [fp8.as_stored(whole)] if each]
+    # No engine takes a convolution with prologues.
+    return found[:1] + direct if problem.windows else found[:-1] + direct + found[-1:]
 
 
 def after_storing(alternative: Alternative, stored: Sequence[Computed]) -> Alternative:

@@ -116,16 +116,19 @@ def _renumbered(task: Pending, sizes: Mapping[int, int]) -> tuple[Alternatives, 
     """With buffers that are numbered as they appear, and the graph's number for each."""
     own: dict[int, int] = {}
 
-    def number(buffer: int) -> int:
-        if buffer in task.internal:
-            return temporary(task.internal.index(buffer))
-        return own.setdefault(buffer, len(own))
+    def renumbered(alternative: Alternative) -> Alternative:
+        internal: dict[int, int] = {}  # they follow its own temporaries
 
-    apart, *others = (each.changed(lambda p: p.renumbered(number)) for each in task.alternatives)
-    apart = apart._replace(
-        temporaries=apart.temporaries + tuple(map(sizes.__getitem__, task.internal))
-    )
-    return (apart, *others), tuple(own)
+        def number(buffer: int) -> int:
+            if buffer in task.internal:
+                place = internal.setdefault(buffer, len(internal))
+                return temporary(len(alternative.temporaries) + place)
+            return own.setdefault(buffer, len(own))
+
+        changed = alternative.changed(lambda problem: problem.renumbered(number))
+        return changed._replace(temporaries=(*changed.temporaries, *(sizes[x] for x in internal)))
+
+    return tuple(map(renumbered, task.alternatives)), tuple(own)
 
 
 def _reason(group: Group, after: int | None) -> str:

@@ -43,7 +43,7 @@ def values_of(roots: Iterable[Node], values: Mapping[str, npt.ArrayLike]) -> dic
                 results[node] = values_of([root], given)[root]
                 continue
             operands = [results[operand] for operand in node.inputs]
-            results[node] = _widen(_compute(node, operands, values), node.dtype)
+            results[node] = widened(_compute(node, operands, values), node.dtype)
     return results
 
 
@@ -63,7 +63,7 @@ def _compute(
     if node.op is INDEX:
         return np.arange(np.prod(node.shape, dtype=np.int64)).reshape(node.shape)
     for position, dtype in enumerate(node.operand_types):
-        operands[position] = _widen(operands[position], dtype.compute)
+        operands[position] = widened(operands[position], dtype.compute)
         if node.dtype is BOOL and node.inputs[position].weak and dtype.is_float:
             # A comparison sees a number as the compute type holds it: float32(0.1) == 0.1.
             operands[position] = cast_array(operands[position], dtype.compute)
@@ -71,7 +71,7 @@ def _compute(
     return node.op.reference(*operands, **node.attrs)
 
 
-def _widen(value: npt.ArrayLike, dtype: DType) -> NumPyArray:
+def widened(value: npt.ArrayLike, dtype: DType) -> NumPyArray:
     """Floats as float64, FP8 once rounded; integers as int64, once wrapped into their own type."""
     array = np.asarray(value)
     if dtype.is_fp8:

@@ -9,6 +9,7 @@ from fuseplan.engines.cuda.depthwise import Depthwise
 from fuseplan.engines.cuda.grouped import Grouped
 from fuseplan.engines.cuda.halo import Halo
 from fuseplan.engines.cuda.map import Map
+from fuseplan.engines.cuda.narrow import Narrow
 from fuseplan.engines.cuda.reduce import Reduce
 from fuseplan.engines.cuda.stem import Stem
 from fuseplan.engines.cuda.tiled import Mma, Simt
@@ -21,6 +22,7 @@ ENGINES = (
     Stem(),
     Grouped(),
     Depthwise(),
+    Narrow(),
     Mma(),
     Simt(),
     Map(),

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from typing import NamedTuple
 
-from fuseplan.dtypes import FLOAT32, INT32
+from fuseplan.dtypes import E4M3, FLOAT32, INT32
 from fuseplan.engines import programs
 from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper
@@ -25,6 +25,14 @@ FEWEST_INSPECTED = 3  # steps; with fewer, looking for empty ones costs more tha
 LEAST_INSPECTED = 16 << 20  # bytes; few queries would read fewer in the time of a launch
 SHORTEST_SPLIT = 256  # streamed positions
 ENDS = {"": 0, "lengths": 1, "offsets": 2}
+ROUGH = ("score", "slope")  # the formulas that end in 16-bit probabilities, or their gradients
+# What one that a problem lacks gives for two scores.
+NEUTRAL = {
+    "keeps": "Array<bool, 2>{true, true}",
+    "score": "Array<float, 2>{accum[0], accum[1]}",
+    "slope": "Array<float, 2>{1, 1}",
+    "factor": "Array<float, 2>{1, 1}",
+}
 
 
 class AttentionTile(NamedTuple):
@@ -57,6 +65,8 @@ class Form:
         self.size, self.value_size, self.columns = (
             int(round_up(size, 16)) for size in (problem.size, problem.value_size, problem.n)
         )
+        self.size = round_up(self.size, 32 // problem.dtype.size)
+        self.value_dtype = problem.operand("v")[0].dtype
 
     def _ends(self, side: str) -> str:
         return next((kind for kind in ENDS if self.problem.has(f"{side}_{kind}")), "")
@@ -67,13 +77,20 @@ class Form:
 
     @property
     def copies(self) -> dict[str, Strides]:
-        """Rows must be aligned runs."""
-        found = {name: self.problem.operand(name) for name in self.operands}
-        return {
-            name: hopper.mappable_strides(*operand, -1, 2)
-            for name, operand in found.items()
-            if not hopper.is_mappable(*operand, -1, 2)
-        }
+        """Each operand must lie in aligned runs."""
+        found = {name: (*self.problem.operand(name), self.run(name), 2) for name in self.operands}
+        lacking = (name for name in found if not hopper.is_mappable(*found[name]))
+        return {name: hopper.mappable_strides(*found[name]) for name in lacking}
+
+    def run(self, name: str) -> int:
+        """Its axis. Tensor cores cannot transpose FP8, so such a v runs along its keys."""
+        return -2 if name == "v" and self.value_dtype.is_fp8 else -1
+
+    @property
+    def notes(self) -> frozenset[str]:
+        sums_long = self.problem.dtype.is_fp8 and self.size > hopper.ROW_BYTES
+        is_reduced = sums_long or self.value_dtype.is_fp8
+        return frozenset({"reduced_precision_reduction"} if is_reduced else ())
 
     @property
     def accumulators(self) -> int:
@@ -166,7 +183,7 @@ class AttentionEngine(Engine):
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Attention):
             return "it takes attention only"
-        if not problem.dtype.is_half:
+        if problem.dtype.size > 2:
             return f"it takes float16 and bfloat16, not {problem.dtype}"
         if max(problem.size, problem.value_size) > LARGEST_HEAD:
             return f"it takes heads of up to {LARGEST_HEAD} channels"
@@ -182,7 +199,7 @@ class AttentionEngine(Engine):
                 size = _mask_bytes(form, tile) + _partial_bytes(problem, splits)
                 seconds = self._seconds(form, tile, splits, target)
                 found.append(
-                    Config(tile.knobs() | {SPLITS: splits}, seconds, frozenset(), size, copies)
+                    Config(tile.knobs() | {SPLITS: splits}, seconds, form.notes, size, copies)
                 )
         return found or "its tiles do not fit in a multiprocessor"
 
@@ -336,15 +353,22 @@ def _add_results(launch: Launch, form: Form, splits: int) -> None:
 
 def shared_parts(problem: Attention) -> tuple[str, ...]:
     """A kernel's files and generated code, up to its own."""
+    stored = problem.operand("v")[0].dtype
     return (
-        f"using Stored = {STORED_TYPES[problem.dtype]};",
+        f"using Stored = {STORED_TYPES[E4M3 if stored.is_fp8 else stored]};  // the probabilities",
         "Params",
         evaluate.epilogue(problem.body.program),
-        evaluate.formulas(problem.scoring.program, problem.formulas),
+        _formulas(problem),
         "fragment.cuh",
         "attention_tiles.cuh",
         "attention_scores.cuh",
     )
+
+
+def _formulas(problem: Attention) -> str:
+    own = evaluate.formulas(problem.scoring.program, problem.formulas, "scoring_", ROUGH)
+    absent = (name for name in NEUTRAL if name not in problem.formulas)
+    return "\n".join([own, *(evaluate.formula(x, [f"return {NEUTRAL[x]};"]) for x in absent)])
 
 
 def _inspection(form: Form, tile: AttentionTile, masks: Address) -> list[Step]:
@@ -354,6 +378,5 @@ def _inspection(form: Form, tile: AttentionTile, masks: Address) -> list[Step]:
     launch = Launch()
     _add_tiles(launch, form, tile, 1, masks, form.bit_bytes(tile))
     launch.divisors(mask_sizes=sizes)
-    formulas = evaluate.formulas(problem.scoring.program, problem.formulas)
-    parts = ("Params", formulas, "attention_tiles.cuh", "attention_masks.cuh")
+    parts = ("Params", _formulas(problem), "attention_tiles.cuh", "attention_masks.cuh")
     return [launch.step("empty tiles", parts, math.prod(sizes), 2 * tile.own)]

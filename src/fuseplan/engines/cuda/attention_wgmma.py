@@ -6,7 +6,7 @@ from fuseplan.engines.cuda import costs, epilogue, hopper
 from fuseplan.engines.cuda.attention import AttentionEngine, AttentionTile, Form, shared_parts
 from fuseplan.engines.cuda.source import Launch
 from fuseplan.layout import round_up
-from fuseplan.runtime.steps import Step, Target
+from fuseplan.runtime.steps import Step, Target, TensorMap
 from fuseplan.symbolic import minimum
 
 STEPS = (128, 112, 96, 80, 64, 48, 32)
@@ -19,12 +19,18 @@ SMALLEST_BOX = 8  # rows, after which the swizzle repeats
 
 class WgmmaAttention(AttentionEngine):
     name, folds = "cuda.wgmma.attention", False
+    features = AttentionEngine.features | {"fp8"}
 
     def tiles(self, form: Form, target: Target) -> list[AttentionTile] | str:
         if target.arch != "sm_90":
             return f"it needs sm_90, and the target is {target.arch}"
         if _box(form, STEPS[0]) < SMALLEST_BOX:
             return f"it takes pages of a multiple of {SMALLEST_BOX} keys"
+        if form.value_dtype.is_fp8:
+            if form.ends[1] or form.problem.has("factor"):
+                return "it takes a v of FP8 with whole sequences of keys and no dropout only"
+            tile = AttentionTile(128, hopper.ROW_BYTES, hopper.threads(2), 1)
+            return [tile] if _stages(form, tile, 1, target) >= FEWEST_STAGES else []
         found = []
         for consumers, most in MOST_HELD.items():
             tiles = (AttentionTile(64 * consumers, n, hopper.threads(consumers), 1) for n in STEPS)
@@ -36,7 +42,9 @@ class WgmmaAttention(AttentionEngine):
 
     def cycles(self, form: Form, tile: AttentionTile, steps: float, busy: int) -> float:
         scores = tile.own * tile.step
-        multiplying = scores * form.problem.depth / 2048 * max(1, 0.75 + 20 / tile.step)
+        narrow = (form.size, form.problem.dtype), (form.value_size, form.value_dtype)
+        depth = form.problem.depth - sum(size / 2 for size, dtype in narrow if dtype.is_fp8)
+        multiplying = scores * depth / 2048 * max(1, 0.75 + 20 / tile.step)
         rest = scores * max(form.instructions() / 128, 1 / 16)
         computing = costs.smooth_max(float(multiplying), rest, 2 if tile.own == 128 else 3)
         sizes = (float(form.problem.size), float(form.problem.value_size))
@@ -54,12 +62,11 @@ class WgmmaAttention(AttentionEngine):
             STAGES=_stages(form, tile, own_stages, target),
             OWN_STAGES=own_stages,
             BOX=box,
+            KEY_BYTES=problem.dtype.size,
         )
         operands = [problem.operand(name) for name in form.operands]
-        maps = [
-            hopper.tensor_map(x, [*zip(shape, x.strides, strict=True)][::-1], (64, rows, 1, 1))
-            for (x, shape), rows in zip(operands, (box, box, tile.own, tile.own), strict=False)
-        ]
+        heights = zip(form.operands, (box, box, tile.own, tile.own), strict=False)
+        maps = [_tensor_map(form, name, rows) for name, rows in heights]
         launch.array("TensorMap", "maps", maps)
         launch.numbers(
             by_batch=[int(x.strides[0] != 0) for x, _ in operands],
@@ -76,13 +83,28 @@ class WgmmaAttention(AttentionEngine):
         parts = (
             "cluster.cuh",
             "hopper.cuh",
-            hopper.wgmma(problem.dtype, tile.step),
-            hopper.wgmma_from_registers(problem.dtype, form.columns),
+            hopper.wgmma(problem.dtype, tile.step, b_dtype=problem.operand("k")[0].dtype),
+            hopper.wgmma_from_registers(form.value_dtype, form.columns),
             *shared_parts(problem),
             "attention_wgmma.cuh",
         )
         shared = _fixed_bytes(form, tile, own_stages) + stages * _stage_bytes(form, tile)
         return launch.step(self.name, parts, minimum(tiles, target.cores), tile.threads, shared)
+
+
+def _tensor_map(form: Form, name: str, rows: int) -> TensorMap:
+    access, shape = form.problem.operand(name)
+    channels, positions, *outer = [*zip(shape, access.strides, strict=True)][::-1]
+    if form.run(name) == -2:
+        return hopper.tensor_map(access, [positions, channels, *outer], (rows, form.columns, 1, 1))
+    box = (hopper.ROW_BYTES // access.dtype.size, rows, 1, 1)
+    return hopper.tensor_map(access, [channels, positions, *outer], box)
+
+
+def _row_bytes(form: Form) -> tuple[int, int]:
+    """For each position of the first and of the second operands, in shared memory."""
+    first = round_up(form.size * form.problem.dtype.size, hopper.ROW_BYTES)
+    return first, form.value_size if form.value_dtype.is_fp8 else 2 * round_up(form.value_size, 64)
 
 
 def _tightest(form: Form, tiles: list[AttentionTile]) -> AttentionTile:
@@ -101,14 +123,14 @@ def _box(form: Form, step: int) -> int:
 
 
 def _fixed_bytes(form: Form, tile: AttentionTile, own_stages: int) -> int:
-    channels = round_up(form.size, 64) + form.adds_ds * round_up(form.value_size, 64)
+    first, second = _row_bytes(form)
     staging = tile.own // 16 * epilogue.staging_bytes(form.columns)
-    return hopper.OVERHEAD + own_stages * 2 * tile.own * channels + staging
+    return hopper.OVERHEAD + own_stages * tile.own * (first + form.adds_ds * second) + staging
 
 
 def _stage_bytes(form: Form, tile: AttentionTile) -> int:
     statistics = 8 * form.problem.is_by_keys
-    return tile.step * (2 * round_up(max(form.size, form.value_size), 64) + statistics)
+    return tile.step * (max(_row_bytes(form)) + statistics)
 
 
 def _own_stages(form: Form, tile: AttentionTile, target: Target) -> int:

@@ -138,23 +138,24 @@ def epilogue(program: Program) -> str:
 
 
 @functools.lru_cache(256)
-def formulas(program: Program, names: tuple[str, ...]) -> str:
-    """Attention's, each for a site of two scores. One that it lacks changes nothing."""
-    bodies = {"keeps": ["return Array<bool, 2>{true, true};"]}
-    bodies |= {"score": ["return Array<float, 2>{accum[0], accum[1]};"]}
-    bodies |= {name: ["return Array<float, 2>{1, 1};"] for name in ("slope", "factor")}
+def formulas(
+    program: Program, names: tuple[str, ...], prefix: str, rough: tuple[str, ...] = ()
+) -> str:
+    """A function for each result, which gives its values at a site. Its operands have this prefix.
+    The `rough` ones are rounded to 16 bits soon after."""
+    functions = []
     for name, result in zip(names, program.results, strict=True):
-        loop = Loop(program, "2", {})
-        if name in ("score", "slope"):  # they end in 16-bit probabilities, or their gradients
-            loop.goal = FLOAT16
-        loop.compute(programs.needed(program, [result]), "site.load(p.scoring_in{0})", "scoring_")
+        loop = Loop(program, "Site::COUNT", {})
+        loop.goal = FLOAT16 if name in rough else None
+        loop.compute(programs.needed(program, [result]), f"site.load(p.{prefix}in{{0}})", prefix)
         loop.collect("values", result)
-        bodies[name] = [*loop.lines(), "return values;"]
+        functions.append(formula(name, [*loop.lines(), "return values;"]))
+    return "\n".join(functions)
+
+
+def formula(name: str, lines: Sequence[str]) -> str:
     parameters = "const Params& p, const Site& site, const float* accum = nullptr"
-    return "\n".join(
-        _function(f"template <class Site>\nDEV auto {name}_at({parameters})", lines)
-        for name, lines in bodies.items()
-    )
+    return _function(f"template <class Site>\nDEV auto {name}_at({parameters})", lines)
 
 
 @functools.lru_cache(256)

@@ -87,17 +87,23 @@ def convolution_copies(problem: Contraction, filter_runs: tuple[int, ...]) -> di
 
 
 @functools.cache
-def wgmma(dtype: DType, n: int, a_k_major: bool = True, b_k_major: bool = True) -> str:
+def wgmma(
+    dtype: DType,
+    n: int,
+    a_k_major: bool = True,
+    b_k_major: bool = True,
+    b_dtype: DType | None = None,
+) -> str:
     """The wgmma with an M of 64 and this N. It lists each register, so it has to be generated."""
-    count, stored = n // 2, STORED_TYPES[dtype] if dtype.is_half else "tf32"
-    shape = f"m64n{n}k{32 // dtype.size}"
+    types = ".".join("tf32" if x.size == 4 else STORED_TYPES[x] for x in (dtype, b_dtype or dtype))
+    count, shape = n // 2, f"m64n{n}k{32 // dtype.size}"
     registers = ", ".join(f"%{i}" for i in range(count))
     operands = ", ".join(f'"+f"(accum[{i}])' for i in range(count))
     transposes = f", {int(not a_k_major)}, {int(not b_k_major)}" if dtype.is_half else ""
     return f"""// accum = a times b over 32 bytes of K, plus the old accum unless `add` is 0.
 DEV void wgmma(float (&accum)[{count}], u64 a, u64 b, int add) {{
   asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"
-               " wgmma.mma_async.sync.aligned.{shape}.f32.{stored}.{stored}"
+               " wgmma.mma_async.sync.aligned.{shape}.f32.{types}"
                " {{{registers}}}, %{count}, %{count + 1}, add, 1, 1{transposes}; }}"
                : {operands}
                : "l"(a), "l"(b), "r"(add));
@@ -107,15 +113,16 @@ DEV void wgmma(float (&accum)[{count}], u64 a, u64 b, int add) {{
 
 @functools.cache
 def wgmma_from_registers(dtype: DType, n: int) -> str:
-    """The same for 16 bits, with `a` in registers and an MN-major `b`."""
+    """The same with `a` in registers. A 16-bit `b` is MN-major, and beside FP8, `a` is e4m3."""
     count, stored = n // 2, STORED_TYPES[dtype]
+    form = f"k32.f32.e4m3.{stored}" if dtype.is_fp8 else f"k16.f32.{stored}.{stored}"
     registers = ", ".join(f"%{i}" for i in range(count))
     operands = ", ".join(f'"+f"(accum[{i}])' for i in range(count))
     a = ", ".join(f"%{count + i}" for i in range(4))
-    return f"""// accum += a times b over 16 elements of K.
+    return f"""// accum += a times b over 32 bytes of K.
 DEV void wgmma(float (&accum)[{count}], const u32 (&a)[4], u64 b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{n}k16.f32.{stored}.{stored}"
-               " {{{registers}}}, {{{a}}}, %{count + 4}, 1, 1, 1, 1;"
+  asm volatile("wgmma.mma_async.sync.aligned.m64n{n}{form}"
+               " {{{registers}}}, {{{a}}}, %{count + 4}, 1, 1, 1{", 1" * dtype.is_half};"
                : {operands}
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
 }}

@@ -7,7 +7,7 @@ from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.source import NOTES, Launch, cluster_dims, mode_of, widest_vector
 from fuseplan.engines.programs import Mode
-from fuseplan.fusion.problems import POSITION, Access, Body, Problem, Reduction
+from fuseplan.fusion.problems import POSITION, Access, Body, Contraction, Problem, Reduction
 from fuseplan.fusion.rewrite import as_reduction, in_two_stages, split_reduction
 from fuseplan.layout import ceil_div, common_power_of_two, next_power_of_two, round_up
 from fuseplan.runtime.steps import Address, Step, Target
@@ -56,6 +56,7 @@ class Reduce(Engine):
         if problem is not given:  # it competes with the other contraction engines
             rates = costs.RATES[self.name]
             floor *= rates.along if problem.along_rows else rates.across
+            floor = max(floor, _unpacking_time(given, target))
         shape, plain = _shape(problem, 1, target), _plain_shape(problem)
 
         def unsplit(shape: Shape, slowdown: float) -> float:
@@ -103,6 +104,13 @@ class Reduce(Engine):
             return [reduction_step(problem, target, prefetches=problem is not given)]
         first, second = in_two_stages(problem, splits, workspace)
         return [reduction_step(first, target, splits), reduction_step(second, target)]
+
+
+def _unpacking_time(product: Problem, target: Target) -> float:
+    """With narrow weights, arithmetic takes longer than their way from memory."""
+    assert isinstance(product, Contraction)
+    each = sum(3 + len(x.body.program.instructions) for x in product.prologues)
+    return each * float(product.products) / (128 * target.cores * costs.CLOCK)
 
 
 def _span(length: int, splits: int) -> int:

@@ -107,13 +107,22 @@ class Launch:
     def operand(
         self, name: str, access: Access, space: Shape, mode: Mode = Mode.STRIDED, stored: str = ""
     ) -> None:
+        struct = self._operand(access, space, mode, stored)
+        self.field(struct.name, name, struct)
+
+    def alike(self, name: str, accesses: Sequence[Access], space: Shape) -> None:
+        """An array of operands, which differ only in where they start."""
+        structs = [self._operand(access, space, Mode.STRIDED) for access in accesses]
+        self.array(structs[0].name, name, structs)
+
+    def _operand(self, access: Access, space: Shape, mode: Mode, stored: str = "") -> Struct:
         stored = stored or ("position" if access.buffer == POSITION else STORED_TYPES[access.dtype])
         moves = sum(1 << axis for axis, stride in enumerate(access.strides) if stride)
-        type = f"Operand<{stored}, {mode}, {moves:#b}, {len(space)}>"
-        self.field(type, name, Struct(type, base=[address_of(access)], strides=access.strides))
         self.covers(*reach(space, access.strides))
         if access.buffer == POSITION:  # its values are computed as offsets are
             self.covers(*(access.offset + end for end in reach(space, access.strides)))
+        type = f"Operand<{stored}, {mode}, {moves:#b}, {len(space)}>"
+        return Struct(type, base=[address_of(access)], strides=access.strides)
 
     def step(
         self, engine: str, parts: tuple[str, ...], blocks: int, threads: int, shared_memory: int = 0

@@ -4,9 +4,9 @@ import functools
 import math
 from collections.abc import Mapping
 
-from fuseplan.dtypes import FLOAT32
+from fuseplan.dtypes import FLOAT32, FLOAT64
 from fuseplan.engines.contract import SPLITS, Config, Engine
-from fuseplan.engines.cuda import epilogue, evaluate, hopper, summary
+from fuseplan.engines.cuda import epilogue, evaluate, fp8, hopper, summary
 from fuseplan.engines.cuda.source import NOTES, Launch, cluster_dims
 from fuseplan.engines.cuda.wgmma_costs import Estimate
 from fuseplan.engines.cuda.wgmma_forms import (
@@ -24,12 +24,13 @@ from fuseplan.layout import ceil_div
 from fuseplan.runtime.steps import Step, Target
 
 SWIZZLE_GROUP = 8  # rows of tiles that are finished together
+ENDS = {"m": 1, "k": 2}
 PREFETCHED_ROWS = 256  # of the operands; any more would hold up the first loads
 
 
 class Wgmma(Engine):
     name, device, notes = "cuda.wgmma", "cuda", NOTES | epilogue.TENSOR_CORE
-    features, is_symbolic = summary.FEATURES, True
+    features, is_symbolic = summary.FEATURES | {"accumulators", "ends", "fp8"}, True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         return self.configs_like(problem, target, {})
@@ -40,19 +41,20 @@ class Wgmma(Engine):
         if reason := hopper.objection(problem, target):
             return reason
         assert isinstance(problem, Contraction)
-        if not problem.a.dtype.is_half and problem.a.dtype is not FLOAT32:
-            return f"it takes float16, bfloat16 and TF32, not {problem.a.dtype}"
-        form = form_of(problem)
+        dtype = problem.a.dtype
+        if not dtype.is_float or dtype is FLOAT64:
+            return f"it takes FP8, float16, bfloat16 and TF32, not {dtype}"
+        form = fp8.objection(problem) or form_of(problem)
         if isinstance(form, str):
             return form
         if knobs:
             tiles = [x for x in [WgmmaTile.from_knobs(knobs)] if x.suits(problem, form, target)]
         else:
             tiles = tiles_for(problem, form, target)
-        notes = frozenset({"tf32"} if problem.a.dtype is FLOAT32 else ())
         estimate = Estimate(problem, form, target)
         found = []
         for tile in tiles:
+            notes = _notes(problem, tile)
             for splits in estimate.split_counts(tile):
                 if problem.k > splits * tile.cluster_k * epilogue.LONGEST_SUM:
                     continue
@@ -71,6 +73,12 @@ class Wgmma(Engine):
         steps = epilogue.split_k_steps(problem, config.knobs[SPLITS], target, workspace, step)
         team = steps[0].blocks // ceil_div(problem.n, config.knobs["columns"])
         return steps + summary.joins(problem, team, workspace)
+
+
+def _notes(problem: Contraction, tile: WgmmaTile) -> frozenset[str]:
+    if problem.a.dtype.is_fp8 and not tile.promoted:
+        return frozenset({"reduced_precision_reduction"})
+    return frozenset({"tf32"} if problem.a.dtype is FLOAT32 else ())
 
 
 def _with_statistics(
@@ -94,12 +102,22 @@ def _batch_axes(problem: Contraction, form: WgmmaForm) -> tuple[int, list[int], 
     return sizes[-1], a_moves, b_moves
 
 
+def _add_ends(launch: Launch, problem: Contraction, across: int) -> None:
+    """What scheduler.cuh needs for groups."""
+    launch.constants["ENDS"] = ENDS[problem.ends.axis] if problem.ends else 0
+    if problem.ends:
+        launch.operand("ends", problem.ends.access, problem.batch)
+        limit = problem.m if problem.ends.axis == "m" else problem.k
+        launch.numbers(ends_limit=limit, n_tiles=across)
+
+
 def _step(problem: Contraction, config: Config, target: Target, workspace: int, body: Body) -> Step:
     knobs = config.knobs
     tile, splits = WgmmaTile.from_knobs(knobs), knobs[SPLITS]
     form = form_of(problem)
     assert isinstance(form, WgmmaForm) and not form.copies
     stages, threads = tile.stages(form, target), hopper.threads(tile.consumers)
+    products = len(problem.pairs)
     keeps_b = splits == 1 and tile.keeps_b(problem, form, target)
     keeps_column = keeps_b or problem.statistics is not None
     group = 1 if keeps_column else SWIZZLE_GROUP
@@ -119,16 +137,22 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         STAGES=stages,
         A_K_MAJOR=form.a_k_major,
         B_K_MAJOR=form.b_k_major,
+        PRODUCTS=products,
+        ACCUMULATORS_APART=tile.n // products // 2,
+        PROMOTED=tile.promoted,
     )
-    a_share, b_share = tile.m // tile.cluster_n, tile.n // tile.cluster
-    a, b = tensor_maps(problem, form, a_share, b_share)
+    a_share, b_share = tile.m // tile.cluster_n, tile.n // products // tile.cluster
+    maps = [tensor_maps(problem._replace(b=b), form, a_share, b_share) for _, b in problem.pairs]
+    a, b = maps[0]
     launch.field("TensorMap", "a", a)
-    launch.field("TensorMap", "b", b)
+    launch.array("TensorMap", "b", [each for _, each in maps])
 
     is_gradient = form.kind is Kind.FILTER_GRADIENT
     channels = problem.images if is_gradient else problem.channels
     down, across = tile.counts(problem, form)
     tiles = math.prod(problem.batch) * down * across * splits
+    if problem.ends and problem.ends.axis == "m":  # at most
+        tiles = (down + problem.batch[0]) * across
     padded_m = down * tile.cluster * tile.m
     k_tiles = ceil_div(form.k_tiles, splits * tile.cluster_k)
     inner_batch, a_moves, b_moves = _batch_axes(problem, form)
@@ -143,11 +167,11 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         channels=channels,
         swizzle_group=group,
         k_tiles=k_tiles,
-        prefetched=min(k_tiles, PREFETCHED_ROWS // (a_share + b_share)),
+        prefetched=min(k_tiles, PREFETCHED_ROWS // (a_share + products * b_share)),
         keeps_b=int(keeps_b),
         stages=stages - stages % k_tiles if keeps_b else stages,
         a_bytes=loaded_bytes(a, a_share, form.a_k_major) * tile.cluster_n,
-        b_bytes=loaded_bytes(b, b_share, form.b_k_major) * tile.cluster,
+        b_bytes=loaded_bytes(b, b_share, form.b_k_major) * tile.cluster * products,
         a_batched=a_moves,
         b_batched=b_moves,
         group_step=form.group_step,
@@ -166,21 +190,33 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
     )
     spatial = range(1, len(problem.windows) + 1)
     order = (*spatial, 0) if is_gradient else (0, *spatial)
-    epilogue.add_epilogue(
-        launch, problem, body, order, splits, run=channels if is_gradient else problem.m
-    )
-    epilogue.add_fragments(launch, problem, tile.n // tile.cluster_k)
+    _add_ends(launch, problem, across)
+    fp8.add_scales(launch, problem)
+    if problem.ends and problem.ends.axis == "m":  # the groups share one matrix of results
+        shared_body = body.remap(lambda access: access.moved(access.strides[1:]))
+        epilogue.add_epilogue(launch, problem._replace(batch=()), shared_body, order)
+    else:
+        run = channels if is_gradient else problem.m
+        epilogue.add_epilogue(launch, problem, body, order, splits, run=run)
+    epilogue.add_fragments(launch, problem, tile.n // products // tile.cluster_k)
     summarizing = summary.add_summary(launch, problem, workspace)
     parts = (
         cluster_dims(tile.cluster_size),
         "cluster.cuh",
         "hopper.cuh",
-        hopper.wgmma(problem.a.dtype, tile.n, form.a_k_major, form.b_k_major),
+        hopper.wgmma(
+            problem.a.dtype,
+            tile.promoted or tile.n,
+            form.a_k_major,
+            form.b_k_major,
+            problem.b.dtype,
+        ),
         "Params",
         evaluate.epilogue(body.program),
         "fragment.cuh",
         *summarizing,
         "scheduler.cuh",
+        "block_scales.cuh",
         "wgmma.cuh",
     )
     clusters = tiles if tile.cluster_k > 1 else min(tiles, tile.slots(target))

@@ -9,6 +9,9 @@ from fuseplan.fusion.problems import Contraction, distinct_bytes
 from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import Target
 
+# The tensor cores idle for about as long as a wgmma of so many columns takes, by the consumers.
+PROMOTING = {1: 96, 2: 12, 3: 8}
+
 
 class Estimate:
     """In cycles, but for the last step."""
@@ -18,12 +21,17 @@ class Estimate:
         self.rates = rates = costs.RATES["cuda.wgmma"]
         self.batches = math.prod(problem.batch)
         per_byte = costs.memory_time(1, target) * costs.CLOCK
-        operands = sum(distinct_bytes(*problem.operand(name)) for name in "ab")
-        self.reading = rates.reading * per_byte * float(operands)
+        a, b = (float(distinct_bytes(*problem.operand(name))) for name in "ab")
+        # Were the rows dealt out at random, so many groups would have any.
+        self.axis, groups = problem.ends and problem.ends.axis, float(self.batches)
+        self.used = groups * -math.expm1(-float(problem.m) / groups) if self.axis == "m" else groups
+        self.reading = rates.reading * per_byte * (a + b * len(problem.pairs) * self.used / groups)
         self.writing = rates.writing * per_byte * float(problem.body.traffic(problem.shape))
-        self.finishing = epilogue.instructions(problem)
+        self.finishing = epilogue.instructions(problem) / len(problem.pairs)
         self.has_residual = any(any(x.strides[:-1]) for x in problem.body.inputs)
         self.m, self.k_tiles = float(form.m), float(form.k_tiles)
+        if self.axis == "k":
+            self.k_tiles = self.k_tiles / groups + 0.5
 
         # The TMA is slow to fill missing channels with zeros, and on rows that straddle lines.
         channels = problem.images if form.kind is Kind.FILTER_GRADIENT else problem.channels
@@ -39,10 +47,15 @@ class Estimate:
 
     def tiles(self, tile: WgmmaTile) -> int:
         down, across = tile.counts(self.problem, self.form)
+        if self.axis == "m":  # each group ends with a tile that is about half full
+            down = math.ceil(max(self.used, self.m / tile.m + self.used / 2))
+            return down * across * tile.cluster_size
         return self.batches * down * across * tile.cluster_size
 
     def split_counts(self, tile: WgmmaTile) -> set[int]:
         """Splits are equal. K tiles past the end read zeros, but not in an image."""
+        if self.axis or self.problem.further:
+            return {1}
         slots = tile.cores(self.target)
         wanted = epilogue.split_counts(self.problem, self.tiles(tile), slots, tile.cluster_k)[-1]
         if wanted == 1:
@@ -71,7 +84,8 @@ class Estimate:
         writing = self.writing * (1.1 if self.has_residual and tile.accumulators > 64 else 1)
         moving = max(reading + max(writing, rates.tail * ending), rates.head * main + writing)
         cycles = costs.smooth_max(cycles, moving, 3)
-        cycles += self.queuing * b_share * float(self.batches) * self.m / (tile.m * tile.cluster)
+        rows = self.m * (1 if self.axis == "m" else float(self.batches))
+        cycles += self.queuing * b_share * rows / (tile.m * tile.cluster)
 
         cycles += rates.start if tile.blocks == 1 else rates.start_small
         if tile.cluster_k > 1:
@@ -87,6 +101,8 @@ class Estimate:
         """Of a tile's main loop, when this share of the multiprocessors is loading."""
         rates, stage = self.rates, tile.stage_bytes(self.form) / hopper.ROW_BYTES
         multiplying = tile.m / 16 * (rates.column * tile.n + rates.wgmma)
+        if tile.promoted:
+            multiplying *= 1 + PROMOTING[tile.consumers] / tile.promoted
         a_rows = min(tile.m, self.m) if self.form.a_k_major else tile.m
         a_rows *= 1 + rates.straddling * self.a_straddles
         starts_off_a_line = not self.form.b_k_major and tile.n % 64 > 0 and tile.n < self.problem.n

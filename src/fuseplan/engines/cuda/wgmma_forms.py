@@ -90,20 +90,34 @@ def _rising_taps(problem: Contraction) -> Contraction:
     return problem.with_operand("b", problem.b.moved(strides, by=lowest))
 
 
+def _runs(problem: Contraction, name: str) -> tuple[int, ...]:
+    """The axes along which an operand may run. A group starts anywhere, but a run cannot."""
+    axis = problem.ends and problem.ends.axis
+    if axis == "k":
+        return (-2,)
+    return (-1, -2) if problem.a.dtype.is_half and (name, axis) != ("a", "m") else (-1,)
+
+
 def _matrix_form(problem: Contraction) -> WgmmaForm | str:
     rank = len(problem.batch)
+    if problem.ends and problem.ends.axis == "k" and not problem.a.dtype.is_half:
+        return "it takes groups along K in float16 and bfloat16 only"
     if rank > 2:
         return f"its strides leave {rank} batch axes, and a tensor map has room for 2"
-    runs = (-1, -2) if problem.a.dtype.is_half else (-1,)
     copies, k_major = {}, {}
     for name in "ab":
-        access, shape = problem.operand(name)
+        (access, shape), runs = problem.operand(name), _runs(problem, name)
         run = next((run for run in runs if is_mappable(access, shape, run, rank)), None)
         if run is None:
             # A copy that need not transpose is faster.
-            run = runs[-1] if access.strides[-2] == 1 and shape[-2] >= 8 else -1
+            run = runs[-1] if access.strides[-2] == 1 and shape[-2] >= 8 else runs[0]
             copies[name] = mappable_strides(access, shape, run, rank)
         k_major[name] = run == -1
+    for a, b in problem.further:
+        is_alike = a == problem.a and (b.dtype, b.strides) == (problem.b.dtype, problem.b.strides)
+        is_aligned = is_mappable(b, problem.operand("b")[1], -1 if k_major["b"] else -2, rank)
+        if not is_alike or not is_aligned or "b" in copies or len(problem.further) > 1:
+            return "it takes two products only if they share a, and each b is aligned alike"
     k_tiles = ceil_div(problem.channels, tile_k(problem))
     return WgmmaForm(Kind.MATRIX, (), problem.m, k_tiles, k_major["a"], k_major["b"], copies)
 

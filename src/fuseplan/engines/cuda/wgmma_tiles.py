@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
-from fuseplan.engines.cuda import epilogue, hopper
+from fuseplan.engines.cuda import epilogue, fp8, hopper
 from fuseplan.engines.cuda.source import BLOCK_RESERVE
 from fuseplan.engines.cuda.wgmma_forms import Kind, WgmmaForm
 from fuseplan.fusion.problems import Contraction
@@ -12,6 +12,7 @@ from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import Target
 
 MOST_STAGES = 8
+MOST_HELD = {1: 160, 2: 192, 3: 128}  # sums in a thread's registers, by the number of consumers
 
 
 class WgmmaTile(NamedTuple):
@@ -25,6 +26,7 @@ class WgmmaTile(NamedTuple):
     blocks: int = 1  # on a multiprocessor
     cluster_k: int = 1
     cluster_n: int = 1
+    promoted: int = 0  # the columns of one wgmma, if each K tile's sums are added in float32
 
     @classmethod
     def from_knobs(cls, knobs: Mapping[str, int]) -> Self:
@@ -42,7 +44,8 @@ class WgmmaTile(NamedTuple):
 
     def counts(self, problem: Contraction, form: WgmmaForm) -> tuple[int, int]:
         """Of a cluster's tiles, down and across one matrix."""
-        return ceil_div(form.m, self.m * self.cluster), ceil_div(problem.n, self.n * self.cluster_n)
+        columns = self.n // len(problem.pairs) * self.cluster_n
+        return ceil_div(form.m, self.m * self.cluster), ceil_div(problem.n, columns)
 
     @property
     def cluster_size(self) -> int:
@@ -50,7 +53,16 @@ class WgmmaTile(NamedTuple):
 
     def suits(self, problem: Contraction, form: WgmmaForm, target: Target) -> bool:
         """It can run, and is not mostly empty."""
-        if self.n * self.cluster_n >= 2 * max(problem.n, 32 if form.b_k_major else 64):
+        products = len(problem.pairs)
+        if self.n * self.cluster_n >= 2 * products * max(problem.n, 32 if form.b_k_major else 64):
+            return False
+        if products > 1 and self.n % (32 if form.b_k_major else 128 * self.cluster):
+            return False
+        if self.cluster_k > 1 and (products > 1 or problem.ends):
+            return False
+        if self.cluster > 1 and problem.ends and problem.ends.axis == "m":
+            return False
+        if not self._suits_scales(problem):
             return False
         if self.m * self.cluster >= 2 * max(form.m, 64):
             return False
@@ -64,6 +76,21 @@ class WgmmaTile(NamedTuple):
             holds_sums = self.stages(form, target) * self.stage_bytes(form) >= 4 * self.m * self.n
             return divides and holds_sums and form.k_tiles >= 2 * self.cluster_k
         return self.blocks == 1 or self.stages(form, target) > 1
+
+    def _suits_scales(self, problem: Contraction) -> bool:
+        if not fp8.scales_by_k_tile(problem):
+            return True
+        if not self.promoted or self.n // len(problem.pairs) % self.promoted:
+            return False
+        return fp8.has_column_scales(problem) or fp8.SCALED_COLUMNS % self.promoted == 0
+
+    def with_promotion(self) -> list[Self]:
+        """In as few parts as its registers allow, and in parts that fit blocks of scales. Taking
+        turns, a consumer would leave the tensor cores idle while it adds."""
+        room = 2 * (MOST_HELD[self.consumers] - self.accumulators)
+        widths = [n for n in (self.n, self.n // 2) if min(self.n, 96) <= n <= room][:1]
+        widths += [n for n in (128, 64) if n <= room and self.n % n == 0]
+        return [] if self.ping_pong else [self._replace(promoted=n) for n in dict.fromkeys(widths)]
 
     @property
     def accumulators(self) -> int:
@@ -117,6 +144,15 @@ STANDARD = (
     WgmmaTile(m=256, n=32, ping_pong=True),
     WgmmaTile(m=64, n=32, ping_pong=True),
 )
+# Further ones for FP8, whose widths fit blocks of scales.
+PROMOTING = (
+    WgmmaTile(m=256, n=128, cluster=2),
+    WgmmaTile(m=192, n=128, consumers=3),
+    WgmmaTile(m=128, n=128),
+    WgmmaTile(m=64, n=128, consumers=1, blocks=2),
+    WgmmaTile(m=64, n=64, consumers=1, blocks=2),
+    WgmmaTile(m=64, n=128, consumers=1, blocks=2, cluster_k=4),
+)
 # The widest of each kind that is cut to fit, as its registers allow.
 WIDEST = (
     WgmmaTile(m=128, n=256),
@@ -137,7 +173,10 @@ WIDEST = (
 
 def tiles_for(problem: Contraction, form: WgmmaForm, target: Target) -> list[WgmmaTile]:
     cut = (tile for widest in WIDEST for tile in _cut(widest, problem, form, target))
-    return [tile for tile in dict.fromkeys((*STANDARD, *cut)) if tile.suits(problem, form, target)]
+    tiles = [*STANDARD, *cut]
+    if problem.a.dtype.is_fp8:
+        tiles += [each for tile in (*tiles, *PROMOTING) for each in tile.with_promotion()]
+    return [tile for tile in dict.fromkeys(tiles) if tile.suits(problem, form, target)]
 
 
 def _cut(
@@ -159,4 +198,5 @@ def _cut(
     for across in counts:
         # An MN-major `b` comes in boxes of 64 columns, which are slow if they straddle lines.
         step = 16 * widest.cluster_k if form.b_k_major or across * widest.cluster_n == 1 else 64
-        yield widest._replace(n=round_up(ceil_div(problem.n, across * widest.cluster_n), step))
+        columns = round_up(ceil_div(problem.n, across * widest.cluster_n), step)
+        yield widest._replace(n=min(widest.n, len(problem.pairs) * columns))

@@ -12,6 +12,7 @@ from fuseplan.runtime.steps import MAP_BYTES, Address, Launch, Step, TensorMap
 from fuseplan.runtime.table import STREAM, Record, Slots, Word
 
 MAP_TYPES = {
+    1: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
     2: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
     4: cu.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
 }

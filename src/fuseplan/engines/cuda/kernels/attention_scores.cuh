@@ -16,10 +16,34 @@ constexpr float LOG2_E = 1.442695041f, LN_2 = 0.693147181f;
 constexpr int ACCUMULATORS = ADDS_DS + ADDS_P;
 
 using Scores = float[STEP / 2];
-using Packed = Array<Array<u32, 4>, STEP / 16>;  // the same in 16 bits, as a matmul's `a`
+using Packed = Array<Array<u32, 4>, STEP * sizeof(Stored) / 32>;  // the same, as a matmul's `a`
 using Accum = float[ACCUMULATORS][COLUMNS / 2];
 
+// In FP8, probabilities are larger by so many powers of two, which keeps small ones from vanishing.
+constexpr float HEADROOM = is_fp8<Stored> ? 8 : 0;
+
+DEV u32 pack_four(const float* x) {
+  u32 word;
+  asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
+      : "=r"(word) : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]));
+  return word;
+}
+
+// An FP8 `a` has four neighbouring columns in each thread, where the scores have two in every eight.
+DEV void pack_fp8(const Scores& scores, Packed& packed) {
+  const int lane = threadIdx.x % 4, source = lane % 2 * 2 + lane / 2;
+  UNROLL for (int i = 0; i < STEP / 2; i += 8) {
+    const u32 left = pack_four(scores + i), right = pack_four(scores + i + 4);
+    const u32 first = __shfl_sync(~0u, lane % 2 ? right : left, source, 4);
+    const u32 second = __shfl_sync(~0u, lane % 2 ? left : right, source ^ 1, 4);
+    packed[i / 16][i / 4 % 4] = __byte_perm(first, second, lane < 2 ? 0x5410 : 0x1054);
+    packed[i / 16][i / 4 % 4 + 1] = __byte_perm(first, second, lane < 2 ? 0x7632 : 0x3276);
+  }
+}
+
 DEV void pack(const Scores& scores, Packed& packed) {
+  if constexpr (is_fp8<Stored>) return pack_fp8(scores, packed);
   UNROLL for (int i = 0; i < STEP / 2; i += 2) {
     packed[i / 8][i / 2 % 4] = pack_pair<Stored>(scores[i], scores[i + 1]);
   }
@@ -140,6 +164,7 @@ struct WarpRows {
       shifts[half] = largest[half] == -INFINITE ? 0 : largest[half];
       shrinks[half] = approximate_exp2((old - shifts[half]) * (HAS_SCORE ? LOG2_E : 1));
       total[half] *= shrinks[half];
+      if (HEADROOM > 0) shifts[half] -= HEADROOM * (HAS_SCORE ? LN_2 : 1);
     }
     UNROLL for (int i = 0; i < STEP / 2; ++i) {
       s[i] = exponential(s[i], unit, shifts[half_of(i)]);
@@ -194,6 +219,7 @@ struct WarpRows {
   DEV float normalizer(const Params& p, const WorkTile& tile, int half) const {
     const Row own = row(p, tile, half);
     float high = largest[half] * (HAS_SCORE ? 1 : LN_2), kept = 1;
+    if (HEADROOM > 0) high -= HEADROOM * LN_2;
     float sum = across_row(total[half], [](float a, float b) { return a + b; });
     const float sink = HAS_SINKS && tile.split == 0 ? element(p.sinks, 0, own.head) : -INFINITE;
     if (sink != -INFINITE) {

@@ -175,6 +175,8 @@ DEV int column_of(int i) { return i / 4 * 8 + i % 2; }  // from its first
 
 // Two scores that are neighbours along an axis: the site of a formula.
 template <int AXIS> struct ScorePair {
+  static constexpr int COUNT = 2;
+
   const Params& p;
   Array<Index, 4> at;
 

@@ -6,9 +6,10 @@
 
 constexpr int OWN_OPERANDS = ADDS_DS ? 2 : 1;
 
-// ROWS of an operand in shared memory, in slabs of 64 channels.
-template <int ROWS, int CHANNELS> struct Slabs {
-  static constexpr int COUNT = (CHANNELS + 63) / 64, PITCH = ROWS * ROW_BYTES;
+// ROWS of an operand in shared memory, in slabs of 128 bytes. A channel is WIDTH bytes.
+template <int ROWS, int CHANNELS, int WIDTH = 2> struct Slabs {
+  static constexpr int LENGTH = CHANNELS * WIDTH;
+  static constexpr int COUNT = (LENGTH + ROW_BYTES - 1) / ROW_BYTES, PITCH = ROWS * ROW_BYTES;
   static constexpr int BYTES = COUNT * PITCH;
 
   u32 address;
@@ -16,11 +17,11 @@ template <int ROWS, int CHANNELS> struct Slabs {
   DEV void load(const Params& p, int operand, Barrier done, int batch, int head, int row) const {
     head *= int(p.by_head[operand]), batch *= int(p.by_batch[operand]);
     UNROLL for (int slab = 0; slab < COUNT; ++slab) {
-      tma_load(address + slab * PITCH, p.maps[operand], done, 64 * slab, row, head, batch);
+      tma_load(address + slab * PITCH, p.maps[operand], done, ROW_BYTES / WIDTH * slab, row, head, batch);
     }
   }
 
-  // For the k-th 16 channels, and for the k-th 16 rows.
+  // For the k-th 32 bytes of channels, and for the k-th 16 rows.
   DEV u64 along_channels(int k) const {
     return matrix_descriptor(address) + (k / 4 * PITCH + k % 4 * 32) / 16;
   }
@@ -29,24 +30,25 @@ template <int ROWS, int CHANNELS> struct Slabs {
     return matrix_descriptor(address, 8 * ROW_BYTES, PITCH) + k * ROW_BYTES;
   }
 
-  // The TMA brings whatever lies past a sequence's end, and zero times NaN would be NaN.
   DEV void clear_from(int row, int consumer) const {
-    if (STREAMED_ENDS == WHOLE || row >= ROWS) return;
-    ROLLED for (int at = row * ROW_BYTES + threadIdx.x % 128 * 16; at < PITCH; at += 128 * 16) {
-      UNROLL for (int slab = 0; slab < COUNT; ++slab) {
-        asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};"
-                     :: "r"(address + slab * PITCH + at), "r"(0) : "memory");
-      }
-    }
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    asm volatile("bar.sync %0, 128;" :: "r"(1 + CONSUMERS + consumer) : "memory");
+    if (STREAMED_ENDS != WHOLE) clear_rows<COUNT, ROWS>(address, row, 1 + CONSUMERS + consumer);
   }
 };
 
-using OwnFirst = Slabs<OWN, SIZE>;
+// A step of an FP8 v: one slab, with a row for each channel.
+struct Transposed : Slabs<VALUE_SIZE, STEP, 1> {
+  DEV void load(const Params& p, int operand, Barrier done, int batch, int head, int key) const {
+    head *= int(p.by_head[operand]), batch *= int(p.by_batch[operand]);
+    tma_load(address, p.maps[operand], done, key, 0, head, batch);
+  }
+
+  DEV u64 along_rows(int k) const { return along_channels(k); }
+};
+
+using OwnFirst = Slabs<OWN, SIZE, KEY_BYTES>;
 using OwnSecond = Slabs<OWN, VALUE_SIZE>;
-using First = Slabs<STEP, SIZE>;
-using Second = Slabs<STEP, VALUE_SIZE>;
+using First = Slabs<STEP, SIZE, KEY_BYTES>;
+using Second = Either<is_fp8<Stored>, Transposed, Slabs<STEP, VALUE_SIZE>>;
 
 constexpr int OWN_BYTES = OwnFirst::BYTES + (OWN_OPERANDS > 1 ? OwnSecond::BYTES : 0);
 constexpr int STAGE_BYTES = math::max(First::BYTES, Second::BYTES);
@@ -131,21 +133,19 @@ DEV void produce(const Params& p, Pipelines& pipes) {
   });
 }
 
-template <int N> DEV void fence_operands(float (&values)[N]) {
-  UNROLL for (float& value : values) asm volatile("" : "+f"(value) :: "memory");
-}
-
 // Starts on own times streamed, transposed.
-template <int CHANNELS>
-DEV void start_products(Scores& s, Slabs<OWN, CHANNELS> own, Slabs<STEP, CHANNELS> streamed) {
-  UNROLL for (int k = 0; k < CHANNELS / 16; ++k) {
+template <class Own, class Streamed>
+DEV void start_products(Scores& s, Own own, const Streamed& streamed) {
+  UNROLL for (int k = 0; k < Own::LENGTH / 32; ++k) {
     wgmma(s, own.along_channels(k), streamed.along_channels(k), k > 0);
   }
 }
 
 template <class Operand>
 DEV void start_adding(float (&accum)[COLUMNS / 2], const Packed& weights, Operand streamed) {
-  UNROLL for (int k = 0; k < STEP / 16; ++k) wgmma(accum, weights[k].items, streamed.along_rows(k));
+  UNROLL for (int k = 0; k < sizeof(Packed) / 16; ++k) {
+    wgmma(accum, weights[k].items, streamed.along_rows(k));
+  }
 }
 
 // A stage that a consumer reads, once it is full.

@@ -172,8 +172,25 @@ template <int PENDING> DEV void wgmma_wait_group() {
 }
 
 // Keeps the compiler from reading the accumulators before the wait that precedes this call.
+template <int COUNT> DEV void fence_operands(float (&accum)[COUNT]) {
+  UNROLL for (float& value : accum) asm volatile("" : "+f"(value) :: "memory");
+}
+
 template <int SLABS, int COUNT> DEV void fence_operands(float (&accum)[SLABS][COUNT]) {
-  UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-    UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(accum[slab][i]) :: "memory");
+  UNROLL for (int slab = 0; slab < SLABS; ++slab) fence_operands(accum[slab]);
+}
+
+// A warpgroup zeroes the rows from `first` on in SLABS of ROWS each, and meets at a named barrier.
+// The TMA brings whatever lies past a sequence's end, and zero times NaN would be NaN.
+template <int SLABS, int ROWS> DEV void clear_rows(u32 address, int first, int barrier) {
+  constexpr int PITCH = ROWS * ROW_BYTES;
+  if (first >= ROWS) return;
+  ROLLED for (int at = first * ROW_BYTES + threadIdx.x % 128 * 16; at < PITCH; at += 128 * 16) {
+    UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+      asm volatile("st.shared.v4.b32 [%0], {%1, %1, %1, %1};"
+                   :: "r"(address + slab * PITCH + at), "r"(0) : "memory");
+    }
   }
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  asm volatile("bar.sync %0, 128;" :: "r"(barrier) : "memory");
 }

@@ -9,6 +9,7 @@
 // Or CLUSTER_K blocks split the K of a single tile, and add their sums through shared memory.
 // KIND says what `a` is: a MATRIX; an IMAGE, whose rows are window positions; or the image of a
 // FILTER_GRADIENT, whose K is the positions, and whose slabs are 64 channels under one tap.
+// With two PRODUCTS, as in a gate, each has half of the tile's columns and a `b` of its own.
 // A K_MAJOR operand is contiguous along K; an MN-major one is transposed by wgmma.
 
 enum Kind { MATRIX, IMAGE, FILTER_GRADIENT };
@@ -16,7 +17,7 @@ enum Kind { MATRIX, IMAGE, FILTER_GRADIENT };
 constexpr int SLABS = TILE_M / 64 / (PING_PONG ? 1 : CONSUMERS);  // of each consumer
 constexpr int A_BYTES = TILE_M * ROW_BYTES;
 constexpr int STAGE_BYTES = A_BYTES + (B_K_MAJOR ? TILE_N : (TILE_N + 63) & ~63) * ROW_BYTES;
-constexpr int OWN_N = TILE_N / CLUSTER_K;  // the columns that this block finishes
+constexpr int OWN_N = TILE_N / PRODUCTS / CLUSTER_K;  // the columns that this block finishes
 
 // A window position as the TMA wants it.
 struct Pixel {
@@ -70,7 +71,8 @@ template <bool PREFETCH> struct Loader {
 
   DEV void load_a(Index k_tile, u32 a, Barrier done) const {
     if constexpr (KIND == MATRIX) {
-      matrix<TILE_M, A_K_MAJOR, CLUSTER_N>(a, p.a, done, tile.m, TILE_K * k_tile, a_batch);
+      const int k = tile.first_k + TILE_K * k_tile;
+      matrix<TILE_M, A_K_MAJOR, CLUSTER_N>(a, p.a, done, tile.m, k, a_batch);
     } else if constexpr (KIND == IMAGE && !PREFETCH) {
       const int k = TILE_K * p.channel_blocks.divmod(k_tile);
       tma_load_im2col(a, p.a, done, k, first_pixel.corner, first_pixel.image, tap_shift(p, k_tile));
@@ -86,13 +88,16 @@ template <bool PREFETCH> struct Loader {
   }
 
   DEV void load_b(Index k_tile, u32 b, Barrier done) const {
-    int k = TILE_K * k_tile;
+    int k = tile.first_k + TILE_K * k_tile;
     Array<int, 2> outer = b_batch;
     if constexpr (KIND == IMAGE) {
       k = TILE_K * p.channel_blocks.divmod(k_tile);
       outer[0] += int(p.tap_order[0]) + int(k_tile) * int(p.tap_order[1]);
     }
-    matrix<TILE_N, B_K_MAJOR, CLUSTER_M>(b, p.b, done, tile.n, k, outer);
+    constexpr int WIDTH = TILE_N / PRODUCTS;
+    UNROLL for (int i = 0; i < PRODUCTS; ++i) {
+      matrix<WIDTH, B_K_MAJOR, CLUSTER_M>(b + i * WIDTH * ROW_BYTES, p.b[i], done, tile.n, k, outer);
+    }
   }
 };
 
@@ -109,9 +114,10 @@ DEV void prefetch_operands(const Params& p) {
 // after the first lap each stage holds the part of `b` that it needs.
 DEV void produce(const Params& p, u32 stages, Pipeline<STAGES> pipeline) {
   bool has_b = false;
-  ROLLED for (Index flat = first_tile(); flat < Index(p.tiles); flat += clusters()) {
-    const Loader<false> loader{p, WorkTile(p, flat)};
-    const Index first = loader.tile.first_k_tile, end = first + Index(p.k_tiles);
+  Cursor cursor;
+  ROLLED for (Index flat = first_tile(); cursor.seek(p, flat); flat += clusters()) {
+    const Loader<false> loader{p, WorkTile(p, flat, cursor)};
+    const Index first = loader.tile.first_k_tile, end = first + loader.tile.k_tiles;
     ROLLED for (Index k_tile = first; k_tile < end; ++k_tile, pipeline.advance()) {
       const u32 a = stages + pipeline.stage * STAGE_BYTES;
       has_b |= pipeline.phase & u32(p.keeps_b);
@@ -131,7 +137,7 @@ DEV void produce(const Params& p, u32 stages, Pipeline<STAGES> pipeline) {
 DEV MatrixRows warp_rows(const Params& p, const WorkTile& tile, Index row) {
   const int shift = threadIdx.x / 32 % 4 * 16;
   if (KIND != FILTER_GRADIENT) {
-    return {tile.rows_before, row + shift, Index(p.m), tile.own_m};
+    return {tile.rows_before, row + shift, tile.end_m, tile.own_m};
   }
   Index tap = row / 64;
   const Index channel = 64 * p.channel_blocks.divmod(tap);
@@ -156,16 +162,23 @@ DEV void release(Barrier empty) {
   else empty.arrive();
 }
 
+using Accum = float[SLABS][TILE_N / 2];
+
 // Returns the barrier of the last stage, which the wgmmas in flight are still reading.
-DEV Barrier mainloop(float (&accum)[SLABS][TILE_N / 2], int k_tiles, u32 a_first, u32 b_first,
+template <class Sums>
+DEV Barrier mainloop(Sums& accum, const WorkTile& tile, u32 stages, int first_row,
                      Pipeline<STAGES>& pipeline) {
   // The bytes along K from one wgmma to the next.
   constexpr int A_STEP = A_K_MAJOR ? 32 : 16 * ROW_BYTES, B_STEP = B_K_MAJOR ? 32 : 16 * ROW_BYTES;
   Barrier last_used{};
-  ROLLED for (int k_tile = 0; k_tile < k_tiles; ++k_tile, pipeline.advance()) {
-    const u64 a = matrix_descriptor(a_first + pipeline.stage * STAGE_BYTES);
-    const u64 b = matrix_descriptor(b_first + pipeline.stage * STAGE_BYTES);
+  ROLLED for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, pipeline.advance()) {
+    const u32 stage = stages + pipeline.stage * STAGE_BYTES;
+    const u64 a = matrix_descriptor(stage + first_row * ROW_BYTES);
+    const u64 b = matrix_descriptor(stage + A_BYTES);
     pipeline.consumer_wait();
+    if (ENDS == ALONG_K && k_tile == tile.k_tiles - 1) {
+      clear_rows<STAGE_BYTES / SLAB_BYTES, TILE_K>(stage, tile.k_left, 3 + warpgroup());
+    }
     wgmma_fence();
     UNROLL for (int k = 0; k < 4; ++k) {
       UNROLL for (int slab = 0; slab < SLABS; ++slab) {
@@ -181,10 +194,76 @@ DEV Barrier mainloop(float (&accum)[SLABS][TILE_N / 2], int k_tiles, u32 a_first
   return last_used;
 }
 
+// Tensor cores keep about 14 bits of a sum of FP8 products, so each K tile's is added to `accum`
+// in float32, WIDTH columns at a time. Another consumer has the tensor cores meanwhile.
+template <int WIDTH>
+DEV void promoting_mainloop(const Params& p, Accum& accum, const WorkTile& tile, u32 stages,
+                            int first_row, Pipeline<STAGES>& pipeline) {
+  constexpr int PARTS = TILE_N / WIDTH;
+  BlockScales<SLABS, PARTS> upcoming(p, tile, first_row);
+  if (SCALING == BY_K_TILE && tile.k_tiles > 0) upcoming.fetch(p, tile.first_k_tile);
+  float sums[WIDTH / 2];
+  ROLLED for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, pipeline.advance()) {
+    const u32 stage = stages + pipeline.stage * STAGE_BYTES;
+    const auto scales = upcoming;
+    pipeline.consumer_wait();
+    UNROLL for (int turn = 0; turn < SLABS * PARTS; ++turn) {
+      const int slab = turn / PARTS, part = turn % PARTS;
+      const u64 a = matrix_descriptor(stage + first_row * ROW_BYTES) + slab * SLAB_BYTES / 16;
+      const u64 b = matrix_descriptor(stage + A_BYTES) + part * WIDTH * ROW_BYTES / 16;
+      fence_operands(sums);
+      wgmma_fence();
+      UNROLL for (int k = 0; k < 4; ++k) wgmma(sums, a + 2 * k, b + 2 * k, k);
+      wgmma_commit_group();
+      if (SCALING == BY_K_TILE && turn == 0) upcoming.fetch(p, tile.first_k_tile + k_tile + 1);
+      wgmma_wait_group<0>();
+      fence_operands(sums);
+      if (turn == SLABS * PARTS - 1) release(pipeline.empty());
+      UNROLL for (int i = 0; i < WIDTH / 2; ++i) {
+        float& total = accum[slab][part * WIDTH / 2 + i];
+        const float factor = SCALING == BY_K_TILE ? scales.factor(p, tile, slab, part, i) : 1;
+        total = fmaf(sums[i], factor, total);
+      }
+    }
+  }
+}
+
+DEV void clear(Accum& accum) {
+  UNROLL for (int i = 0; i < SLABS * TILE_N / 2; ++i) accum[i / (TILE_N / 2)][i % (TILE_N / 2)] = 0;
+  fence_operands(accum);
+}
+
+DEV void scale(const Params& p, Accum& accum, const WorkTile& tile, int first_row) {
+  constexpr int COUNT = TILE_N / PRODUCTS / 2;
+  BlockScales<SLABS, PRODUCTS> scales(p, tile, first_row);
+  scales.fetch(p, 0);
+  UNROLL for (int slab = 0; slab < SLABS; ++slab) {
+    UNROLL for (int i = 0; i < TILE_N / 2; ++i) {
+      accum[slab][i] *= scales.factor(p, tile, slab, i / COUNT, i % COUNT);
+    }
+  }
+}
+
+// Leaves a tile's sums in `accum`. It calls `issued` once the tensor cores have all their work.
+template <int WIDTH, class Sums, class Issued>
+DEV void multiply(const Params& p, Sums& accum, const WorkTile& tile, u32 stages, int first_row,
+                  Pipeline<STAGES>& pipeline, Issued issued) {
+  if constexpr (WIDTH > 0) {
+    promoting_mainloop<WIDTH>(p, accum, tile, stages, first_row, pipeline);
+    issued();
+  } else {
+    const Barrier last_used = mainloop(accum, tile, stages, first_row, pipeline);
+    issued();
+    wgmma_wait_group<0>();
+    fence_operands(accum);
+    if (ENDS == WHOLE || tile.k_tiles > 0) release(last_used);
+  }
+}
+
 // Leaves the cluster's totals of this block's own columns at the start of `accum`. The sums lie
 // in the stages meanwhile, and are added in the order of K.
 template <class Rows>
-DEV void sum_over_cluster(float (&accum)[SLABS][TILE_N / 2], char* stages, Rows rows) {
+DEV void sum_over_cluster(Accum& accum, char* stages, Rows rows) {
   using Four = Bits<float, 4>;
   const auto slot = [&](int slab, int number) -> Four& {
     const int row = slab * TILE_N / 8 + number;
@@ -213,15 +292,17 @@ DEV void sum_over_cluster(float (&accum)[SLABS][TILE_N / 2], char* stages, Rows 
 DEV void consume(const Params& p, int consumer, char* stages, Pipeline<STAGES> pipeline,
                  char* staging) {
   constexpr bool HAS_ROOM = SLABS * TILE_N <= 128;
-  const int k_tiles = p.k_tiles, first_row = PING_PONG ? 0 : consumer * SLABS * 64;
-  const Index tiles = p.tiles, stride = clusters() * (PING_PONG ? CONSUMERS : 1);
+  const int first_row = PING_PONG ? 0 : consumer * SLABS * 64;
+  const Index stride = clusters() * (PING_PONG ? CONSUMERS : 1);
   const Index first = first_tile() + (PING_PONG ? consumer * clusters() : 0);
-  float accum[SLABS][TILE_N / 2];
+  Accum accum;
   Summary<TILE_N> summary;
+  Cursor cursor;
 
-  if (PING_PONG) pipeline.skip(consumer * k_tiles);
-  ROLLED for (Index flat = first; flat < tiles; flat += stride) {
-    const WorkTile tile(p, flat);
+  if (PING_PONG && cursor.seek(p, first_tile())) pipeline.skip(consumer * cursor.k_tiles(p));
+  ROLLED for (Index flat = first; cursor.seek(p, flat); flat += stride) {
+    const WorkTile tile(p, flat, cursor);
+    const bool has_next = PING_PONG && cursor.seek(p, flat + clusters());
     const auto rows = [&](int slab) {
       return warp_rows(p, tile, tile.m + first_row + 64 * slab);
     };
@@ -231,15 +312,13 @@ DEV void consume(const Params& p, int consumer, char* stages, Pipeline<STAGES> p
       fetched[slab] = prefetch_epilogue<OWN_N, HAS_ROOM>(p, rows(slab), column);
     }
 
+    if (PROMOTED || ENDS != WHOLE) clear(accum);  // or else the first wgmma overwrites it
     if (PING_PONG && flat != first_tile()) wait_for_turn(consumer);
-    const u32 a = shared_address(stages) + first_row * ROW_BYTES;
-    const u32 b = shared_address(stages) + A_BYTES;
-    const Barrier last_used = mainloop(accum, k_tiles, a, b, pipeline);
-    if (PING_PONG && flat + clusters() < tiles) pass_turn(consumer);
-    wgmma_wait_group<0>();
-    fence_operands(accum);
-    release(last_used);
-    if (PING_PONG) pipeline.skip(k_tiles);
+    multiply<PROMOTED>(p, accum, tile, shared_address(stages), first_row, pipeline, [&] {
+      if (has_next) pass_turn(consumer);
+    });
+    if (PING_PONG) pipeline.skip(cursor.k_tiles(p));
+    if (SCALING == AT_END && tile.k_tiles > 0) scale(p, accum, tile, first_row);
     if constexpr (CLUSTER_K > 1) sum_over_cluster(accum, stages, rows);
 
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
@@ -262,8 +341,8 @@ void kernel(const __grid_constant__ Params p) {
     pipeline.init((PING_PONG ? 1 : CONSUMERS) * CLUSTER);
   } else if (threadIdx.x == CONSUMERS * 128) {
     prefetch_tensormap(p.a);
-    prefetch_tensormap(p.b);
-    prefetch_operands(p);
+    UNROLL for (const TensorMap& b : p.b) prefetch_tensormap(b);
+    if (ENDS == WHOLE) prefetch_operands(p);
   }
   publish_barriers<CLUSTER>();
   grid_dependency_sync();
