@@ -46,6 +46,13 @@ def attending(q, k, v, bias):
     return fp.concatenate([x.reshape(-1, q.shape[3]) for x in (dq, dk, dv)])
 
 
+def experts(x, w, scales):
+    ends, stored = fp.arange(3) * 9 - 2, fp.pack(w, "int4")  # below 0, and past the rows
+    wide = fp.dequantize(fp.unpack(stored, "int4"), scales, (1, 22), dtype=x.dtype)
+    y = fp.grouped_matmul(x, wide.mT, ends) + fp.grouped_matmul(x[:, :37], w, ends)[:, :37]
+    return fp.grouped_matmul_wgrad(x, y, ends)
+
+
 # A function, the layout of its arrays, and their shapes.
 CASES = [
     (lambda a, b, c: fp.gelu(a @ b + c), FIRST, [(131, 77), (77, 67), (67,)]),
@@ -70,6 +77,7 @@ CASES = [
     (lambda x: x.sum(0) + fp.argmax(x, 0), FIRST, [(2051, 37)]),
     (lambda x: x.sum(), FIRST, [(70001,)]),
     (lambda a, b: a.T * b, FIRST, [(67, 45), (45, 67)]),
+    (experts, FIRST, [(13, 66), (3, 37, 66), (3, 37, 3)]),
     (attending, FIRST, [(2, 4, 131, 40), (2, 2, 277, 40), (2, 2, 277, 40), (131, 277)]),
     (attending, FIRST, [(2, 4, 1, 24), (2, 1, 531, 24), (2, 1, 531, 24), (531,)]),
 ]

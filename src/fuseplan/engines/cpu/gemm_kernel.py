@@ -113,7 +113,7 @@ class Block(Tables):
             self.taps = f.min(self.most_taps, self.all_taps - first_tap)
             self.channels = f.min(self.most_channels, self.k_end - self.channel)
             self.block_k = self.taps * self.channels
-            is_first = (first_tap | self.channel - self.k_begin).equals(0)
+            is_first = (first_tap | self.channel).equals(self.k_begin)  # groups have one tap
             is_last = (first_tap + self.taps).equals(self.all_taps)
             is_last = is_last & (self.channel + self.channels).equals(self.k_end)
             self._list_taps(first_tap, self.taps)
