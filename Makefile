@@ -11,6 +11,9 @@ CUDA := $(if $(DRIVER),$(or $(TORCH_CUDA),$(shell [ $(DRIVER) -ge 580 ] && echo 
 # with no GPU, wherever NVRTC exists, and they check our constants against cuDNN's header.
 TEST_CUDA := $(or $(TORCH_CUDA),$(if $(filter Linux,$(shell uname -s)),cu13))
 
+# The tests install no bytecode, and start many processes that would each compile PyTorch again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: .venv/installed

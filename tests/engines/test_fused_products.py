@@ -112,6 +112,33 @@ def groups_along_k(ends):
     return lambda *given: fp.grouped_matmul_wgrad(*given, dtype="float32"), [x, dy, ends], expected
 
 
+@case("accumulators=2")
+def gathered_tokens():
+    def layer(x, tokens, a, b, ends):
+        x = x[tokens]
+        first, second = (fp.grouped_matmul(x, w.mT, ends, dtype="float32") for w in (a, b))
+        return fp.relu(first) * second
+
+    x, ends = small((500, 200), "bfloat16"), np.array(ENDS["even"], "int32")
+    tokens = np.random.default_rng(0).integers(-500, 500, 9100)
+    a, b = (small((len(ends), 264, 200), "bfloat16", seed) for seed in (1, 2))
+    first, second = (by_group(*wide(x[tokens], w.swapaxes(1, 2)), ends) for w in (a, b))
+    return layer, [x, tokens, a, b, ends], np.maximum(first, 0) * second
+
+
+@case("amax=1", ("delayed",), ("quantize",), ("NaN",))
+def amax(kind):
+    def layer(a, b, bias):
+        y = a @ b.T + bias
+        return fp.quantize(y, E4M3)[1] if kind == "quantize" else abs(y).max()
+
+    # What lies past the edges would be the largest.
+    a, b, bias = abs(small((333, 64), E4M3)), abs(small((200, 64), E4M3)), np.full(200, -999, "f4")
+    bias[-1] = np.nan if kind == "NaN" else bias[-1]
+    largest = np.abs(np.matmul(*wide(a, b.T)) + bias).max()
+    return layer, [a, b, bias], largest / 448 if kind == "quantize" else largest
+
+
 def dequantized(shape, block, dtype=E4M3, seed=0):
     """Values that run along K, their scales, and what they stand for."""
     values, (scales, spread) = small(shape, dtype, seed), scales_for(shape, block)
@@ -259,7 +286,13 @@ def test_it_is_one_kernel_on_hopper(name):
 
 @pytest.mark.parametrize(
     "name",
-    ["two_products-300-True", "halves_of_a_product-2", "fp8_experts-rows", "fp8_convolution"],
+    [
+        "two_products-300-True",
+        "halves_of_a_product-2",
+        "fp8_experts-rows",
+        "amax-quantize",
+        "fp8_convolution",
+    ],
 )
 def test_the_other_forms_agree(device, name):
     function, arrays, expected = CASES[name][1]()

@@ -117,8 +117,8 @@ def test_fp8_with_scales_by_tensor_row_and_block(device, blocks):
     (sa, a_spread), (sb, b_spread) = map(scales_for, (a.shape, b.shape), blocks)
     expected = (a.astype(float) * a_spread) @ (b.astype(float) * b_spread)
     check_exactly(device, product, [a, sa, b, sb], expected, kernels=1)
-    # Scales that last along K go on the sums, which leaves exact operands for the tensor cores.
-    notes = trace(product, a, sa, b, sb)[0].candidates("sm_90")[0].notes
+    # Scales that last along K go on the sums, which leaves exact operands for any tensor core.
+    notes = trace(product, a, sa, b, sb)[0].candidates("sm_80")[0].notes
     assert ("tensor_core" in notes) == (blocks[0][1] == 256)
 
 

@@ -36,6 +36,7 @@ class Mode(StrEnum):
     TRANSPOSED = "TRANSPOSED"  # strided, but contiguous along the axis before it
     PAIRED = "PAIRED"  # contiguous, and aligned to two elements only
     UNALIGNED = "UNALIGNED"  # contiguous
+    LARGEST = "LARGEST"  # see `Contraction.has_amax`
 
 
 def number(step: Instruction) -> Expr:

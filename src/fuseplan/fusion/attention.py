@@ -57,13 +57,13 @@ class Attender:
         is_costly = any(term.op == "gather" for term in walk([self._fuser.values[mask].term]))
         return is_small and is_costly and len([*users]) > 1
 
-    def _widened(self, attending: Attending) -> dict[Node, Operand]:
+    def _widened(self, user: Node, attending: Attending) -> dict[Node, Operand]:
         """q, k and v, if all three are FP8 values as they are."""
         nodes = [attending.arrays[name].node for name in "qkv"]
         is_fp8 = all(x.op is RETYPE and x.inputs[0].dtype in (E4M3, E5M2) for x in nodes)
         if not is_fp8 or "dy" in attending.arrays or not attending.dtype.is_half:
             return {}
-        found = {x: self._fuser.prologues.of(x, False, (0, 1, 2, 3)) for x in dict.fromkeys(nodes)}
+        found = {x: self._fuser.prologues.of(x, user) for x in dict.fromkeys(nodes)}
         return {x: each for x, each in found.items() if each} if all(found.values()) else {}
 
     def _loaded(self, node: Node, widened: Operand | None) -> Value:
@@ -74,7 +74,7 @@ class Attender:
     def _begin(self, node: Node) -> Value:
         fuser, attending = self._fuser, Attending.of(node)
         count, space = len(attending.arrays), attending.space
-        widened = self._widened(attending)
+        widened = self._widened(node, attending)
         stored = {x: self._loaded(x, widened.get(x)) for x in node.inputs[:count]}
         if (keeps := attending.formulas.get("keeps")) is not None and self._is_shared(keeps.node):
             stored[keeps.node] = fuser.stored(keeps.node)

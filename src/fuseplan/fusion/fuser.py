@@ -43,7 +43,6 @@ from fuseplan.graph.node import (
     users_of,
 )
 from fuseplan.graph.ops.contractions import is_convolution
-from fuseplan.graph.ops.experts import GROUPED
 from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
 from fuseplan.graph.ops.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE
 from fuseplan.layout import Order, Shape, dense_strides
@@ -379,13 +378,11 @@ class Fuser:
 
     def _operand(self, node: Node, x: Node, is_constant: bool) -> Operand:
         may_compute = self._is_whole_graph and not is_constant and len(x.shape) > 1
+        if may_compute and (computed := self.prologues.of(x, node)):
+            return computed
         if is_convolution(node):  # if it has yet to be stored, it gets the fastest layout
-            order = natural_order(node)
-            computed = self.prologues.of_fp8_convolution(node, x) if may_compute else None
-            return computed or Operand.loaded(self.stored(x, order))
-        is_tokens = node.op is GROUPED and x is node.inputs[0]
-        computed = self.prologues.of(x, takes_gathers=is_tokens) if may_compute else None
-        return computed or Operand.loaded(self._matrix(x))
+            return Operand.loaded(self.stored(x, natural_order(node)))
+        return Operand.loaded(self._matrix(x))
 
     def _contraction(self, node: Node) -> Value:
         if any(0 in operand.shape for operand in node.inputs):

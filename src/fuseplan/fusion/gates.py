@@ -13,18 +13,9 @@ from fuseplan.fusion.terms import Term, Terms, body_of, results_of, stores_of
 from fuseplan.layout import restride
 
 
-def product_of(alternatives: list[Alternative]) -> Contraction | None:
-    """A task's matmul, in the form that loads both of its operands."""
-    for alternative in reversed(alternatives):
-        main, *others = alternative.problems
-        if not others and isinstance(main, Contraction) and _is_plain(main):
-            return main
-    return None
-
-
-def _is_plain(problem: Contraction) -> bool:
+def may_be_half(problem: Contraction) -> bool:
     is_narrow = problem.a.dtype.is_half or problem.a.dtype.is_fp8
-    has_more = problem.windows or problem.prologues or problem.further or problem.statistics
+    has_more = problem.windows or problem.further
     sums_rows = problem.ends is not None and problem.ends.axis == "k"
     return is_narrow and not (has_more or sums_rows or problem.is_matrix_vector)
 
@@ -35,7 +26,7 @@ def are_alike(first: Contraction, then: Contraction) -> bool:
     def key(problem: Contraction) -> object:
         kinds = [(x.access.dtype, x.rows, x.depth, x.access.strides) for x in problem.scales]
         b = problem.b.dtype, problem.b.strides
-        return problem.a, problem.scales[:1], problem.ends, b, kinds
+        return problem.a, problem.scales[:1], problem.ends, problem.picks, b, kinds
 
     return key(first) == key(then)
 

@@ -69,7 +69,7 @@ def _load(
     low, high = (whole.offset + end for end in reach(source, whole.strides))
     index = _apply(terms, "maximum", index, _given(terms, low))
     index = _apply(terms, "minimum", index, _given(terms, high - 1))
-    table = terms.make("scalar", INT64, value=Access(whole.buffer, whole.dtype, 0, ()))
+    table = terms.make("scalar", INT64, value=whole._replace(offset=0, strides=()))
     return terms.make("gather", whole.dtype, (table, index))
 
 

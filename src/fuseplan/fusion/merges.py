@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Mapping, Set
 from typing import NamedTuple
 
 from fuseplan.dtypes import DType
-from fuseplan.fusion import describe, gates
+from fuseplan.fusion import amax, describe, gates
 from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.column_sums import with_column_sums
 from fuseplan.fusion.groups import MAX_TERMS
@@ -18,6 +18,7 @@ from fuseplan.fusion.problems import (
     Pointwise,
     Problem,
     Prologue,
+    Reduction,
 )
 from fuseplan.fusion.rewrite import as_reduction
 from fuseplan.fusion.statistics import MOST_FOLLOWERS, statistics_of
@@ -44,6 +45,14 @@ class Pending(NamedTuple):
         main, *others = self.alternatives[-1].problems
         return None if others else main
 
+    @property
+    def product(self) -> Contraction | None:
+        """All of its work as one contraction that loads both operands, and only stores."""
+        for main, *others in (alternative.problems for alternative in reversed(self.alternatives)):
+            if isinstance(main, Contraction) and not others and not main.prologues:
+                return None if main.statistics or main.has_phases else main
+        return None
+
 
 class Merger:
     def __init__(
@@ -60,8 +69,8 @@ class Merger:
     def merged(self, first: Pending, then: Pending) -> Pending | None:
         if isinstance(first.whole, Attention) or isinstance(then.whole, Attention):
             return None
-        if gate := self._as_gate(first, then):
-            return gate
+        if joined := self._with_amax(first, then) or self._as_gate(first, then):
+            return joined
         if any(each.alternatives[0].temporaries for each in (first, then)):
             return self._with_product(_unstored(first), _unstored(then))
         if isinstance(first.whole, Bundle) or isinstance(then.whole, Bundle):
@@ -95,20 +104,36 @@ class Merger:
             whole = _with_accumulators(earlier, product, passed, internal)
         return whole and _as_one(first, then, whole, internal)
 
+    def _with_amax(self, first: Pending, then: Pending) -> Pending | None:
+        if not isinstance(reduction := then.whole, Reduction) or not (product := first.product):
+            return None
+        internal = tuple(x for x in first.writes if x in then.reads and x in self._private)
+        together = amax.in_epilogue(product, reduction, internal)
+        if not together or _instructions(together.main) > MAX_TERMS:
+            return None
+        return _without(_joined(first, then, [*_followed(first, reduction), together]), internal)
+
     def _as_gate(self, first: Pending, then: Pending) -> Pending | None:
-        product, second = map(gates.product_of, (first.alternatives, then.alternatives))
+        product, second = first.product, then.product
         passed = {buffer: then.reads[buffer] for buffer in first.writes if buffer in then.reads}
-        if not product or not passed or self._overwrites(first, then):
+        if not product or not passed or not gates.may_be_half(product):
+            return None
+        if self._overwrites(first, then):
             return None
         internal = tuple(buffer for buffer in passed if buffer in self._private)
         forms = [[x.knobs for x in task.alternatives] for task in (first, then)]
-        if second and forms[0] == forms[1] and gates.are_alike(product, second):
+        if (
+            second
+            and gates.may_be_half(second)
+            and forms[0] == forms[1]
+            and gates.are_alike(product, second)
+        ):
             whole = _with_accumulators(product, second, passed, internal)
             whole = whole and whole._replace(scales=product.scales + second.scales[1:])
             apart = [*map(gates.in_turn, first.alternatives, then.alternatives)]
         elif then.whole and not then.is_copy:
             whole = gates.of_halves(product, then.whole, internal)
-            apart = [x._replace(after=(*x.after, then.whole)) for x in first.alternatives]
+            apart = _followed(first, then.whole)
         else:
             return None
         if not whole or _instructions(whole) > MAX_TERMS:
@@ -136,6 +161,10 @@ class Merger:
             return None
         bundle = Alternative(Bundle(parts), knobs=(("parts", len(parts)),))
         return _joined(first, then, [Alternative(parts[0], after=parts[1:]), bundle])
+
+
+def _followed(task: Pending, problem: Problem) -> list[Alternative]:
+    return [each._replace(after=(*each.after, problem)) for each in task.alternatives]
 
 
 def _unstored(task: Pending) -> Pending:

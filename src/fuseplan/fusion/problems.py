@@ -29,6 +29,7 @@ def temporary(number: int) -> int:
     return -16 - number
 
 
+AMAX_SLOTS = 32
 INDEXING = frozenset({"gather", "scatter"})
 
 Numbering = Callable[[int], int]  # gives a buffer another number
@@ -326,6 +327,14 @@ class Scale(NamedTuple):
     depth: int  # of a block, along K
 
 
+class Picks(NamedTuple):
+    """Row i of `a` starts at the offset that a formula gives for i. That is a multiple of `a`'s
+    stride along M, which is not otherwise used."""
+
+    offsets: Body  # over the rows, with one result and no output
+    reach: int  # no element lies further
+
+
 class Ends(NamedTuple):
     """Matrix g of a batch takes only the stretch from end g - 1 to end g, along M or along K.
 
@@ -363,6 +372,9 @@ class Contraction(NamedTuple):
     prologues: tuple[Prologue, ...] = ()
     ends: Ends | None = None
     scales: tuple[Scale, ...] = ()  # that of `a`, and then of each `b`
+    picks: Picks | None = None
+    # The body's last output is not stored. Its largest goes to any of AMAX_SLOTS; see `amax`.
+    has_amax: bool = False
 
     @property
     def features(self) -> frozenset[str]:
@@ -373,6 +385,8 @@ class Contraction(NamedTuple):
             "prologues": bool(self.prologues),
             "ends": self.ends is not None,
             "fp8": self.a.dtype.is_fp8,
+            "picks": self.picks is not None,
+            "amax": self.has_amax,
         }
         own = [name for name, is_wanted in wanted.items() if is_wanted]
         return self.body.features.union(own, *(each.body.features for each in self.prologues))
@@ -383,7 +397,8 @@ class Contraction(NamedTuple):
         computed_from = (access for prologue in self.prologues for access in prologue.body.inputs)
         ends = [self.ends.access] if self.ends else []
         scales = (scale.access for scale in self.scales)
-        return *operands, *self.body.accesses, *computed_from, *ends, *scales
+        picking = self.picks.offsets.inputs if self.picks else ()
+        return *operands, *self.body.accesses, *computed_from, *ends, *scales, *picking
 
     @property
     def pairs(self) -> tuple[tuple[Access, Access], ...]:
@@ -409,6 +424,7 @@ class Contraction(NamedTuple):
             prologues=tuple(prologue.renumbered(number) for prologue in self.prologues),
             ends=self.ends and self.ends._replace(access=self.ends.access.renumbered(number)),
             scales=tuple(x._replace(access=x.access.renumbered(number)) for x in self.scales),
+            picks=self.picks and self.picks._replace(offsets=self.picks.offsets.renumbered(number)),
         )
 
     def prologue(self, operand: Access) -> Prologue | None:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from fuseplan.fusion import describe, factored, fp8
+from fuseplan.fusion import describe, factored, fp8, picks
 from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.anchors import Computed
 from fuseplan.fusion.factored import Factored, Irregular, flat
@@ -28,7 +28,8 @@ from fuseplan.fusion.problems import (
 from fuseplan.fusion.terms import body_of, formulas_of, tables, walk
 from fuseplan.fusion.widening import Widening
 from fuseplan.graph.node import Kind, Node
-from fuseplan.graph.ops.contractions import CONV
+from fuseplan.graph.ops.contractions import CONV, is_convolution
+from fuseplan.graph.ops.experts import GROUPED
 from fuseplan.graph.ops.views import CONCATENATE, RESHAPE, SLICE, TRANSPOSE
 from fuseplan.layout import restride
 
@@ -51,20 +52,16 @@ class Prologues:
         self._fuser, self._schedule, self._terms = fuser, fuser.schedule, fuser.terms
         self._widening = Widening(fuser.nodes)
 
-    def of_fp8_convolution(self, node: Node, x: Node) -> Operand | None:
-        sources = map(self._widening.narrow_source, node.inputs)
-        if node.op is not CONV or not all(each and each.dtype.is_fp8 for each in sources):
-            return None
-        return self.of(x, takes_gathers=False, order=natural_order(node))
-
-    def of(
-        self, node: Node, takes_gathers: bool, order: tuple[int, ...] | None = None
-    ) -> Operand | None:
-        """None for an operand that is better loaded. `takes_gathers` adds picked rows."""
+    def of(self, node: Node, user: Node) -> Operand | None:
+        """None for an operand that is better loaded."""
         fuser, lead = self._fuser, self._widening.narrow_source(node)
+        leads = map(self._widening.narrow_source, user.inputs[:2])
+        is_fp8 = all(each and each.dtype.is_fp8 for each in leads)
+        if is_convolution(user) and not (is_fp8 and user.op is CONV):
+            return None
         if lead and fuser.values.keys() >= self._widening.shares[node].keys():
-            sources = {x: self._source(x, x is lead) for x in self._widening.shares[node]}
-        elif takes_gathers and self._is_gathered(node):
+            sources = {x: self._source(x, x is lead, is_fp8) for x in self._widening.shares[node]}
+        elif user.op is GROUPED and node is user.inputs[0] and self._is_gathered(node):
             sources = {node: fuser.values[node]}
         else:
             return None
@@ -79,7 +76,8 @@ class Prologues:
         earlier = (*calls, *(value.provenance for value in sources.values()))
         after = max(value.after for value in sources.values())
         value = Value(result.term, node.shape, Provenance(None, earlier), after)
-        operand = self._schedule.allocate(node.shape, node.dtype, order or _order(result), value)
+        order = natural_order(user) if user.op is CONV else _order(result)
+        operand = self._schedule.allocate(node.shape, node.dtype, order, value)
         return Operand(
             value, operand, Computed(operand, flat(result.axes), node.shape, result.term)
         )
@@ -88,8 +86,9 @@ class Prologues:
         value = self._fuser.values[node]
         return not value.group and bool(tables(walk([value.term])))
 
-    def _source(self, node: Node, is_lead: bool) -> Value:
-        if is_lead and not self._is_gathered(node):
+    def _source(self, node: Node, is_lead: bool, is_fp8: bool) -> Value:
+        """Tensor cores take two FP8 operands, and their scales, from memory alone."""
+        if (is_fp8 and not node.weak) or (is_lead and not self._is_gathered(node)):
             return self._fuser.stored(node)
         is_constant = self._schedule.is_constant(self._fuser.values[node])
         return self._fuser.folded(node) if is_constant else self._fuser.free(node)
@@ -161,7 +160,7 @@ def _prologue(computed: Computed, problem: Contraction) -> Prologue:
 
 def with_prologues(problem: Contraction, computed: Sequence[Computed]) -> list[Alternative]:
     """With every computed operand stored first; then with ever more of them as prologues, the
-    weights first. Before the last comes the one on FP8 values as they are, if there is one."""
+    weights first. Before the last may come one that reads FP8 values, or picked rows, directly."""
     found = []
     for count in range(len(computed), -1, -1):
         stored, prologues = computed[:count], tuple(_prologue(x, problem) for x in computed[count:])
@@ -170,7 +169,8 @@ def with_prologues(problem: Contraction, computed: Sequence[Computed]) -> list[A
         found.append(after_storing(alternative, stored))
     whole = found[-1].main
     assert isinstance(whole, Contraction)
-    direct = [Alternative(each, knobs=(("fp8", 1),)) for each in [fp8.as_stored(whole)] if each]
+    forms = {"fp8": fp8.as_stored(whole), "picks": picks.as_picked(whole)}
+    direct = [Alternative(each, knobs=((knob, 1),)) for knob, each in forms.items() if each]
     # No engine takes a convolution with prologues.
     return found[:1] + direct if problem.windows else found[:-1] + direct + found[-1:]
 

@@ -52,7 +52,10 @@ def add_epilogue(
         is_transposed = is_transposed and common_power_of_two(8, run, m_axes[-1]) == 8
         return Mode.TRANSPOSED if is_transposed else Mode.STRIDED
 
-    launch.body(body, (*m_axes, problem.n), [mode(access) for access in body.accesses])
+    modes = [mode(access) for access in body.accesses]
+    if isinstance(problem, Contraction) and problem.has_amax:
+        modes[-1] = Mode.LARGEST
+    launch.body(body, (*m_axes, problem.n), modes)
 
 
 def add_fragments(launch: Launch, problem: Contraction, warp_n: int) -> None:

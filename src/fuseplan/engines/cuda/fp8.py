@@ -4,7 +4,7 @@ from fuseplan.engines.cuda.source import Launch
 from fuseplan.fusion.problems import Contraction, Scale
 from fuseplan.layout import ceil_div
 
-TILE_K = SCALED_COLUMNS = 128
+TILE_K, FEWEST_COLUMNS = 128, 64  # the latter of a wgmma whose sums are promoted
 UNSCALED, BY_K_TILE, AT_END = range(3)
 
 
@@ -16,7 +16,7 @@ def has_column_scales(problem: Contraction) -> bool:
     """Whether those of `b` may change within a wgmma's columns."""
     if not problem.scales or not problem.scales[1].access.strides[-2]:
         return False
-    return not scales_by_k_tile(problem) or problem.scales[1].rows % SCALED_COLUMNS > 0
+    return not scales_by_k_tile(problem) or problem.scales[1].rows % FEWEST_COLUMNS > 0
 
 
 def objection(problem: Contraction) -> str | None:

@@ -5,8 +5,10 @@ import math
 from collections.abc import Mapping
 
 from fuseplan.dtypes import FLOAT32, FLOAT64
+from fuseplan.engines import programs
 from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import epilogue, evaluate, fp8, hopper, summary
+from fuseplan.engines.cuda.expressions import STORED_TYPES
 from fuseplan.engines.cuda.source import NOTES, Launch, cluster_dims
 from fuseplan.engines.cuda.wgmma_costs import Estimate
 from fuseplan.engines.cuda.wgmma_forms import (
@@ -19,6 +21,7 @@ from fuseplan.engines.cuda.wgmma_forms import (
     tile_k,
 )
 from fuseplan.engines.cuda.wgmma_tiles import WgmmaTile, tiles_for
+from fuseplan.engines.programs import Mode
 from fuseplan.fusion.problems import Body, Contraction, Problem
 from fuseplan.layout import ceil_div
 from fuseplan.runtime.steps import Step, Target
@@ -30,7 +33,8 @@ PREFETCHED_ROWS = 256  # of the operands; any more would hold up the first loads
 
 class Wgmma(Engine):
     name, device, notes = "cuda.wgmma", "cuda", NOTES | epilogue.TENSOR_CORE
-    features, is_symbolic = summary.FEATURES | {"accumulators", "ends", "fp8"}, True
+    features = summary.FEATURES | {"accumulators", "amax", "ends", "fp8", "picks"}
+    is_symbolic = True
 
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         return self.configs_like(problem, target, {})
@@ -111,6 +115,18 @@ def _add_ends(launch: Launch, problem: Contraction, across: int) -> None:
         launch.numbers(ends_limit=limit, n_tiles=across)
 
 
+def _add_picks(launch: Launch, problem: Contraction) -> list[str]:
+    """Returns the parts of the source that load picked rows."""
+    launch.constants["PICKS"] = problem.picks is not None
+    if problem.picks is None:
+        return ["picked_rows.cuh"]
+    offsets, stored = problem.picks.offsets, STORED_TYPES[problem.a.dtype]
+    launch.field(f"const {stored}*", "table", programs.address_of(problem.a))
+    launch.operands(offsets, (problem.m,), [Mode.STRIDED] * len(offsets.inputs), "picks_")
+    launch.covers(problem.picks.reach)
+    return [evaluate.formulas(offsets.program, ("row",), "picks_"), "picked_rows.cuh"]
+
+
 def _step(problem: Contraction, config: Config, target: Target, workspace: int, body: Body) -> Step:
     knobs = config.knobs
     tile, splits = WgmmaTile.from_knobs(knobs), knobs[SPLITS]
@@ -170,7 +186,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         prefetched=min(k_tiles, PREFETCHED_ROWS // (a_share + products * b_share)),
         keeps_b=int(keeps_b),
         stages=stages - stages % k_tiles if keeps_b else stages,
-        a_bytes=loaded_bytes(a, a_share, form.a_k_major) * tile.cluster_n,
+        a_bytes=0 if problem.picks else loaded_bytes(a, a_share, form.a_k_major) * tile.cluster_n,
         b_bytes=loaded_bytes(b, b_share, form.b_k_major) * tile.cluster * products,
         a_batched=a_moves,
         b_batched=b_moves,
@@ -217,6 +233,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         *summarizing,
         "scheduler.cuh",
         "block_scales.cuh",
+        *_add_picks(launch, problem),
         "wgmma.cuh",
     )
     clusters = tiles if tile.cluster_k > 1 else min(tiles, tile.slots(target))

@@ -54,7 +54,7 @@ class Estimate:
 
     def split_counts(self, tile: WgmmaTile) -> set[int]:
         """Splits are equal. K tiles past the end read zeros, but not in an image."""
-        if self.axis or self.problem.further:
+        if self.axis or self.problem.further or self.problem.has_amax:
             return {1}
         slots = tile.cores(self.target)
         wanted = epilogue.split_counts(self.problem, self.tiles(tile), slots, tile.cluster_k)[-1]

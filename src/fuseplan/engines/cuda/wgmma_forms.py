@@ -113,6 +113,8 @@ def _matrix_form(problem: Contraction) -> WgmmaForm | str:
             run = runs[-1] if access.strides[-2] == 1 and shape[-2] >= 8 else runs[0]
             copies[name] = mappable_strides(access, shape, run, rank)
         k_major[name] = run == -1
+    if problem.picks and ("a" in copies or problem.channels % 8 or not problem.a.dtype.is_half):
+        return "it picks 16-bit rows that are aligned, whole vectors only"
     for a, b in problem.further:
         is_alike = a == problem.a and (b.dtype, b.strides) == (problem.b.dtype, problem.b.strides)
         is_aligned = is_mappable(b, problem.operand("b")[1], -1 if k_major["b"] else -2, rank)

@@ -62,6 +62,8 @@ class WgmmaTile(NamedTuple):
             return False
         if self.cluster > 1 and problem.ends and problem.ends.axis == "m":
             return False
+        if problem.picks and (self.consumers != 2 or self.cluster_size > 1 or self.m > 128):
+            return False
         if not self._suits_scales(problem):
             return False
         if self.m * self.cluster >= 2 * max(form.m, 64):
@@ -82,7 +84,9 @@ class WgmmaTile(NamedTuple):
             return True
         if not self.promoted or self.n // len(problem.pairs) % self.promoted:
             return False
-        return fp8.has_column_scales(problem) or fp8.SCALED_COLUMNS % self.promoted == 0
+        scale = problem.scales[1]
+        is_by_parts = scale.access.strides[-2] and not fp8.has_column_scales(problem)
+        return not is_by_parts or scale.rows % self.promoted == 0
 
     def with_promotion(self) -> list[Self]:
         """In as few parts as its registers allow, and in parts that fit blocks of scales. Taking

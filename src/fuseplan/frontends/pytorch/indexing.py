@@ -24,7 +24,7 @@ from fuseplan.graph.sizes import Size
 from fuseplan.layout import Order, is_dense, memory_order
 
 # Beyond these, PyTorch's own sorting is much faster.
-MOST_SORTED, LONGEST_SORTED = 1 << 13, 256  # in all; or on any number of lines
+MOST_SORTED, LONGEST_SORTED = 1 << 15, 256  # in all; or on any number of lines
 SHORTEST_ROW = 32  # which is worth sorting for, however many there are
 
 Selected = tuple[Selection, list[Pick]]

@@ -20,7 +20,7 @@ from fuseplan.graph.sizes import Size
 
 __all__ = ["argsort", "sort", "topk"]
 
-MOST_COUNTED = 1 << 26  # pairs of elements, for which longer blocks save merges
+MOST_COUNTED = 1 << 23  # pairs of elements, for which longer blocks save merges
 SHORTEST_BLOCK = 32
 
 

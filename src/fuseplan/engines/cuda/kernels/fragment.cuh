@@ -195,7 +195,9 @@ template <class Rows, int WIDTH> struct Fragment {
   }
 
   template <class X> DEV void store(const X& x, const Values<X>& values) const {
-    if constexpr (is_staged<X>() || (has_runs<X>() && is_half<typename X::Stored>)) {
+    if constexpr (X::MODE == LARGEST) {
+      keep_largest(x, values);
+    } else if constexpr (is_staged<X>() || (has_runs<X>() && is_half<typename X::Stored>)) {
       u32 words[COUNT / 2];
       UNROLL for (int i = 0; i < COUNT / 2; ++i) {
         words[i] = pack_pair<typename X::Stored>(values[2 * i], values[2 * i + 1]);
@@ -216,6 +218,19 @@ template <class Rows, int WIDTH> struct Fragment {
         write_run<2, has_pairs<X>()>(address, x.step(RANK - 1), count, &values[first]);
       });
     }
+  }
+
+  // Magnitudes are in the order of their bits, with NaN last, and the order of the atomics does not
+  // show. The blocks share out 32 slots, each a cache line.
+  template <class X> DEV void keep_largest(const X& x, const Values<X>& values) const {
+    u32 largest = 0;
+    each_pair<true>(x, [&](int first, auto*, int count) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        if (i < count) largest = math::max(largest, __float_as_uint(fabsf(values[first + i])));
+      }
+    });
+    largest = __reduce_max_sync(~0u, largest);
+    if (lane() == 0) atomicMax(reinterpret_cast<u32*>(x.base) + blockIdx.x % 32 * 32, largest);
   }
 
   template <class Unit, class X> DEV void store_staged(const X& x) const {

@@ -51,9 +51,9 @@ template <int STAGES> struct Pipeline {
   DEV Barrier full() const { return {barriers + 16 * stage}; }
   DEV Barrier empty() const { return {barriers + 16 * stage + 8}; }
 
-  DEV void init(int readers) const {
+  DEV void init(int readers, int writers = 1) const {
     UNROLL for (int i = 0; i < STAGES; ++i) {
-      Barrier{barriers + 16 * i}.init(1);
+      Barrier{barriers + 16 * i}.init(writers);
       Barrier{barriers + 16 * i + 8}.init(readers);
     }
   }

@@ -117,18 +117,21 @@ DEV void produce(const Params& p, u32 stages, Pipeline<STAGES> pipeline) {
   Cursor cursor;
   ROLLED for (Index flat = first_tile(); cursor.seek(p, flat); flat += clusters()) {
     const Loader<false> loader{p, WorkTile(p, flat, cursor)};
+    const PickedRows picked(p, loader.tile);
     const Index first = loader.tile.first_k_tile, end = first + loader.tile.k_tiles;
     ROLLED for (Index k_tile = first; k_tile < end; ++k_tile, pipeline.advance()) {
       const u32 a = stages + pipeline.stage * STAGE_BYTES;
       has_b |= pipeline.phase & u32(p.keeps_b);
       pipeline.producer_acquire();
+      picked.load(p, k_tile, a, pipeline.full());
+      if (PICKS && threadIdx.x % 128 > 0) continue;
       pipeline.full().arrive_and_expect_tx(int(p.a_bytes) + (has_b ? 0 : int(p.b_bytes)));
-      loader.load_a(k_tile, a, pipeline.full());
+      if (!PICKS) loader.load_a(k_tile, a, pipeline.full());
       if (!has_b) loader.load_b(k_tile, a + A_BYTES, pipeline.full());
     }
   }
-  // This block's barriers must outlive the other blocks' last arrivals.
-  ROLLED for (int i = 0; CLUSTER > 1 && i < pipeline.count; ++i, pipeline.advance()) {
+  // This block's barriers must outlive the other blocks' last arrivals, and a thread its copies.
+  ROLLED for (int i = 0; (CLUSTER > 1 || PICKS) && i < pipeline.count; ++i, pipeline.advance()) {
     pipeline.producer_acquire();
   }
 }
@@ -176,6 +179,7 @@ DEV Barrier mainloop(Sums& accum, const WorkTile& tile, u32 stages, int first_ro
     const u64 a = matrix_descriptor(stage + first_row * ROW_BYTES);
     const u64 b = matrix_descriptor(stage + A_BYTES);
     pipeline.consumer_wait();
+    if (PICKS) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     if (ENDS == ALONG_K && k_tile == tile.k_tiles - 1) {
       clear_rows<STAGE_BYTES / SLAB_BYTES, TILE_K>(stage, tile.k_left, 3 + warpgroup());
     }
@@ -338,7 +342,7 @@ void kernel(const __grid_constant__ Params p) {
   const u32 barriers = shared_address(staging + 4 * CONSUMERS * STAGING_BYTES);
   const Pipeline<STAGES> pipeline{barriers, u32(p.stages)};
   if (threadIdx.x == 0) {
-    pipeline.init((PING_PONG ? 1 : CONSUMERS) * CLUSTER);
+    pipeline.init((PING_PONG ? 1 : CONSUMERS) * CLUSTER, 1 + 128 * PICKS);
   } else if (threadIdx.x == CONSUMERS * 128) {
     prefetch_tensormap(p.a);
     UNROLL for (const TensorMap& b : p.b) prefetch_tensormap(b);
@@ -350,7 +354,7 @@ void kernel(const __grid_constant__ Params p) {
   const int role = warpgroup();
   if (role == CONSUMERS) {
     become_producer();
-    if (threadIdx.x % 128 == 0) produce(p, shared_address(stages), pipeline);
+    if (PICKS || threadIdx.x % 128 == 0) produce(p, shared_address(stages), pipeline);
   } else {
     become_consumer();
     consume(p, role, stages, pipeline, staging + threadIdx.x / 32 * STAGING_BYTES);
