@@ -98,6 +98,26 @@ def experts(groups, m, k, n):
     return Product(operands, lambda x, w, ends: fp.grouped_matmul(x, w, ends), peers)
 
 
+def routed_gate(groups, m, k, n):
+    """Four experts for each token, and both halves of the gate in one matrix."""
+    plain = experts(groups, m, k, n)
+
+    def operands():
+        x, w, ends = plain.operands()
+        return x[: m // 4], torch.randperm(m) // 4, w, ends
+
+    def gated(silu, y):
+        return silu(y[:, : n // 2]) * y[:, n // 2 :]
+
+    def theirs(x, tokens, w, ends):
+        return gated(F.silu, plain.peers["eager"](x[tokens], w, ends))
+
+    def ours(x, tokens, w, ends):
+        return gated(fp.silu, fp.grouped_matmul(x[tokens], w, ends))
+
+    return Product(operands, ours, {"eager": theirs})
+
+
 def fp8_attention(allow):
     plain = fused(lambda q, k, v: fp.attention(q, k, v))
 
@@ -128,6 +148,7 @@ CASES |= _named(
 CASES |= _named(
     "experts", experts, (128, 32768, 2048, 1536), (8, 8192, 4096, 14336), (128, 256, 2048, 1536)
 )
+CASES |= _named("routed", routed_gate, (32, 16384, 2048, 1536))
 CASES["attention flux"] = functools.partial(fp8_attention, REDUCED)
 CASES["scores flux"] = functools.partial(fp8_attention, ())
 

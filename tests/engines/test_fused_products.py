@@ -33,7 +33,7 @@ CASES = {}
 
 
 def case(mark, *variants):
-    """Its maker gives a function, its arrays and its result. `mark` is in its candidates' names."""
+    """Its maker gives a function, its arrays and its result. Its candidates' names match `mark`."""
 
     def register(maker):
         for given in variants or [()]:
@@ -112,7 +112,7 @@ def groups_along_k(ends):
     return lambda *given: fp.grouped_matmul_wgrad(*given, dtype="float32"), [x, dy, ends], expected
 
 
-@case("accumulators=2")
+@case(r"map \+ .*accumulators=2")  # the first checks the indices
 def gathered_tokens():
     def layer(x, tokens, a, b, ends):
         x = x[tokens]
@@ -257,7 +257,8 @@ def marked(graph, mark, device):
     """One candidate for each structure of its kernel, whatever the tile's size."""
     found = {}
     for each in candidates_of(graph, device, allow=REDUCED):
-        if mark in each.name and not any(x in each.name for x in ("decomposed", " + ")):
+        is_whole = each.name.count("+") == mark.count("+") and "decomposed" not in each.name
+        if is_whole and re.search(mark, each.name):
             knobs = dict(x.rsplit("=", 1) for x in re.findall(r"[a-z][a-z0-9_]*?=\d+", each.name))
             sizes = knobs.pop("columns", None) if "wgmma" in each.name else None
             parts = int(sizes) // int(knobs.pop("promoted")) if "promoted" in knobs else 0
