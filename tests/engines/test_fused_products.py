@@ -199,7 +199,7 @@ def fp8_convolution():
 
 
 @case(
-    "cuda.narrow",
+    "narrow",
     (1, "int4", 128, "bfloat16", False),
     (13, "uint4", 32, "float16", True),
     (70, "uint4", 64, "bfloat16", True),
@@ -233,7 +233,7 @@ def narrow_weights(rows, kind, group, dtype, has_zero_points):
     return layer, [x, stored, scales, points, bias], x.astype(float) @ w.T + bias
 
 
-@case("cuda.narrow", ("rounded",), ("high first",), ("plain",))
+@case("narrow", ("rounded",), ("high first",), ("plain",))
 def narrow_weights_by_hand(kind):
     def weights_of(ops, stored, scales):
         if kind == "plain":
@@ -260,7 +260,7 @@ def marked(graph, mark, device):
         is_whole = each.name.count("+") == mark.count("+") and "decomposed" not in each.name
         if is_whole and re.search(mark, each.name):
             knobs = dict(x.rsplit("=", 1) for x in re.findall(r"[a-z][a-z0-9_]*?=\d+", each.name))
-            sizes = knobs.pop("columns", None) if "wgmma" in each.name else None
+            sizes = knobs.pop("columns", None) if "narrow" not in each.name else None
             parts = int(sizes) // int(knobs.pop("promoted")) if "promoted" in knobs else 0
             found.setdefault((*list(knobs.items())[1:], parts), each)
     return list(found.values())
@@ -271,7 +271,7 @@ def test_each_structure_of_its_kernel(gpu, name):
     mark, make = CASES[name]
     function, arrays, expected = make()
     graph, values = trace(function, *arrays)
-    for candidate in marked(graph, mark, "cuda")[:8]:
+    for candidate in marked(graph, mark, "cuda")[:12]:
         (result,) = run(candidate.build(), graph, values, "cuda").values()
         assert_within(
             result, expected, rounding(np.asarray(expected), result.dtype), candidate.name
@@ -352,7 +352,8 @@ def test_attention_on_fp8(device, kind, size):
     spread = attention(exact(q) * 0.75, exact(k) * exact(scales), exact(v).abs(), **given)[0]
     graph, values = trace(layer, q, k, v, np.asarray(scales, "float32"), *arrays.values())
     found = {
-        x.name.partition("fp8=")[2]: x for x in candidates_of(graph, device, allow=REDUCED)[::-1]
+        x.name.partition("fp8=")[2][:1]: x
+        for x in candidates_of(graph, device, allow=REDUCED)[::-1]
     }
     if device == "cuda" and torch.cuda.get_device_capability() == (9, 0):
         assert {*found} == ({"", "1"} if kind == "with lengths" else {"", "1", "2"})

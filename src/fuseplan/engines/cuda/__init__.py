@@ -9,7 +9,8 @@ from fuseplan.engines.cuda.depthwise import Depthwise
 from fuseplan.engines.cuda.grouped import Grouped
 from fuseplan.engines.cuda.halo import Halo
 from fuseplan.engines.cuda.map import Map
-from fuseplan.engines.cuda.narrow import Narrow
+from fuseplan.engines.cuda.narrow_mma import MmaNarrow
+from fuseplan.engines.cuda.narrow_wgmma import WgmmaNarrow
 from fuseplan.engines.cuda.reduce import Reduce
 from fuseplan.engines.cuda.stem import Stem
 from fuseplan.engines.cuda.tiled import Mma, Simt
@@ -22,7 +23,8 @@ ENGINES = (
     Stem(),
     Grouped(),
     Depthwise(),
-    Narrow(),
+    WgmmaNarrow(),
+    MmaNarrow(),
     Mma(),
     Simt(),
     Map(),

@@ -14,6 +14,7 @@ MOST_HELD = {2: 200, 3: 132}  # registers for sums and scores, by the number of 
 FEWEST_STAGES, MOST_STAGES = 4, 8
 TIGHT_STEPS = (80, 112)  # for one or two steps that would be far from full
 RAGGED_ROW = 4.5  # cycles that the TMA takes for a row of a slab, if heads start within lines
+FP8_SOFTMAX = {128: 1.6, 192: 1.2}  # its packing takes longer, and two consumers cannot hide that
 SMALLEST_BOX = 8  # rows, after which the swizzle repeats
 
 
@@ -26,15 +27,13 @@ class WgmmaAttention(AttentionEngine):
             return f"it needs sm_90, and the target is {target.arch}"
         if _box(form, STEPS[0]) < SMALLEST_BOX:
             return f"it takes pages of a multiple of {SMALLEST_BOX} keys"
-        if form.value_dtype.is_fp8:
-            if form.ends[1] or form.problem.has("factor"):
-                return "it takes a v of FP8 with whole sequences of keys and no dropout only"
-            tile = AttentionTile(128, hopper.ROW_BYTES, hopper.threads(2), 1)
-            return [tile] if _stages(form, tile, 1, target) >= FEWEST_STAGES else []
-        found = []
+        if form.value_dtype.is_fp8 and (form.ends[1] or form.problem.has("factor")):
+            return "it takes a v of FP8 with whole sequences of keys and no dropout only"
+        found, steps = [], [n for n in STEPS if n * form.value_dtype.size % 32 == 0]
         for consumers, most in MOST_HELD.items():
-            tiles = (AttentionTile(64 * consumers, n, hopper.threads(consumers), 1) for n in STEPS)
-            held = 1 if form.adds_ds else 0.75  # for each streamed position
+            tiles = (AttentionTile(64 * consumers, n, hopper.threads(consumers), 1) for n in steps)
+            # For each streamed position.
+            held = 1 if form.adds_ds else 0.5 + form.value_dtype.size / 8
             fitting = (x for x in tiles if form.accumulators + held * x.step <= most)
             usable = [x for x in fitting if _stages(form, x, 1, target) >= FEWEST_STAGES]
             found += [_tightest(form, usable)] if usable else []
@@ -46,6 +45,7 @@ class WgmmaAttention(AttentionEngine):
         depth = form.problem.depth - sum(size / 2 for size, dtype in narrow if dtype.is_fp8)
         multiplying = scores * depth / 2048 * max(1, 0.75 + 20 / tile.step)
         rest = scores * max(form.instructions() / 128, 1 / 16)
+        rest *= FP8_SOFTMAX[tile.own] if form.value_dtype.is_fp8 else 1
         computing = costs.smooth_max(float(multiplying), rest, 2 if tile.own == 128 else 3)
         sizes = (float(form.problem.size), float(form.problem.value_size))
         loading = tile.step * sum(RAGGED_ROW * math.ceil(x / 64) for x in sizes if x % 32)
@@ -84,7 +84,7 @@ class WgmmaAttention(AttentionEngine):
             "cluster.cuh",
             "hopper.cuh",
             hopper.wgmma(problem.dtype, tile.step, b_dtype=problem.operand("k")[0].dtype),
-            hopper.wgmma_from_registers(form.value_dtype, form.columns),
+            hopper.wgmma_from_registers(form.value_dtype, form.columns, b_k_major=False),
             *shared_parts(problem),
             "attention_wgmma.cuh",
         )
@@ -96,7 +96,8 @@ def _tensor_map(form: Form, name: str, rows: int) -> TensorMap:
     access, shape = form.problem.operand(name)
     channels, positions, *outer = [*zip(shape, access.strides, strict=True)][::-1]
     if form.run(name) == -2:
-        return hopper.tensor_map(access, [positions, channels, *outer], (rows, form.columns, 1, 1))
+        box = (hopper.ROW_BYTES, form.columns, 1, 1)
+        return hopper.tensor_map(access, [positions, channels, *outer], box)
     box = (hopper.ROW_BYTES // access.dtype.size, rows, 1, 1)
     return hopper.tensor_map(access, [channels, positions, *outer], box)
 
@@ -130,7 +131,9 @@ def _fixed_bytes(form: Form, tile: AttentionTile, own_stages: int) -> int:
 
 def _stage_bytes(form: Form, tile: AttentionTile) -> int:
     statistics = 8 * form.problem.is_by_keys
-    return tile.step * (max(_row_bytes(form)) + statistics)
+    first, second = _row_bytes(form)
+    positions = hopper.ROW_BYTES if form.value_dtype.is_fp8 else tile.step
+    return max(tile.step * first, positions * second) + tile.step * statistics
 
 
 def _own_stages(form: Form, tile: AttentionTile, target: Target) -> int:

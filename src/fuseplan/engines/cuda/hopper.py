@@ -112,19 +112,21 @@ DEV void wgmma(float (&accum)[{count}], u64 a, u64 b, int add) {{
 
 
 @functools.cache
-def wgmma_from_registers(dtype: DType, n: int) -> str:
-    """The same with `a` in registers. A 16-bit `b` is MN-major, and beside FP8, `a` is e4m3."""
+def wgmma_from_registers(dtype: DType, n: int, b_k_major: bool) -> str:
+    """The same with `a` in registers. Beside a `b` of FP8, that is e4m3."""
     count, stored = n // 2, STORED_TYPES[dtype]
     form = f"k32.f32.e4m3.{stored}" if dtype.is_fp8 else f"k16.f32.{stored}.{stored}"
     registers = ", ".join(f"%{i}" for i in range(count))
     operands = ", ".join(f'"+f"(accum[{i}])' for i in range(count))
     a = ", ".join(f"%{count + i}" for i in range(4))
-    return f"""// accum += a times b over 32 bytes of K.
-DEV void wgmma(float (&accum)[{count}], const u32 (&a)[4], u64 b) {{
-  asm volatile("wgmma.mma_async.sync.aligned.m64n{n}{form}"
-               " {{{registers}}}, {{{a}}}, %{count + 4}, 1, 1, 1{", 1" * dtype.is_half};"
+    transposes = f", {int(not b_k_major)}" if dtype.is_half else ""
+    return f"""// accum = a times b over 32 bytes of K, plus the old accum unless `add` is 0.
+DEV void wgmma(float (&accum)[{count}], const u32 (&a)[4], u64 b, int add = 1) {{
+  asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 5}, 0;"
+               " wgmma.mma_async.sync.aligned.m64n{n}{form}"
+               " {{{registers}}}, {{{a}}}, %{count + 4}, add, 1, 1{transposes}; }}"
                : {operands}
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));
 }}
 """
 

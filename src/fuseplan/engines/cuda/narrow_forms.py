@@ -1,4 +1,5 @@
-"""How cuda.narrow reads a prologue: as a code that it can decode, and a formula of that code.
+"""How the engines for narrow weights read a prologue: as a code that they can decode, and a
+formula of that code.
 
 However the unpacking was written, it depends on one byte alone. So it is told by its values on
 all 256.
@@ -23,7 +24,7 @@ BYTES = np.arange(256, dtype=np.uint8)[:, None]
 
 
 class Code(IntEnum):
-    """As in narrow_codes.cuh."""
+    """As in narrow_weights.cuh."""
 
     INT4 = 0
     FP4 = 1
@@ -33,7 +34,7 @@ class Code(IntEnum):
 
 
 class Weights(IntEnum):
-    """As in narrow.cuh."""
+    """As in narrow_weights.cuh."""
 
     PLAIN = 0
     SCALED = 1

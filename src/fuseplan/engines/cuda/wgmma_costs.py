@@ -9,8 +9,9 @@ from fuseplan.fusion.problems import Contraction, distinct_bytes
 from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import Target
 
-# The tensor cores idle for about as long as a wgmma of so many columns takes, by the consumers.
-PROMOTING = {1: 96, 2: 12, 3: 8}
+# While sums are promoted, the tensor cores idle for as long as so many columns would take.
+PROMOTING, PROMOTING_ALONE = 12, 320
+GATE = 0.96  # of a gate's estimate, as measured beside the same products apart
 
 
 class Estimate:
@@ -95,6 +96,7 @@ class Estimate:
             cycles += rates.join + rates.joining * partials / self.target.cores
             if self.problem.body.outputs[0].strides[-1] > 1:
                 cycles += rates.scattering * partials / splits / self.target.cores
+        cycles *= GATE if self.problem.further and not self.problem.is_matrix_vector else 1
         return float(rates.launch * 1e-6 + cycles / costs.CLOCK)
 
     def _main(self, tile: WgmmaTile, splits: int, busy: float, b_share: float) -> float:
@@ -102,7 +104,8 @@ class Estimate:
         rates, stage = self.rates, tile.stage_bytes(self.form) / hopper.ROW_BYTES
         multiplying = tile.m / 16 * (rates.column * tile.n + rates.wgmma)
         if tile.promoted:
-            multiplying *= 1 + PROMOTING[tile.consumers] / tile.promoted
+            is_alone = tile.consumers == 1 and busy < 1
+            multiplying *= 1 + (PROMOTING_ALONE if is_alone else PROMOTING) / tile.promoted
         a_rows = min(tile.m, self.m) if self.form.a_k_major else tile.m
         a_rows *= 1 + rates.straddling * self.a_straddles
         starts_off_a_line = not self.form.b_k_major and tile.n % 64 > 0 and tile.n < self.problem.n

@@ -1,13 +1,8 @@
-// A product with weights of 4 or 8 bits, on mma.sync from Ampere on. They become 16-bit floats in
-// registers only. They are the MMA's `a`, so that tokens lie along its N, which comes in eights.
+// A product with weights of 4 or 8 bits, on mma.sync from Ampere on; see narrow_weights.cuh. The
+// weights are the MMA's `a`, so that tokens lie along its N, which comes in eights.
 //
 // A block takes TOKENS by 32 x WARPS_N columns. Each warp has 32 columns, and one CHUNK of each
 // stage's K. A thread takes the weights of a word, and the same K of x: their order is of no matter.
-//
-// Scales and the like are the same along a SPAN of K. An AFFINE weight is its code times a scale,
-// plus an offset; those are applied to a span's sums. Any other is a FORMULA of its code.
-
-enum Weights { PLAIN, SCALED, AFFINE, FORMULA };
 
 constexpr int THREADS = 32 * WARPS_N * WARPS_K, COLUMNS = 32 * WARPS_N, OCTETS = TOKENS / 8;
 constexpr int CHUNK = 128, SPANS = CHUNK / SPAN, STAGE_K = CHUNK * WARPS_K;
@@ -18,38 +13,12 @@ constexpr int STAGE_BYTES = COLUMNS * W_PITCH + TOKENS * X_PITCH;
 
 using Sums = float[2][OCTETS][4];
 
-// A column's weights along one span: the site of a formula.
-template <int COUNT_, bool PREFETCH = false> struct Span {
-  static constexpr int COUNT = COUNT_;
+// A chunk's, for the lane's own one of the warp's columns.
+struct ChunkFactors {
+  Factors own[SPANS];
 
-  Array<Index, N_AXES> column;
-  Array<Index, K_AXES> group;
-
-  // What lies past an edge repeats the last.
-  DEV Span(const Params& p, Index n, Index k)
-      : column(unflatten(math::min(n, Index(p.n) - 1), p.n_axes)),
-        group(unflatten(p.group.divide(math::min(k, Index(p.k) - 1)), p.k_axes)) {}
-
-  template <class X> DEV Array<typename X::Value, COUNT> load(const X& x) const {
-    const auto address = x.base + (x.offset(column) + x.offset(group, N_AXES));
-    if constexpr (PREFETCH) asm volatile("prefetch.global.L2 [%0];" :: "l"(address));
-    Array<typename X::Value, COUNT> values = {};
-    UNROLL for (int i = 0; i < COUNT && !PREFETCH; ++i) values[i] = read_one(address);
-    return values;
-  }
-};
-
-// Those of a chunk, for the lane's own one of the warp's columns.
-struct Factors {
-  float scales[SPANS], offsets[SPANS];
-
-  template <bool PREFETCH = false> DEV void fetch(const Params& p, Index column, Index k) {
-    UNROLL for (int i = 0; i < SPANS && WEIGHTS != PLAIN; ++i) {
-      const Span<1, PREFETCH> span(p, column + threadIdx.x % 32, k + i * SPAN);
-      const float code = 0;
-      scales[i] = weight_at(p, span, &code)[0];
-      offsets[i] = offset_at(p, span)[0];
-    }
+  DEV ChunkFactors(const Params& p, Index column, Index k) {
+    UNROLL for (int i = 0; i < SPANS; ++i) own[i].fetch(p, column + threadIdx.x % 32, k + i * SPAN);
   }
 };
 
@@ -88,12 +57,13 @@ template <int ROWS, int BYTES, int PITCH> struct Copier {
   }
 };
 
-DEV Pairs by_formula(const Params& p, const Pairs& codes, Index column, Index k) {
-  float values[2 * PAIRS];
-  UNROLL for (int i = 0; i < 2 * PAIRS; ++i) values[i] = unpack<Stored>(codes[i / 2], i % 2);
-  const auto weights = weight_at(p, Span<2 * PAIRS>(p, column, k), values);
+DEV Pairs decode(u32 word) {
+  const u32 first = HIGH_FIRST ? word >> 4 : word, second = HIGH_FIRST ? word : word >> 4;
   Pairs pairs;
-  UNROLL for (int i = 0; i < PAIRS; ++i) pairs[i] = pack_pair<Stored>(weights[2 * i], weights[2 * i + 1]);
+  UNROLL for (int i = 0; i < PAIRS; ++i) {
+    if (BITS == 4) pairs[i] = decode_pair(__byte_perm(first, second, 0x400 + 0x101 * i));
+    else pairs[i] = decode_pair(__byte_perm(word, 0, 0x100 + 0x202 * i));
+  }
   return pairs;
 }
 
@@ -106,8 +76,7 @@ DEV void multiply(const Params& p, u32 w, const char* x, Index column, Index k, 
     Pairs rows[4];
     ldmatrix(w + 16 * vector, words);
     UNROLL for (int i = 0; i < 4; ++i) {
-      rows[i] = decode(words[i]);
-      if (WEIGHTS == FORMULA) rows[i] = by_formula(p, rows[i], column + threadIdx.x % 32 / 4 + 8 * i, k);
+      rows[i] = by_formula(p, decode(words[i]), column + threadIdx.x % 32 / 4 + 8 * i, k);
     }
     UNROLL for (int octet = 0; octet < OCTETS; ++octet) {
       const char* own = x + 8 * octet * X_PITCH + 2 * VECTOR_K * vector;
@@ -119,31 +88,27 @@ DEV void multiply(const Params& p, u32 w, const char* x, Index column, Index k, 
           const Registers a{upper[i], lower[i], upper[i + 1], lower[i + 1]};
           mma_sync<Stored>(sums[tile][octet], a, b, 0);
         }
-        if (WEIGHTS == AFFINE) mma_sync<Stored>(x_sums[octet], Registers{ONES, ONES, ONES, ONES}, b, 0);
+        if (WEIGHTS == AFFINE) mma_sync<Stored>(x_sums[octet], {ONES, ONES, ONES, ONES}, b, 0);
       }
     }
   }
 }
 
 DEV void add_chunk(const Params& p, u32 w, const char* x, Index column, Index k,
-                   const Factors& factors, Sums& totals) {
+                   const ChunkFactors& factors, Sums& totals) {
   UNROLL for (int span = 0; span < SPANS; ++span) {
     const int shift = span * SPAN;
     if (k + shift >= Index(p.k)) break;
-    constexpr bool HAS_FACTORS = WEIGHTS == SCALED || WEIGHTS == AFFINE;
     Sums sums = {};
     float x_sums[OCTETS][4] = {};
     multiply(p, w + shift * BITS / 8, x + 2 * shift, column, k + shift, HAS_FACTORS ? sums : totals,
              x_sums);
     UNROLL for (int row = 0; row < 4 && HAS_FACTORS; ++row) {
-      const int holder = threadIdx.x % 32 / 4 + 8 * row;
-      const float scale = __shfl_sync(~0u, factors.scales[span], holder);
-      const float offset = WEIGHTS == AFFINE ? __shfl_sync(~0u, factors.offsets[span], holder) : 0;
+      const Factors own = factors.own[span].of_lane(threadIdx.x % 32 / 4 + 8 * row);
       UNROLL for (int i = 0; i < 2 * OCTETS; ++i) {
         const int at = row % 2 * 2 + i % 2;
         float& total = totals[row / 2][i / 2][at];
-        total = fmaf(sums[row / 2][i / 2][at], scale, total);
-        if (WEIGHTS == AFFINE) total = fmaf(x_sums[i / 2][i % 2], offset, total);
+        total = own.added(total, sums[row / 2][i / 2][at], x_sums[i / 2][i % 2]);
       }
     }
   }
@@ -187,30 +152,29 @@ void kernel(const __grid_constant__ Params p) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int own_top = warp % WARPS_N * 32, own_k = warp / WARPS_N * CHUNK;
   const int steps = (Index(p.k) + STAGE_K - 1) / STAGE_K;
-  Factors upcoming;
   const auto fetch = [&](int step, int stage) {
     if (step < steps) {
       w.fetch(shared + stage * STAGE_BYTES, step);
       x.fetch(shared + stage * STAGE_BYTES + COLUMNS * W_PITCH, step);
-      Factors{}.fetch<true>(p, column + own_top, step * STAGE_K + own_k);
     }
     cp_async_commit();
   };
   ROLLED for (int step = 0; step < STAGES - 1; ++step) fetch(step, step);
-  upcoming.fetch(p, column + own_top, own_k);
+  ChunkFactors upcoming(p, column + own_top, own_k);
 
   const int own_w = (own_top + lane) * W_PITCH + own_k * BITS / 8;
   const int own_x = COLUMNS * W_PITCH + lane / 4 * X_PITCH + 2 * own_k + lane % 4 * 4 * PAIRS;
   Sums totals = {};
   ROLLED for (int step = 0, at = 0; step < steps; ++step, at = at + 1 < STAGES ? at + 1 : 0) {
     const Index k = step * STAGE_K + own_k;
-    const Factors factors = upcoming;
-    upcoming.fetch(p, column + own_top, k + STAGE_K);
+    const ChunkFactors factors = upcoming;
+    upcoming = ChunkFactors(p, column + own_top, k + STAGE_K);
     cp_async_wait<STAGES - 2>();
     __syncthreads();
     fetch(step + STAGES - 1, at ? at - 1 : STAGES - 1);
     const char* stage = shared + at * STAGE_BYTES;
-    add_chunk(p, shared_address(stage) + own_w, stage + own_x, column + own_top, k, factors, totals);
+    const u32 own_rows = shared_address(stage) + own_w;
+    add_chunk(p, own_rows, stage + own_x, column + own_top, k, factors, totals);
   }
   finish(p, totals, token, column, shared);
 }
