@@ -7,6 +7,7 @@ each has an allocation of its own, for compute-sanitizer to watch.
 import ctypes
 import math
 import mmap
+import re
 import sys
 
 import numpy as np
@@ -53,6 +54,21 @@ def experts(x, w, scales):
     return fp.grouped_matmul_wgrad(x, y, ends)
 
 
+def routed(x, w):
+    y = fp.grouped_matmul(x[fp.arange(141) * 7 % x.shape[0]], w.mT, fp.arange(3) * 77 - 2)
+    return fp.relu(y[:, :40]) * y[:, 40:]
+
+
+def narrow(x, w, scales):
+    codes = fp.unpack(fp.pack(w, "int4"), "int4")
+    return x @ fp.dequantize(codes, scales, (1, 32), dtype=x.dtype).T
+
+
+def in_fp8(a, b):
+    a, b = (fp.dequantize(*fp.quantize(x, "float8_e4m3fn", (1, 128)), (1, 128)) for x in (a, b))
+    return abs(a @ b.T).max()
+
+
 # A function, the layout of its arrays, and their shapes.
 CASES = [
     (lambda a, b, c: fp.gelu(a @ b + c), FIRST, [(131, 77), (77, 67), (67,)]),
@@ -78,6 +94,9 @@ CASES = [
     (lambda x: x.sum(), FIRST, [(70001,)]),
     (lambda a, b: a.T * b, FIRST, [(67, 45), (45, 67)]),
     (experts, FIRST, [(13, 66), (3, 37, 66), (3, 37, 3)]),
+    (routed, FIRST, [(29, 72), (3, 80, 72)]),
+    (narrow, FIRST, [(5, 288), (75, 288), (75, 9)]),
+    (in_fp8, FIRST, [(37, 256), (45, 256)]),
     (attending, FIRST, [(2, 4, 131, 40), (2, 2, 277, 40), (2, 2, 277, 40), (131, 277)]),
     (attending, FIRST, [(2, 4, 1, 24), (2, 1, 531, 24), (2, 1, 531, 24), (531,)]),
 ]
@@ -113,7 +132,8 @@ def one_of_each_kind(graph, device):
     vendors = ["cudnn", "cublaslt"]  # their kernels are not ours to check
     for candidate in graph.candidates(device, allow=["winograd", "tf32"], exclude_engines=vendors):
         kernels = candidate.name.split(" + ")
-        words = next((name for name in kernels if ".attention" in name), kernels[0]).split("_")
+        main = (name for name in kernels if re.search("attention|narrow|wgmma", name))
+        words = next(main, kernels[0]).split("_")
         traits = [word for word in words if word in ("statistics=1", "cluster=2", "pong=0")]
         found.setdefault((words[0], candidate.workspace_size > 0, *traits), candidate)
     return found.values()

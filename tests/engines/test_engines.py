@@ -17,7 +17,10 @@ def conv(x, w):
 CONV = (conv, lambda x, w: F.conv2d(x, w, padding=1))
 # Each query sees just one key.
 ATTENTION = (lambda q, k, v: fp.attention(q, k, v, window=(0, 0)), lambda q, k, v: v)
+NARROW = (lambda x, w: x @ w.astype("float16").T, lambda x, w: x @ w.double().T, (9, 96), (70, 96))
 PROBLEMS = {
+    "cuda.wgmma.narrow": NARROW,
+    "cuda.mma.narrow": NARROW,
     "cuda.wgmma.attention": (*ATTENTION, *[(2, 3, 150, 40)] * 3),
     "cuda.mma.attention": (*ATTENTION, *[(2, 3, 150, 40)] * 3),
     "cuda.grouped": (*CONV, (2, 18, 9, 11), (40, 18, 3, 3)),
@@ -55,4 +58,5 @@ def test_an_engine_sums_whole_numbers_exactly(gpu, engine):
     ours, theirs, *shapes = PROBLEMS[engine]
     arrays = [np.random.default_rng(0).integers(-2, 3, shape).astype("float16") for shape in shapes]
     arrays = [channels_last(x) if x.ndim == 4 else x for x in arrays]
+    arrays[-1] = arrays[-1].astype("int8") if engine.endswith("narrow") else arrays[-1]
     check_exactly("cuda", ours, arrays, theirs(*map(exact, arrays)), filters={"engines": [engine]})
