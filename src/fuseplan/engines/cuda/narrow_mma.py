@@ -17,8 +17,8 @@ CHUNK = 128  # of K
 FEWEST_STAGES, MOST_STAGES = 3, 6
 # A block's warps along N and along K, and the blocks on a multiprocessor.
 SHAPES = ((4, 2, 1), (4, 1, 2), (2, 4, 2), (2, 2, 2), (1, 4, 2))
-MMA_CYCLES, L2_BYTES = 1.5, 36  # a multiprocessor's; the bytes are those of a cycle
-START = 3e-6  # seconds, to fill the stages and to add up the warps' totals
+MMA_CYCLES, COPIED_BYTES = 1.5, 40  # a multiprocessor's; the bytes are those of a cycle
+START = {1: 1.2e-6, 2: 0}  # seconds, by those blocks; small ones let the next kernel in early
 
 
 class NarrowTile(NamedTuple):
@@ -105,7 +105,9 @@ def _seconds(problem: Contraction, form: NarrowForm, tile: NarrowTile, target: T
     issuing = weights * (INSTRUCTIONS[form.weights] + tile.rows / 32) / 128 * (1 + 3 / warps)
     multiplying = weights / 256 * tile.rows / 8 * MMA_CYCLES
     multiplying *= 1.5 if form.weights is Weights.AFFINE else 1
-    loading = tile.stage_bytes(form.decoder.bits) / L2_BYTES
+    tokens = min(tile.rows, float(problem.m))
+    loading = (weights * form.decoder.bits / 8 + tokens * 2 * tile.depth) / COPIED_BYTES
     each = costs.smooth_max(issuing, multiplying) + loading  # the same warps do both, in step
     floor = costs.memory_time(float(problem.traffic()), target)
-    return costs.LAUNCH + START + costs.smooth_max(turns * steps * each / costs.CLOCK, floor)
+    start = costs.LAUNCH + START[tile.blocks]
+    return start + costs.smooth_max(turns * steps * each / costs.CLOCK, floor)

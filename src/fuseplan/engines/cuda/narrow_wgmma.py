@@ -8,7 +8,7 @@ from fuseplan.engines.contract import SPLITS, Config
 from fuseplan.engines.cuda import costs, epilogue, evaluate, hopper
 from fuseplan.engines.cuda.narrow import INSTRUCTIONS, NarrowEngine, add_weights, token_counts
 from fuseplan.engines.cuda.narrow_forms import NarrowForm, Weights
-from fuseplan.engines.cuda.source import BLOCK_RESERVE, Launch, cluster_dims
+from fuseplan.engines.cuda.source import BLOCK_RESERVE, Launch
 from fuseplan.fusion.contractions import exchanged
 from fuseplan.fusion.problems import Body, Contraction
 from fuseplan.layout import ceil_div
@@ -16,10 +16,9 @@ from fuseplan.runtime.steps import Step, Target
 from fuseplan.symbolic import minimum
 
 FEWEST_STAGES, MOST_STAGES, PREFETCHED = 3, 8, 4
-# A block's consumers, the blocks on a multiprocessor, and those of a cluster.
-SHAPES = ((1, 2, 1), (1, 3, 1), (2, 1, 1), (2, 1, 2), (2, 2, 1))
-L2_BYTES = 36  # that a multiprocessor gets in a cycle
-STAGE_CYCLES = 250  # for which a consumer waits, at the end of each stage
+SHAPES = ((1, 2), (2, 1))  # a block's consumers, and the blocks on a multiprocessor
+START = {1: 1.6e-6, 2: 1e-6}  # seconds, by those blocks; small ones let the next kernel in early
+STALLS = {1: 1.9, 2: 1.55}  # the time over that of its instructions, by the busy consumers
 
 
 class NarrowTile(NamedTuple):
@@ -28,7 +27,6 @@ class NarrowTile(NamedTuple):
     rows: int  # tokens
     consumers: int
     blocks: int
-    cluster: int
 
     @property
     def columns(self) -> int:
@@ -46,12 +44,11 @@ class NarrowTile(NamedTuple):
         return min(MOST_STAGES, (room - self.fixed_bytes) // self.stage_bytes(form))
 
     def fits(self, form: NarrowForm, target: Target) -> bool:
-        has_registers = self.consumers * self.blocks <= 2 or self.rows <= 16
-        return has_registers and self.stages(form, target) >= FEWEST_STAGES
+        return self.stages(form, target) >= FEWEST_STAGES
 
     def counts(self, problem: Contraction) -> tuple[int, int]:
-        """Of a cluster's tiles, along the tokens and along the weights' rows."""
-        return ceil_div(problem.m, self.rows), ceil_div(problem.n, self.columns * self.cluster)
+        """Of tiles, along the tokens and along the weights' rows."""
+        return ceil_div(problem.m, self.rows), ceil_div(problem.n, self.columns)
 
 
 class WgmmaNarrow(NarrowEngine):
@@ -65,7 +62,7 @@ class WgmmaNarrow(NarrowEngine):
         tiles = (NarrowTile(m, *each) for m in token_counts(problem, fewest=16) for each in SHAPES)
         found = []
         for tile in (each for each in tiles if each.fits(form, target)):
-            count = math.prod(tile.counts(problem)) * tile.cluster
+            count = math.prod(tile.counts(problem))
             slots, steps = target.cores * 2 // tile.consumers, ceil_div(problem.k, _stage_k(form))
             wanted = epilogue.split_counts(problem, count, slots, parts=2)[-1]
             for splits in {1, int(ceil_div(steps, ceil_div(steps, wanted)))}:
@@ -103,7 +100,6 @@ def _step(
         TOKENS=tile.rows,
         CONSUMERS=tile.consumers,
         BLOCKS_PER_SM=tile.blocks,
-        CLUSTER=tile.cluster,
         STAGES=stages,
     )
     # The TMA is slow to fill tokens that do not exist, and their results are never stored.
@@ -127,7 +123,6 @@ def _step(
     epilogue.add_epilogue(launch, transposed, body, (0,), splits, run=problem.n)
     epilogue.add_fragments(launch, transposed, tile.rows)
     parts = (
-        cluster_dims(tile.cluster),
         "cluster.cuh",
         "hopper.cuh",
         hopper.wgmma_from_registers(problem.a.dtype, tile.rows, b_k_major=True),
@@ -137,7 +132,7 @@ def _step(
         "fragment.cuh",
         "narrow_wgmma.cuh",
     )
-    blocks = minimum(tiles, target.cores * tile.blocks // tile.cluster) * tile.cluster
+    blocks = minimum(tiles, target.cores * tile.blocks)
     shared = tile.fixed_bytes + stages * tile.stage_bytes(form)
     return launch.step(WgmmaNarrow.name, parts, blocks, 128 * tile.consumers + 32, shared)
 
@@ -145,16 +140,14 @@ def _step(
 def _seconds(
     problem: Contraction, form: NarrowForm, tile: NarrowTile, splits: int, target: Target
 ) -> float:
-    count = float(math.prod(tile.counts(problem))) * tile.cluster * splits
+    count = float(math.prod(tile.counts(problem))) * splits
     turns, depth = math.ceil(count / target.cores), _stage_k(form)
     issuing = tile.columns * depth * (INSTRUCTIONS[form.weights] + tile.rows / 128) / 128
     multiplying = tile.consumers * depth / 16 * hopper.wgmma_cycles(tile.rows)
     multiplying *= 2 if form.weights is Weights.AFFINE else 1
-    tokens = min(tile.rows, float(problem.m)) * 2 * depth / tile.cluster
-    loading = (tile.columns * hopper.ROW_BYTES + tokens) / L2_BYTES
-    busy = min(turns, tile.blocks) * tile.consumers  # they fill each other's waits
-    each = costs.smooth_max(costs.smooth_max(issuing, multiplying), loading) + STAGE_CYCLES / busy
+    each = costs.smooth_max(issuing, multiplying) * STALLS[min(turns, tile.blocks) * tile.consumers]
     cycles = turns * math.ceil(float(problem.k) / splits / depth) * each
     floor = costs.memory_time(float(problem.traffic()), target)
     joining = epilogue.join_time(problem, splits, target)
-    return costs.LAUNCH + costs.smooth_max(cycles / costs.CLOCK, floor) + joining
+    start = costs.LAUNCH + START[tile.blocks]
+    return start + costs.smooth_max(cycles / costs.CLOCK, floor) + joining

@@ -109,7 +109,7 @@ class Reduce(Engine):
 def _unpacking_time(product: Problem, target: Target) -> float:
     """With narrow weights, arithmetic takes longer than their way from memory."""
     assert isinstance(product, Contraction)
-    each = sum(3 + len(x.body.program.instructions) for x in product.prologues)
+    each = sum(5 + len(x.body.program.instructions) for x in product.prologues)
     return each * float(product.products) / (128 * target.cores * costs.CLOCK)
 
 

@@ -30,7 +30,7 @@ DEV u32 pack_four(const float* x) {
   return word;
 }
 
-// An FP8 `a` has four neighbouring columns in each thread, where the scores have two in every eight.
+// In an FP8 `a`, a thread has four neighbouring columns. Of the scores, it has two in every eight.
 DEV void pack_fp8(const Scores& scores, Packed& packed) {
   const int lane = threadIdx.x % 4, source = lane % 2 * 2 + lane / 2;
   UNROLL for (int i = 0; i < STEP / 2; i += 8) {

@@ -35,7 +35,7 @@ template <int ROWS, int CHANNELS, int WIDTH = 2> struct Slabs {
   }
 };
 
-// A step of an FP8 v: one slab, with a row for each channel. It may have more keys than are used.
+// A step of an FP8 v: one slab, with a row for each channel. It may have keys to spare.
 struct Transposed : Slabs<VALUE_SIZE, ROW_BYTES, 1> {
   DEV void load(const Params& p, int operand, Barrier done, int batch, int head, int key) const {
     head *= int(p.by_head[operand]), batch *= int(p.by_batch[operand]);

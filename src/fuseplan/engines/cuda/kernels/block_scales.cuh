@@ -41,10 +41,6 @@ template <int SLABS, int PARTS> struct BlockScales {
       UNROLL for (int i = 0; i < 2 * SLABS; ++i) {
         rows[i] = read_one(p.a_scales[0].base + (row_offsets[i] + a_offset));
       }
-      // All blocks come to a new line together, so none would find it in the cache.
-      const Index later = p.a_block[1].divide(math::min(k_tile + 4, Index(p.last_k_tile)));
-      const auto ahead = p.a_scales[0].base + (row_offsets[0] + later * p.a_scales[0].step(2));
-      if (p.a_scales[0].moves(2)) asm volatile("prefetch.global.L2 [%0];" :: "l"(ahead));
       UNROLL for (int i = 0; i < PARTS && !COLUMN_SCALES; ++i) {
         parts[i] = read_one(p.b_scales[i / PRODUCT_PARTS].base + (part_offsets[i] + b_offset));
       }

@@ -2,7 +2,7 @@
 // weights are the MMA's `a`, so that tokens lie along its N, which comes in eights.
 //
 // A block takes TOKENS by 32 x WARPS_N columns. Each warp has 32 columns, and one CHUNK of each
-// stage's K. A thread takes the weights of a word, and the same K of x: their order is of no matter.
+// stage's K. A thread takes the weights of a word, and the same K of x, so K is permuted.
 
 constexpr int THREADS = 32 * WARPS_N * WARPS_K, COLUMNS = 32 * WARPS_N, OCTETS = TOKENS / 8;
 constexpr int CHUNK = 128, SPANS = CHUNK / SPAN, STAGE_K = CHUNK * WARPS_K;

@@ -27,8 +27,8 @@ DEV u32 and_xor(u32 word, u32 mask, u32 flipped) {
   return word;
 }
 
-// Two codes, from the lowest bits of each half of a word. An integer's bits are put under an exponent
-// that gives them their worth, which is then taken off. That is exact, and needs no conversion unit.
+// Two codes, from the lowest bits of each half of a word. An integer's bits go under an exponent
+// that gives them their worth, which is then taken off. That is exact, and takes no conversion.
 DEV u32 decode_pair(u32 spread) {
   if constexpr (CODE == INT4 || (CODE == INT8 && IS_F16)) {
     constexpr u32 TOP = 1 << BITS - 1;

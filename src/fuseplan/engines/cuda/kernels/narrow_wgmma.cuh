@@ -1,6 +1,6 @@
 // A product with weights of 4 or 8 bits, on Hopper; see narrow_weights.cuh. The weights are wgmma's
 // `a`, the operand that may come from registers. So the problem is transposed: each consumer has 64
-// rows of weights, and TOKENS columns. A CLUSTER's blocks lie one above another, and share x.
+// rows of weights, and TOKENS columns.
 
 constexpr int ROWS = 64 * CONSUMERS, STAGE_K = 8 * ROW_BYTES / BITS, X_SLABS = STAGE_K / 64;
 constexpr int W_BYTES = ROWS * ROW_BYTES, X_PITCH = TOKENS * ROW_BYTES;
@@ -16,14 +16,13 @@ struct WorkTile {
 
   DEV WorkTile(const Params& p, Index flat) {
     token = p.token_tiles.divmod(flat) * TOKENS;
-    row = (p.row_tiles.divmod(flat) * CLUSTER + blockIdx.x % CLUSTER) * ROWS;
+    row = p.row_tiles.divmod(flat) * ROWS;
     split = flat, first_k = split * Index(p.steps) * STAGE_K;
   }
 };
 
 template <class Visit> DEV void each_tile(const Params& p, Visit visit) {
-  const int clusters = gridDim.x / CLUSTER;
-  ROLLED for (Index flat = blockIdx.x / CLUSTER; flat < Index(p.tiles); flat += clusters) {
+  ROLLED for (Index flat = blockIdx.x; flat < Index(p.tiles); flat += gridDim.x) {
     visit(WorkTile(p, flat));
   }
 }
@@ -36,17 +35,12 @@ DEV void produce(const Params& p, u32 stages, Pipeline<STAGES> pipeline) {
       pipeline.producer_acquire();
       pipeline.full().arrive_and_expect_tx(p.stage_bytes);
       tma_load(stage, p.w, pipeline.full(), k / (8 / BITS), tile.row, 0, 0);
-      UNROLL for (int i = 0; i < X_SLABS; i += CLUSTER) {
-        const int slab = i + blockIdx.x % CLUSTER;
+      UNROLL for (int slab = 0; slab < X_SLABS; ++slab) {
         const u32 target = stage + W_BYTES + slab * X_PITCH;
-        tma_load<CLUSTER>(target, p.x, pipeline.full(), k + 64 * slab, tile.token, 0, 0);
+        tma_load(target, p.x, pipeline.full(), k + 64 * slab, tile.token, 0, 0);
       }
     }
   });
-  // This block's barriers must outlive the other block's last arrivals.
-  ROLLED for (int i = 0; CLUSTER > 1 && i < STAGES; ++i, pipeline.advance()) {
-    pipeline.producer_acquire();
-  }
 }
 
 // A stage's, for a warp's 16 rows. Its two halves take every other span.
@@ -108,7 +102,9 @@ DEV void add_stage(const Params& p, const char* w, u32 x, Index top, Index k,
   };
   UNROLL for (int first = 0; first < STAGE_K; first += UNIT) {
     Unit unit = decode_unit(p, w, first, top, k);
-    UNROLL for (int i = 0; i < UNIT / 4; ++i) asm volatile("" : "+r"(unit[i / 4][i % 4]) :: "memory");
+    UNROLL for (auto& fragment : unit.items) {  // so that decoding stays ahead of the wait
+      UNROLL for (u32& word : fragment.items) asm volatile("" : "+r"(word) :: "memory");
+    }
     if (HAS_FACTORS && first > 0 && first % SPAN == 0) finish_span(first / SPAN - 1);
     wgmma_fence();
     UNROLL for (int at = first; at < first + UNIT; at += 16) {
@@ -123,7 +119,7 @@ DEV void add_stage(const Params& p, const char* w, u32 x, Index top, Index k,
 }
 
 DEV void consume(const Params& p, const char* stages, Pipeline<STAGES> pipeline, char* staging) {
-  const int own_top = threadIdx.x / 32 * 16, thread = threadIdx.x % 128;
+  const int own_top = threadIdx.x / 32 * 16;
   each_tile(p, [&](const WorkTile& tile) {
     const Index top = tile.row + own_top;
     const MatrixRows rows{tile.split * Index(p.m), top, Index(p.m)};
@@ -139,28 +135,27 @@ DEV void consume(const Params& p, const char* stages, Pipeline<STAGES> pipeline,
       const u32 x = shared_address(stage) + W_BYTES;
       add_stage(p, stage + own_top * ROW_BYTES, x, top, k, factors, totals);
       // The last wgmma has ended, so all four warps have read their weights.
-      if (CLUSTER > 1 && thread < CLUSTER) pipeline.empty().arrive_in_block(thread);
-      if (CLUSTER == 1 && thread == 0) pipeline.empty().arrive();
+      if (threadIdx.x % 128 == 0) pipeline.empty().arrive();
     }
     run_epilogue<TOKENS>(p, rows, tile.token, totals, fetched, staging);
   });
 }
 
-extern "C" __global__ __launch_bounds__(128 * CONSUMERS + 32, BLOCKS_PER_SM) CLUSTER_DIMS
+extern "C" __global__ __launch_bounds__(128 * CONSUMERS + 32, BLOCKS_PER_SM)
 void kernel(const __grid_constant__ Params p) {
   char* const stages = aligned_shared_memory();
   char* const staging = stages + STAGES * STAGE_BYTES;
   const Pipeline<STAGES> pipeline{shared_address(staging + 4 * CONSUMERS * STAGING_BYTES)};
   if (threadIdx.x == 0) {
-    pipeline.init(CONSUMERS * CLUSTER);
+    pipeline.init(CONSUMERS);
   } else if (threadIdx.x == 128 * CONSUMERS) {  // weights can travel while the last kernel ends
-    const WorkTile tile(p, blockIdx.x / CLUSTER);
+    const WorkTile tile(p, blockIdx.x);
     prefetch_tensormap(p.x);
     ROLLED for (int step = 0; step < int(p.prefetched); ++step) {
       tma_prefetch(p.w, tile.first_k / (8 / BITS) + step * ROW_BYTES, tile.row, 0, 0);
     }
   }
-  publish_barriers<CLUSTER>();
+  publish_barriers();
   grid_dependency_sync();
   if (warpgroup() < CONSUMERS) {
     consume(p, stages, pipeline, staging + threadIdx.x / 32 * STAGING_BYTES);

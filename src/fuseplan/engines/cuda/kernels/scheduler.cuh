@@ -25,7 +25,8 @@ struct Cursor {
       const int groups = p.batches.divisor, length = p.ends_limit;
       ROLLED while (flat >= tiles_after) {
         if (group + 1 >= groups + (ENDS == ALONG_M)) return false;
-        const i64 given = ++group < groups ? read_one(p.ends.base + group * p.ends.step(0)) : length;
+        ++group;
+        const i64 given = group < groups ? read_one(p.ends.base + group * p.ends.step(0)) : length;
         begin = end, end = math::min<i64>(math::max<i64>(given, begin), length);
         tiles_before = tiles_after, tiles_after += m_tiles(p) * Index(p.n_tiles);
       }

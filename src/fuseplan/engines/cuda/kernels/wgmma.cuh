@@ -96,7 +96,8 @@ template <bool PREFETCH> struct Loader {
     }
     constexpr int WIDTH = TILE_N / PRODUCTS;
     UNROLL for (int i = 0; i < PRODUCTS; ++i) {
-      matrix<WIDTH, B_K_MAJOR, CLUSTER_M>(b + i * WIDTH * ROW_BYTES, p.b[i], done, tile.n, k, outer);
+      const u32 target = b + i * WIDTH * ROW_BYTES;
+      matrix<WIDTH, B_K_MAJOR, CLUSTER_M>(target, p.b[i], done, tile.n, k, outer);
     }
   }
 };
@@ -252,14 +253,7 @@ DEV void scale(const Params& p, Accum& accum, const WorkTile& tile, int first_ro
 template <int WIDTH, class Sums, class Issued>
 DEV void multiply(const Params& p, Sums& accum, const WorkTile& tile, u32 stages, int first_row,
                   Pipeline<STAGES>& pipeline, Issued issued) {
-  if (ENDS == ALONG_M && !PING_PONG && tile.m + first_row >= tile.end_m) {  // the group has ended
-    ROLLED for (int k_tile = 0; k_tile < tile.k_tiles; ++k_tile, pipeline.advance()) {
-      pipeline.consumer_wait();
-      // No wgmma keeps the warps together, and a late one would miss the stage's phase.
-      asm volatile("bar.sync %0, 128;" :: "r"(3 + warpgroup()) : "memory");
-      release(pipeline.empty());
-    }
-  } else if constexpr (WIDTH > 0) {
+  if constexpr (WIDTH > 0) {
     promoting_mainloop<WIDTH>(p, accum, tile, stages, first_row, pipeline);
     issued();
   } else {
