@@ -17,7 +17,8 @@ template <int ROWS, int CHANNELS, int WIDTH = 2> struct Slabs {
   DEV void load(const Params& p, int operand, Barrier done, int batch, int head, int row) const {
     head *= int(p.by_head[operand]), batch *= int(p.by_batch[operand]);
     UNROLL for (int slab = 0; slab < COUNT; ++slab) {
-      tma_load(address + slab * PITCH, p.maps[operand], done, ROW_BYTES / WIDTH * slab, row, head, batch);
+      const int channel = ROW_BYTES / WIDTH * slab;
+      tma_load(address + slab * PITCH, p.maps[operand], done, channel, row, head, batch);
     }
   }
 
@@ -35,7 +36,7 @@ template <int ROWS, int CHANNELS, int WIDTH = 2> struct Slabs {
   }
 };
 
-// A step of an FP8 v: one slab, with a row for each channel. It may have keys to spare.
+// A step of an FP8 v: one slab, with a row for each channel, and perhaps keys to spare.
 struct Transposed : Slabs<VALUE_SIZE, ROW_BYTES, 1> {
   DEV void load(const Params& p, int operand, Barrier done, int batch, int head, int key) const {
     head *= int(p.by_head[operand]), batch *= int(p.by_batch[operand]);
