@@ -19,6 +19,7 @@ import time
 from pathlib import Path
 
 import cases
+import numpy as np
 import peers
 import timing
 import torch
@@ -184,6 +185,42 @@ def calls(device):
     report("one call of a function", timing.host_seconds(pair))
 
 
+def hosts(device):
+    """A call's share of a chain, in which the host's time hides behind the device's; and one call
+    that is waited for."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    import jax
+
+    size, links = (2048, 32) if device == "cuda" else (256, 32)
+    layer, where = fp.fuse(lambda x, w, b: fp.gelu(x @ w + b)), jax.devices(device)[0]
+    shapes = (size, size), (size, size), (size,)
+    tensors = [(torch.randn(s) / size**0.5).to(device, TYPES[device]) for s in shapes]
+    arrays = [jax.device_put(x.cpu().numpy(), where) for x in tensors]
+
+    def chain(x, w, b):
+        for _ in range(links):
+            x = layer(x, w, b)
+        return x
+
+    def in_pytorch(function):
+        y = function(*tensors)
+        if device == "cuda":
+            torch.cuda.synchronize()
+        return y
+
+    def in_jax(function):
+        return function(*arrays).block_until_ready()
+
+    for title, function, count in (("in a chain", chain, links), ("waited for", layer, 1)):
+        contenders = {
+            "jax.jit": functools.partial(in_jax, jax.jit(function)),
+            "PyTorch": functools.partial(in_pytorch, function),
+        }
+        assert np.array_equal(contenders["jax.jit"](), contenders["PyTorch"]().cpu())
+        times = timing.host_seconds(contenders, pause=0.02)
+        report(f"gelu(x @ w + b) of {size}, {title}", {k: t / count for k, t in times.items()})
+
+
 def frontend_views(case):
     inputs = case.inputs("cuda")
     return peers.cudnn_views(case.cudnn, inputs, case.eager(**inputs))
@@ -241,7 +278,18 @@ def report(title, times):
         print(f"  {name:8} {each * 1e6:9.1f} us  {each / theirs:6.3f} of {peer}")
 
 
-MEASUREMENTS = (support, shapes, dims, saved, first_build, tuning, calls, frontend, importing)
+MEASUREMENTS = (
+    support,
+    shapes,
+    dims,
+    saved,
+    first_build,
+    tuning,
+    calls,
+    hosts,
+    frontend,
+    importing,
+)
 
 
 def main():

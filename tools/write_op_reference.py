@@ -11,10 +11,12 @@ PAGE = Path(__file__).parent.parent / "docs" / "ops.md"
 FAMILIES = {
     "contractions": "Contractions",
     "experts": "Grouped products",
+    "einsum": "Einstein summation",
     "attention": "Attention",
     "activations": "Activations",
     "arithmetic": "Arithmetic and logic",
     "elementary": "Elementary functions",
+    "formulas": "Short formulas",
     "conversion": "Conversion",
     "quantization": "Quantization",
     "packing": "4-bit values",
@@ -22,8 +24,8 @@ FAMILIES = {
     "pooling": "Pooling and padding",
     "norms": "Softmax and norms",
     "views": "Views",
+    "arranging": "Arranging",
     "indexing": "Indexing",
-    "additions": "Adding at indices",
     "scans": "Scans",
     "sorting": "Sorting",
     "resizing": "Resizing",
@@ -37,8 +39,8 @@ HEAD = """# Ops
 
 Ops follow NumPy's names and broadcasting, and PyTorch's meaning where NumPy has none. Called on
 tensors, an op adds to their graph; called on arrays, it runs at once. Tensors also have Python's
-operators, [`x[...]` and `.at`](guide.md#indexing), `.T`, `.mT`, `.reshape`, `.transpose`,
-`.astype`, `.sum`, `.mean`, `.max` and `.min`.
+operators, [`x[...]` and `.at`](guide.md#indexing), `.T`, `.mT`, `.size`, and methods such as
+`.reshape`, `.astype` and `.sum`. [NumPy's own functions](guide.md#numpy-code) take them too.
 
 The dims of a convolution or pooling are always N, C and 1 to 3 spatial axes: the layout lives in
 the strides. `stride`, `padding` and `dilation` take one number, or one for each spatial axis. An

@@ -10,6 +10,8 @@ from fuseplan.errors import PlanFileError as PlanFileError
 from fuseplan.errors import UnsupportedError as UnsupportedError
 from fuseplan.frontends import ops as _ops
 from fuseplan.frontends.fuse import fuse as fuse
+from fuseplan.frontends.grad import grad as grad
+from fuseplan.frontends.grad import value_and_grad as value_and_grad
 from fuseplan.frontends.graph import Graph as Graph
 from fuseplan.frontends.graph import reference as reference
 from fuseplan.graph.calls import Registry as _Registry
@@ -17,11 +19,14 @@ from fuseplan.graph.calls import Tensor as Tensor
 from fuseplan.graph.ops import additions as _additions  # noqa: F401
 from fuseplan.graph.ops.activations import *
 from fuseplan.graph.ops.arithmetic import *
+from fuseplan.graph.ops.arranging import *
 from fuseplan.graph.ops.attention import *
 from fuseplan.graph.ops.contractions import *
 from fuseplan.graph.ops.conversion import *
+from fuseplan.graph.ops.einsum import *
 from fuseplan.graph.ops.elementary import *
 from fuseplan.graph.ops.experts import *
+from fuseplan.graph.ops.formulas import *
 from fuseplan.graph.ops.indexing import *
 from fuseplan.graph.ops.losses import *
 from fuseplan.graph.ops.norms import *

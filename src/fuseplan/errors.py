@@ -1,6 +1,7 @@
 """The exceptions that fuseplan raises."""
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -30,6 +31,17 @@ class PlanFileError(Error):
 
 class DeviceError(Error):
     """A device, its driver or its compiler is missing or has failed."""
+
+
+def callers_line() -> str:
+    """Where the user's code called us, directly or through NumPy."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in (
+        "fuseplan",
+        "numpy",
+    ):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 def suggest(word: object, choices: Iterable[str]) -> str:

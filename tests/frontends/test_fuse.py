@@ -74,3 +74,27 @@ def test_what_cannot_be_traced(function, message):
 def test_a_bad_option_is_refused_at_once():
     with pytest.raises(fp.UnsupportedError, match="Did you mean 'max_workspace'"):
         fp.fuse(max_workspce=0)(lambda x: x)
+
+
+def test_results_nest_and_out_matches_them_by_key():
+    @fp.fuse
+    def parts(x):
+        return {"low": x - 1, "more": [None, {"high": x + 1}]}
+
+    x, low, high = iota(1), iota(1), iota(1)
+    assert parts(x) == {"low": -1, "more": [None, {"high": 1}]}
+    parts(x, out={"more": [None, {"high": high}], "low": low})
+    assert (low, high) == (-1, 1)
+    with pytest.raises(fp.BindError, match="nested as those are"):
+        parts(x, out=(low, high))
+
+
+def test_a_function_shows_its_plan():
+    @fp.fuse(heuristic="fallback")
+    def layer(x, w, gain):
+        return fp.relu(x @ w) * gain
+
+    x, w = iota(2, 3), iota(3, 2)
+    plan = layer.plan(x, w, 0.5)
+    assert [kernel.nodes for kernel in plan.kernels] == [("matmul", "relu", "multiply")]
+    assert plan(x=x, w=w, gain=2.0).tolist() == (x @ w * 2).tolist()

@@ -26,6 +26,16 @@ CASES = {
     **{name: (lambda x, op=name: getattr(fp, op)(x, (0, 2)), (2, 3, 4)) for name in REDUCTIONS},
     "gelu, tanh": (lambda x: fp.gelu(x, "tanh"), ROWS),
     "gelu_backward, tanh": (lambda dy, x: fp.gelu_backward(dy, x, "tanh"), ROWS, ROWS),
+    "max_pool_backward": (
+        lambda dy, x: fp.max_pool_backward(dy, fp.max_pool(x, 2, return_indices=True)[1], IMAGE, 2),
+        (2, 4, 2, 3),
+        IMAGE,
+    ),
+    "logarithms": (
+        lambda a, b: fp.log_softmax(fp.logaddexp(a, b)) + fp.logsumexp(a, 0),
+        ROWS,
+        (5,),
+    ),
     "pow": (lambda a, b: (a * a + 1) ** b + a**3, ROWS, (3, 1)),
     "where": (lambda a, b: fp.where(a > b, a * 2, b), ROWS, ()),
     "clip": (lambda x, high: fp.clip(x, -0.5, high), ROWS, (5,)),

@@ -67,8 +67,6 @@ def test_jax(device, dtype, needs):
         layer(x, w, 0.5, out=y)
     with pytest.raises(fp.BindError, match="x64"):
         fp.argmax(x)
-    with pytest.raises(fp.BindError, match="outside jit"):
-        jax.jit(fp.relu)(x)
 
 
 @pytest.mark.quick

@@ -41,7 +41,11 @@ def test_a_tensor_without_plain_memory_is_refused_on_every_path(device, kind):
     y = torch.empty_like(x)
     for _ in range(3):  # so that the plan expects a repeat
         plan.execute({"x0": x, "y0": y})
-    calls = [lambda: fp.relu(odd), lambda: triple(odd), lambda: triple(x, out=odd)]
+    calls = [lambda: triple(x, out=odd)]
+    if kind in ("a fake tensor", "a meta tensor"):
+        assert (triple(odd).shape, triple(odd).device) == (x.shape, odd.device)
+    else:
+        calls += [lambda: fp.relu(odd), lambda: triple(odd)]
     calls += [lambda: plan(x0=odd), lambda: plan.execute({"x0": odd, "y0": y})]
     for call in (*calls, lambda: plan.bind({"x0": x, "y0": odd})):
         with pytest.raises(fp.BindError):
@@ -102,10 +106,9 @@ def test_a_tangent_is_never_dropped():
     x = torch.ones(2)
     with forward_ad.dual_level():
         assert triple(x).tolist() == [3, 3]
+        assert forward_ad.unpack_dual(triple(forward_ad.make_dual(x, 2 * x)))[1].tolist() == [6, 6]
         with pytest.raises(fp.BindError, match="forward-mode tangent"):
-            triple(forward_ad.make_dual(x, x))
-    with pytest.raises(fp.BindError):
-        torch.func.jvp(triple, (x,), (x,))
+            triple.plan(x)(x=forward_ad.make_dual(x, x))
 
 
 TRACERS = {
@@ -120,19 +123,25 @@ TRACERS = {
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_trace_that_would_leave_us_out_is_refused(tracer):
     x = torch.ones(2)
-    plan, y = trace(fp.relu, x)[0].build("cpu"), torch.empty(2)
-    for function in (lambda x: triple(x), lambda x: triple(x, out=y), lambda x: plan(x0=x)):
-        with pytest.raises(fp.BindError):
-            TRACERS[tracer](function, x)
+    plan = trace(fp.relu, x)[0].build("cpu")
+    with pytest.raises(fp.BindError):
+        TRACERS[tracer](lambda x: plan(x0=x), x)
+    for function in (lambda x: triple(x), lambda x: triple(x, out=torch.empty_like(x))):
+        if tracer == "jit":
+            with pytest.raises(fp.BindError):
+                TRACERS[tracer](function, x)
+        else:
+            assert TRACERS[tracer](function, x)(2 * x).tolist() == [6, 6]
 
 
 @pytest.mark.filterwarnings("ignore")
 def test_results_that_would_have_no_memory_are_refused():
     x = torch.ones(2)
+    plan = triple.plan(x)
     with FakeTensorMode(allow_non_fake_inputs=True), pytest.raises(fp.BindError):
-        triple(x)
+        plan(x=x)
     with pytest.raises(fp.BindError):
-        torch.func.functionalize(lambda y: y + triple(x))(x)
+        torch.func.functionalize(lambda y: y + plan(x=x))(x)
 
 
 def test_a_mode_that_only_watches_is_no_obstacle():

@@ -8,28 +8,24 @@ import operator
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, overload
-
-import numpy as np
+from typing import NamedTuple, cast, overload
 
 from fuseplan.errors import BindError, GraphError
-from fuseplan.frontends.arguments import (
-    Arguments,
-    declare_output,
-    declared,
-    mapped,
-    packed,
-    unused_name,
-)
+from fuseplan.frontends import trees
+from fuseplan.frontends.arguments import Arguments, declared, unwrapped
 from fuseplan.frontends.generalizer import Generalizer
 from fuseplan.frontends.graph import Graph
-from fuseplan.graph.attention.saved import reading, with_saved
+from fuseplan.frontends.op_lists import OpList, pulled_back
+from fuseplan.frontends.results import Results, declare_outputs, results_of
+from fuseplan.frontends.trees import Tree
+from fuseplan.graph.attention.saved import with_saved
+from fuseplan.graph.autocast import Autocast, autocasting
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.node import Attribute
 from fuseplan.graph.registry import Returned
 from fuseplan.lazy import cached_property
 from fuseplan.planning.filters import check_build_options
+from fuseplan.planning.plan import Plan
 from fuseplan.runtime import binder, native
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.meta import Array, ArrayMeta, PackMeta
@@ -39,35 +35,35 @@ from fuseplan.runtime.executable import Call
 
 Function = Callable[..., Returned]
 Options = dict[str, Attribute]  # of `Graph.build`
+Args = tuple[object, ...]
+Kwargs = dict[str, object]
 
 MOST_PLANS = 1024  # of one function
 UNNAMED = itertools.repeat("an argument")
-
-
-@dataclass(frozen=True)
-class Place:
-    """Stands for one of a call's arrays, which autograd saves apart from the other arguments."""
-
-    number: int
+LOST_GRADIENT = (
+    "a tensor requires a gradient, which out= or an array of another framework would lose. Pass"
+    " PyTorch tensors and no out=, or call this under torch.no_grad()."
+)
 
 
 class Traced(NamedTuple):
     call: Call
-    container: type | None  # of the results, if the function returns several
-    gaps: tuple[int, ...]  # the places of those that are None
-    own: int  # the number of the function's own results; what follows is only for autograd
+    returned: Callable[[list[Array]], Tree]  # gives the results the function's own form
+    own: int  # the number of those; what follows is only for autograd
     saved: Sequence[int]  # the places of the results that backward reads
 
 
 class Fused:
     """A function that runs as fused kernels. It is traced for each new shape, type or layout."""
 
-    def __init__(self, function: Function, options: Options) -> None:
+    def __init__(self, function: Function, options: Options, autocasts: bool = True) -> None:
         check_build_options(options)
         functools.update_wrapper(self, function, updated=())
-        self._function, self._options = function, options
+        self._function, self._options, self._autocasts = function, options, autocasts
         self._plans: LruCache[Hashable, Traced] = LruCache(MOST_PLANS)
         self._generalizer = Generalizer(options)
+        self._variants: dict[Autocast, Fused] = {}
+        self._op_lists: LruCache[Hashable, tuple[OpList, Results]] = LruCache(MOST_PLANS)
 
     def __reduce__(self) -> str | tuple[object, ...]:
         """By name if it has taken its function's, as a function is. Plans stay behind."""
@@ -81,148 +77,172 @@ class Fused:
         Fused.__init__(self, *state)
 
     def __get__(self, instance: object, owner: type | None = None) -> Function:
-        return self if instance is None else types.MethodType(self, instance)
+        if instance is None:
+            return self
+        # Dynamo cannot make a method.
+        return (functools.partial if is_compiling() else types.MethodType)(self, instance)
 
     def __call__(self, *args: object, out: Array = None, **kwargs: object) -> Returned:
         torch = sys.modules.get("torch")
-        if torch and torch.compiler.is_dynamo_compiling():  # it must not trace the planning
-            return torch.compiler.disable(self._call)(args, kwargs, out)
-        return self._call(args, kwargs, out)
+        if torch and torch.compiler.is_dynamo_compiling():
+            from fuseplan.frontends.pytorch import dynamo
 
-    def _call(self, args: tuple[object, ...], kwargs: dict[str, object], out: Array) -> Returned:
+            return dynamo.call(self, args, kwargs, out)
+        if torch and _torch_internals().is_intercepting():
+            from fuseplan.frontends.pytorch import intercepted
+
+            return intercepted.call(self, args, kwargs, out)
+        return self._run(args, kwargs, out)
+
+    def plan(self, *args: object, out: Array = None, **kwargs: object) -> Plan:
+        """The plan that runs for these arguments. Its inputs are named as the parameters are."""
+        fused = self
+        if sys.modules.get("torch"):
+            from fuseplan.frontends.pytorch import intercepted
+
+            fused = intercepted.variant(self, args, kwargs, out)
         given = Arguments(args, kwargs)
-        if given.has_tensors:  # inside another graph, which takes these ops in
-            if out is not None:
-                raise GraphError(
-                    "out= takes arrays, so it has no meaning while a graph is described."
-                )
-            return self._function(*args, **kwargs)
-        count = len(given.arrays)
-        structure = given.key if out is None else (given.key, given.add(out))
-        pack = adapters.read_all(tuple(given.arrays), UNNAMED)
+        given.add(out)
+        metas = adapters.read_all(tuple(given.arrays), UNNAMED).metas
+        graph, *_ = fused._graph(args, kwargs, metas, out, _needs_gradients(given.arrays))
+        return graph.build(_device_of(graph, metas.each), **self._options)
+
+    def _run(self, args: Args, kwargs: Kwargs, out: Array) -> Returned:
+        try:
+            given = Arguments(args, kwargs)
+            if given.has_tensors:
+                return self._inlined(args, kwargs, out)
+            structure = given.key if out is None else (given.key, given.add(out))
+            pack = adapters.read_all(tuple(given.arrays), UNNAMED)
+        except BindError:
+            if (host := _host_of(trees.leaves((args, kwargs)))) is None:
+                raise
+        else:
+            host = None
+        if host:
+            return host(self, args, kwargs, out)
         needs_gradients = _needs_gradients(pack.arrays)
         if needs_gradients and (out is not None or len({x.framework for x in pack.metas.each}) > 1):
-            raise BindError(
-                "a tensor requires a gradient, which out= or an array of another framework would"
-                " lose. Pass PyTorch tensors and no out=, or call this under torch.no_grad()."
-            )
+            raise BindError(LOST_GRADIENT)
         key = structure, pack.metas, needs_gradients
-        call, container, gaps, own, saved = self._plans.get(key) or self._plans.put(
-            key, self._trace(args, kwargs, pack.metas, count, out, needs_gradients)
+        call, returned, own, saved = self._plans.get(key) or self._plans.put(
+            key, self._trace(args, kwargs, pack.metas, out, needs_gradients)
         )
         scalars = native.pack(given.words) if given.words else b""
         if out is not None:
             call.into(pack, scalars)
             return out
-        if needs_gradients:
-            forward = functools.partial(call.allocating, pack, scalars)
-            results = self._differentiably(forward, saved, pack.arrays, args, kwargs)[:own]
-        else:
-            results = call.allocating(pack, scalars)
-        for place in gaps:
-            results.insert(place, None)
-        return results[0] if container is None else packed(container, results)
+        if not needs_gradients:
+            return returned(call.allocating(pack, scalars))
+        forward = functools.partial(call.allocating, pack, scalars)
+        return returned(self._differentiably(forward, saved, pack.arrays, args, kwargs)[:own])
+
+    def _inlined(self, args: Args, kwargs: Kwargs, out: Array) -> Returned:
+        """Inside another graph, which takes these ops in."""
+        if out is not None:
+            raise GraphError("out= takes arrays, so it has no meaning while a graph is described.")
+        return self._function(*args, **kwargs)
+
+    def _under(self, policy: Autocast) -> "Fused":
+        """The same function, with its ops' operands cast."""
+        if policy not in self._variants:
+            function = autocasting(policy)(self._function)
+            self._variants[policy] = Fused(function, self._options, autocasts=False)
+        return self._variants[policy]
 
     def _differentiably(
         self,
         forward: Callable[[], list[Array]],
         saved: Sequence[int],
         arrays: Sequence[Array],
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
+        args: Args,
+        kwargs: Kwargs,
     ) -> list[Array]:
         from fuseplan.frontends.pytorch.autograd import Differentiable
 
-        places = map(Place, itertools.count())
-        skeleton = mapped((args, kwargs), lambda x: next(places) if adapters.framework_of(x) else x)
-
-        def backward(*given: Sequence[Array]) -> Returned:
-            return self._backward(*given, skeleton)
-
+        skeleton, _ = trees.parted((args, kwargs), adapters.framework_of)
+        backward = functools.partial(self._backward, skeleton, len(saved))
         return list(Differentiable.apply(forward, backward, saved, *arrays))
 
     @cached_property
     def _backward(self) -> "Fused":
-        """The wanted inputs' gradients, given those of the results that have one."""
-        from fuseplan.graph.gradients import gradients
+        def backward(skeleton: Tree, *rest: Attribute) -> list[Tensor]:
+            def function(inputs: list[Tensor]) -> list[Tensor]:
+                args, kwargs = trees.filled(skeleton, inputs)
+                return self._results(args, kwargs).tensors
 
-        def backward(
-            inputs: list[Tensor],
-            kept: list[Tensor],
-            seeds: list[Tensor],
-            wanted: list[bool],
-            skeleton: object,
-        ) -> list[Tensor]:
-            args, kwargs = mapped(skeleton, lambda x: inputs[x.number] if type(x) is Place else x)
-            returned = self._function(*args, **kwargs)
-            results = returned if isinstance(returned, list | tuple) else [returned]
-            results, places = with_saved([x for x in results if x is not None])
-            seeded = [seed is not None for seed in seeds]
-            pairs = ((results, seeded), (seeds, seeded), (inputs, wanted))
-            found = gradients(*(list(itertools.compress(*pair)) for pair in pairs))
-            return reading(found, [results[place] for place in places], kept)
+            return pulled_back(function, *rest)
 
-        return Fused(backward, self._options)
+        return Fused(backward, self._options, autocasts=False)
+
+    def _results(self, args: Sequence[object], kwargs: Kwargs) -> Results:
+        args, kwargs = unwrapped((args, kwargs))
+        return results_of(self._name, self._function(*args, **kwargs))
 
     def _trace(
-        self,
-        args: tuple[object, ...],
-        kwargs: dict[str, object],
-        metas: PackMeta,
-        count: int,
-        out: Array,
-        needs_gradients: bool,
+        self, args: Args, kwargs: Kwargs, metas: PackMeta, out: Array, needs_gradients: bool
     ) -> Traced:
-        if not count:
-            raise GraphError(
-                f"{self._name} was called with no array, so there is no device to run on."
-                " Pass a number as an array with no axes, as np.asarray gives."
-            )
-        graph, arrays = Graph(), zip(metas.each, metas.alignments, strict=True)
-        names = self._parameter_names()
-        tensors = [declared(graph, next(names), arg, arrays) for arg in args]
-        returned = self._function(
-            *tensors, **{k: declared(graph, k, v, arrays) for k, v in kwargs.items()}
-        )
-        container = type(returned) if isinstance(returned, list | tuple) else None
-        results = [returned] if container is None else list(returned)
-        gaps = tuple(place for place, result in enumerate(results) if result is None)
-        results = [result for result in results if result is not None]
-        if not results or not all(isinstance(result, Tensor | np.generic) for result in results):
-            raise GraphError(
-                f"{self._name} must return a tensor or a tuple of tensors, computed from its"
-                f" arguments; got {returned!r:.80}."
-            )
-
-        targets = list(arrays)
-        wanted = [x for x in out if x is not None] if isinstance(out, list | tuple) else [out]
-        if out is not None and not len(targets) == len(wanted) == len(results):
-            raise BindError(
-                f"out must be {len(results)} array(s), one for each result of {self._name}."
-            )
-        own = len(results)
-        results, saved = with_saved(results) if needs_gradients else (results, [])
-        for number, result in enumerate(results):
-            name = unused_name(
-                graph, "out" if container is None and not number else f"out[{number}]"
-            )
-            declare_output(graph, name, result, targets[number] if targets else None)
-
+        graph, results, saved = self._graph(args, kwargs, metas, out, needs_gradients)
         device = _device_of(graph, metas.each)
         is_plain = out is None and not saved
         executable = self._generalizer.executable(graph, metas, device) if is_plain else None
         executable = executable or graph.build(device, **self._options)._executable()
-        return Traced(Call(executable, metas), container, gaps, own, saved)
+        return Traced(Call(executable, metas), results.former(), len(results.tensors), saved)
+
+    def _graph(
+        self, args: Args, kwargs: Kwargs, metas: PackMeta, out: Array, needs_gradients: bool
+    ) -> tuple[Graph, Results, list[int]]:
+        graph, arrays = Graph(), zip(metas.each, metas.alignments, strict=True)
+        names = self._parameter_names()
+        tensors = [declared(graph, next(names), arg, arrays) for arg in args]
+        keywords = {name: declared(graph, name, value, arrays) for name, value in kwargs.items()}
+        if not graph.inputs:
+            raise GraphError(
+                f"{self._name} was called with no array, so there is no device to run on."
+                " Pass a number as an array with no axes, as np.asarray gives."
+            )
+        results = self._results(tensors, keywords)
+        every, saved = with_saved(results.tensors) if needs_gradients else (results.tensors, [])
+        declare_outputs(graph, results._replace(tensors=every), out, list(arrays))
+        return graph, results, saved
 
     @property
     def _name(self) -> str:
         return str(getattr(self._function, "__name__", "the fused function"))
 
     def _parameter_names(self) -> Iterator[str]:
-        code = getattr(inspect.unwrap(self._function), "__code__", None)
-        yield from code.co_varnames[: code.co_argcount] if code else ()
+        with contextlib.suppress(TypeError, ValueError):  # a builtin may have no signature
+            parameters = inspect.signature(self._function).parameters.values()
+            yield from (each.name for each in parameters if each.kind < each.VAR_POSITIONAL)
         while True:
             yield "argument"
+
+
+def is_compiling() -> bool:
+    """Whether it is Dynamo that runs this code."""
+    torch = sys.modules.get("torch")
+    return bool(torch and torch.compiler.is_dynamo_compiling())
+
+
+@functools.cache
+def _torch_internals() -> types.ModuleType:
+    from fuseplan.runtime.arrays import torch_internals
+
+    return torch_internals
+
+
+def _host_of(leaves: Sequence[object]) -> Function | None:
+    """What takes a call whose arrays have no memory, since they only stand for some."""
+    jax, torch = sys.modules.get("jax"), sys.modules.get("torch")
+    if jax and any(isinstance(x, jax.core.Tracer) for x in leaves):
+        from fuseplan.frontends.jax import primitive
+
+        return primitive.call
+    if torch and any(map(_torch_internals().is_abstract, leaves)):
+        from fuseplan.frontends.pytorch import registered
+
+        return registered.call
+    return None
 
 
 def _device_of(graph: Graph, metas: Sequence[ArrayMeta]) -> Device:
@@ -247,9 +267,9 @@ def _needs_gradients(arrays: Sequence[Array]) -> bool:
 
 
 @overload
-def fuse(function: Function, /, **options: Attribute) -> Function: ...
+def fuse(function: Function, /, **options: Attribute) -> Fused: ...
 @overload
-def fuse(**options: Attribute) -> Callable[[Function], Function]: ...
+def fuse(**options: Attribute) -> Callable[[Function], Fused]: ...
 def fuse(function: Function | None = None, /, **options: Attribute) -> Function:
     """Run a function of arrays as fused kernels. The options are those of `Graph.build`.
 
@@ -257,5 +277,14 @@ def fuse(function: Function | None = None, /, **options: Attribute) -> Function:
     `out=` takes the caller's output arrays.
     """
     if function is None:
-        return lambda decorated: Fused(decorated, options)
-    return Fused(function, options)
+        return lambda decorated: fuse(decorated, **options)
+    return made(Fused, function, options)
+
+
+def made(maker: Callable[..., Fused], *args: object) -> Fused:
+    """Dynamo must not trace the making of a fused function."""
+    if is_compiling():
+        from fuseplan.frontends.pytorch import dynamo
+
+        return cast(Fused, dynamo.Deferred(maker, args))
+    return maker(*args)

@@ -1,14 +1,13 @@
 """The ops as the package exports them. On tensors they describe, and on arrays they run at once."""
 
 import functools
-import sys
 from collections.abc import Callable
 
 import numpy as np
 
 from fuseplan.frontends import numbers
 from fuseplan.frontends.arguments import Fixed
-from fuseplan.frontends.fuse import Fused
+from fuseplan.frontends.fuse import Fused, is_compiling
 from fuseplan.graph.calls import PublicOp, Tensor, is_array
 from fuseplan.graph.registry import Returned
 
@@ -16,6 +15,11 @@ from fuseplan.graph.registry import Returned
 def exported(op: PublicOp) -> Callable[..., Returned]:
     @functools.wraps(op.function)
     def function(*args: object, **kwargs: object) -> Returned:
+        if is_compiling():
+            from fuseplan.frontends.pytorch import dynamo
+
+            out = kwargs.pop("out", None)
+            return dynamo.call(op.name, args, kwargs, out)
         has_arrays = has_scalars = False
         for value in (*args, *kwargs.values()):
             for item in value if isinstance(value, (list, tuple)) else (value,):
@@ -24,9 +28,6 @@ def exported(op: PublicOp) -> Callable[..., Returned]:
                 if not has_arrays:
                     has_arrays = is_array(item)
                     has_scalars = has_scalars or isinstance(item, np.generic)
-        torch = sys.modules.get("torch")
-        if torch and torch.compiler.is_dynamo_compiling():  # it must not trace the planning
-            return torch.compiler.disable(function)(*args, **kwargs)
         if has_arrays:
             return _run_on_arrays(op, args, kwargs)
         return numbers.call(op, args, kwargs) if has_scalars else op.function(*args, **kwargs)
@@ -48,4 +49,4 @@ def _run_on_arrays(op: PublicOp, args: tuple[object, ...], kwargs: dict[str, obj
     out = kwargs.pop("out", None)
     if kwargs:
         kwargs = {k: v if k in op.operands else Fixed(v) for k, v in kwargs.items()}
-    return fused._call(args, kwargs, out)
+    return fused(*args, out=out, **kwargs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import (
     NoReturn,
@@ -17,7 +18,8 @@ import numpy as np
 
 from fuseplan import symbolic
 from fuseplan.dtypes import BOOL, FLOAT64, INT64, DType
-from fuseplan.errors import GraphError
+from fuseplan.errors import GraphError, callers_line
+from fuseplan.graph import autocast
 from fuseplan.graph.checks import Integers
 from fuseplan.graph.node import (
     NUMBER,
@@ -33,7 +35,7 @@ from fuseplan.graph.node import (
 from fuseplan.graph.registry import PublicOp as PublicOp
 from fuseplan.graph.registry import Registry as Registry
 from fuseplan.graph.registry import Returned
-from fuseplan.graph.sizes import Dim, Size, axis_size, evaluated, number_of
+from fuseplan.graph.sizes import Dim, Size, array_ufunc, axis_size, evaluated, number_of
 from fuseplan.layout import Shape
 
 
@@ -65,11 +67,15 @@ def public(
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> Tensor | tuple[Tensor, ...]:
             if current_call.get() is not None:
                 return _as_tensors(function(*args, **kwargs), None)
+            policy = autocast.current.get()
+            if not (policy or prepare):
+                return recorded(op, args, kwargs)
+            given = signature.bind(*args, **kwargs)
+            if policy:
+                given.arguments.update(policy.cast(op, given.arguments))
             if prepare:
-                given = signature.bind(*args, **kwargs)
                 prepare(given.arguments)
-                return recorded(op, given.args, given.kwargs)
-            return recorded(op, args, kwargs)
+            return recorded(op, given.args, given.kwargs)
 
         signature = inspect.signature(function)
         parameters = signature.parameters.values()
@@ -163,7 +169,8 @@ def node_of(operand: object) -> Node:
         raise fail(
             f"an array of shape {tuple(getattr(operand, 'shape', ()))} was captured from outside"
             " the graph. Pass it as an argument of the fused function, or declare it with"
-            " Graph.input_like or Graph.constant."
+            " Graph.input_like or Graph.constant. Make a new one with fp.full or fp.arange, or give"
+            " np.ones and its like a tensor as like=."
         )
     raise fail(f"expected a tensor or a number, got {type(operand).__name__} {operand!r:.60}.")
 
@@ -189,11 +196,20 @@ def _binary(op: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     return _method(op), lambda self, other: _applied(op, other, self)
 
 
+def _numpy_method(name: str) -> Callable[..., Tensor]:
+    """One that takes what NumPy's function of this name does."""
+
+    def method(self: Tensor, *args: object, **kwargs: object) -> Tensor:
+        result: Tensor = self.__array_function__(getattr(np, name), (), (self, *args), kwargs)
+        return result
+
+    return method
+
+
 class Tensor:
     """A value in a graph. It has a shape and a type, and no data until a plan runs."""
 
     __slots__ = ("call", "node", "port", "varies_with")
-    __array_ufunc__ = None  # NumPy defers to the reflected operators below
 
     def __init__(
         self,
@@ -223,6 +239,10 @@ class Tensor:
         return len(self.node.shape)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def T(self) -> Tensor:
         return self.transpose()
 
@@ -235,6 +255,31 @@ class Tensor:
 
     def reshape(self, *shape: Integers) -> Tensor:
         return _applied("reshape", self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *args: object, **kwargs: object) -> Tensor:
+        return _applied("transpose", self, *([args] if len(args) > 1 else args), **kwargs)
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError(f"{self!r} has no axes, and so no length.")
+        if self.node.shape[0] is not self.shape[0] and not symbolic.is_assuming():
+            raise GraphError(f"len() cannot follow the size {self.shape[0]!r}. Use x.shape[0].")
+        return int(self.shape[0])
+
+    __array_ufunc__ = array_ufunc
+
+    def __array_function__(
+        self, function: object, types: object, args: Sequence[object], kwargs: Attrs
+    ) -> Returned:
+        from fuseplan.graph import numpy_calls
+
+        return numpy_calls.function(function, args, kwargs)
+
+    def __array__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise GraphError(
+            f"np.asarray ({callers_line()}), or a call that uses it, cannot be fused: {self!r} has"
+            " no value while a graph is described. Use the tensor as it is."
+        )
 
     def __repr__(self) -> str:
         return f"Tensor(shape={self.node.shape}, dtype={self.dtype!r})"
@@ -256,7 +301,7 @@ class Tensor:
             " compute. (A float argument of a fused function is such a tensor too.)"
         )
 
-    __bool__ = __float__ = __int__ = __array__ = _has_no_value
+    __bool__ = __float__ = __int__ = _has_no_value
 
     def __iter__(self) -> Iterator[Tensor]:
         self._has_no_value()
@@ -270,7 +315,9 @@ class Tensor:
         )
 
     def __setitem__(self, index: object, values: object) -> NoReturn:
-        raise GraphError("a tensor cannot be assigned to. Write x = x.at[index].set(values).")
+        raise GraphError(
+            f"a tensor cannot be assigned to ({callers_line()}). Write x = x.at[index].set(values)."
+        )
 
     @property
     def at(self) -> At:
@@ -297,8 +344,15 @@ class Tensor:
     __ne__ = _method("not_equal")  # type: ignore[assignment]
     __hash__ = object.__hash__
     __neg__, __abs__, __invert__ = _method("negative"), _method("abs"), _method("invert")
-    astype, transpose = _method("cast"), _method("transpose")
+    astype = _method("cast")
     sum, mean, max, min = _method("sum"), _method("mean"), _method("max"), _method("min")
+    all, any, argmax, argmin, prod, std, var = map(
+        _numpy_method, ("all", "any", "argmax", "argmin", "prod", "std", "var")
+    )
+    clip, copy, cumsum, dot, round = map(_numpy_method, ("clip", "copy", "cumsum", "dot", "round"))
+    flatten, ravel, squeeze, swapaxes = map(
+        _numpy_method, ("ravel", "ravel", "squeeze", "swapaxes")
+    )
 
 
 class At:

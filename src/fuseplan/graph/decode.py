@@ -3,9 +3,10 @@
 import base64
 import binascii
 import heapq
+import inspect
 import json
 import math
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TypeAlias, TypeGuard
@@ -59,14 +60,17 @@ def decode(graph: Graph, data: object) -> None:
     """Fill an empty graph from what `encode` made, or a person wrote."""
     if not isinstance(data, Mapping) or data.get("format", FORMAT) != FORMAT:
         raise GraphError("this is not a fuseplan graph: an object with inputs, ops and outputs.")
-    version = data.get("version", VERSION)
+    check_version(data.get("version", VERSION))
+    _check_keys(data, ("format", "version", "inputs", "ops", "outputs"), "the graph")
+    build(graph, data.get("inputs", {}), data.get("ops", []), data.get("outputs", {}))
+
+
+def check_version(version: object) -> None:
     if version != VERSION or version is True:
         raise GraphError(
             f"the graph has format version {version!r}, and this release reads version {VERSION}."
             " If it comes from a later release, upgrade fuseplan."
         )
-    _check_keys(data, ("format", "version", "inputs", "ops", "outputs"), "the graph")
-    build(graph, data.get("inputs", {}), data.get("ops", []), data.get("outputs", {}))
 
 
 def build(graph: Graph, inputs: object, ops: object, outputs: object) -> None:
@@ -76,12 +80,7 @@ def build(graph: Graph, inputs: object, ops: object, outputs: object) -> None:
         raise GraphError(
             f"it lists {count:,} entries; the limit is {MAX_NODES:,}. Split the graph."
         )
-    wires = Wires({name: _input(graph, name, spec) for name, spec in inputs.items()})
-    for number, entry in enumerate(ops):
-        wires.declare(number, entry)
-    for entry in wires.in_order():
-        with _within(f"op {entry['name']!r}"):
-            wires.results[entry["name"]] = _call(entry, wires)
+    wires = wired({name: _input(graph, name, spec) for name, spec in inputs.items()}, ops)
     for name, spec in outputs.items():
         options = dict(spec) if isinstance(spec, Mapping) else {"tensor": spec}
         _check_keys(options, OUTPUT_KEYS, f"output {name!r}")
@@ -90,10 +89,21 @@ def build(graph: Graph, inputs: object, ops: object, outputs: object) -> None:
         graph.output(name, tensor, **options)
 
 
+def wired(inputs: Mapping[str, Attribute], ops: Sequence[object]) -> "Wires":
+    """Makes the calls of a list of ops."""
+    wires = Wires(inputs)
+    for number, entry in enumerate(ops):
+        wires.declare(number, entry)
+    for entry in wires.in_order():
+        with _within(f"op {entry['name']!r}"):
+            wires.results[entry["name"]] = _call(entry, wires)
+    return wires
+
+
 class Wires:
     """The tensors that names refer to."""
 
-    def __init__(self, inputs: dict[str, Tensor]) -> None:
+    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
         self.inputs = inputs
         self.entries: dict[str, Entry] = {}
         self.results: dict[str, tuple[Tensor, ...]] = {}
@@ -126,7 +136,7 @@ class Wires:
         if name is None:
             return self.inputs[reference]
         results = self.results[name]
-        ports = _op(self.entries[name]).ports[: len(results)]
+        ports = [*map(_op(self.entries[name]).port, range(len(results)))]
         port = reference.partition(":")[2]
         if port in ports and results[ports.index(port)] is not None:
             return results[ports.index(port)]
@@ -201,7 +211,11 @@ def _call(entry: Entry, wires: Wires) -> tuple[Tensor, ...]:
             place = "inputs" if name in op.operands else "attrs"
             raise GraphError(f"{op.name} needs {name!r} among its {place}.")
 
-    returned = recorded(op, (), arguments)
+    if "operands" in arguments:  # any number of them, as in einsum
+        bound = inspect.BoundArguments(op.signature, OrderedDict(arguments))
+        returned = recorded(op, bound.args, bound.kwargs)
+    else:
+        returned = recorded(op, (), arguments)
     first, *rest = returned if isinstance(returned, tuple) else (returned,)
     assert first.call is not None
     first.call.name = entry["name"]
@@ -217,7 +231,7 @@ def _by_name(op: PublicOp, given: object) -> dict[str, object]:
         _check_keys(given, ports, "its inputs")
         return {name: given[name] for name in ports if name in given}
     listed = _as_list(given)
-    if ports == ["tensors"] and not any(map(_is_list, listed)):
+    if ports in (["tensors"], ["operands"]) and not any(map(_is_list, listed)):
         listed = [listed]
     if len(listed) > len(ports):
         raise GraphError(f"it has {len(listed)} inputs, but {op.name} takes {ports}.")

@@ -120,6 +120,7 @@ RULES: dict[str, Rule] = {
 VARIANTS: dict[str, Rule] = {
     "at_least": lambda g, y, x, low: (where(x >= low, g, 0), where(x < low, g, 0)),
     "at_most": lambda g, y, x, high: (where(x <= high, g, 0), where(x > high, g, 0)),
+    "detached": lambda g, y, x, one: (None, None),
     "norm_sqrt": lambda g, y, x: (where(y == 0, 0, g / (2 * y)),),
     "norm_root": lambda g, y, x, power: (where(y == 0, 0, g * power * y / x), None),
 }

@@ -22,7 +22,7 @@ VERSION = 1
 def encode(graph: Graph, *, with_data: bool = True) -> dict[str, Json]:
     names = graph.call_names()
     inputs = {
-        name: {"shape": _value(port.tensor.shape, names)} | _memory(port)
+        name: {"shape": plain(port.tensor.shape, names)} | _memory(port)
         for name, port in graph.inputs.items()
     }
     for name, array in graph.constants.items() if with_data else ():
@@ -33,9 +33,9 @@ def encode(graph: Graph, *, with_data: bool = True) -> dict[str, Json]:
         "format": FORMAT,
         "version": VERSION,
         "inputs": inputs,
-        "ops": [_entry(call, names) for call in names],
+        "ops": [entry(call, names) for call in names],
         "outputs": {
-            name: {"tensor": _value(port.tensor, names)} | _memory(port)
+            name: {"tensor": plain(port.tensor, names)} | _memory(port)
             for name, port in graph.outputs.items()
         },
     }
@@ -54,36 +54,36 @@ def _memory(port: Port) -> dict[str, Json]:
     return {"dtype": str(port.dtype), **placed, "alignment": port.alignment}
 
 
-def _entry(call: Call, names: Mapping[Call, str]) -> dict[str, Json]:
+def entry(call: Call, names: Mapping[Call, str]) -> dict[str, Json]:
     op = Registry.ops[call.op]
     inputs: dict[str, Json] = {}
     attrs: dict[str, Json] = {}
     for key, value in op.signature.bind(*call.args, **call.kwargs).arguments.items():
         if key in ("dtype", "scale_dtype", "kind") and value is not None:
             value = find_kind(value) or str(checks.dtype(value))
-        (inputs if key in op.operands else attrs)[key] = _value(value, names)
+        (inputs if key in op.operands else attrs)[key] = plain(value, names)
     return {"name": names[call], "op": call.op, "inputs": inputs, "attrs": attrs}
 
 
-def _value(value: object, names: Mapping[Call, str]) -> Json:
+def plain(value: object, names: Mapping[Call, str]) -> Json:
     if isinstance(value, Tensor):
         if value.call is None:
             return str(value.node.attrs["name"])
-        port = f":{Registry.ops[value.call.op].ports[value.port]}" if value.port else ""
+        port = f":{Registry.ops[value.call.op].port(value.port)}" if value.port else ""
         return names[value.call] + port
     if isinstance(value, tuple):
-        return [_value(item, names) for item in value]
+        return [plain(item, names) for item in value]
     if isinstance(value, slice):
         bounds = (value.start, value.stop, value.step)
         if any(isinstance(bound, Size) for bound in bounds):
-            return {"slice": _value(bounds, names)}
+            return {"slice": plain(bounds, names)}
         return ":".join("" if bound is None else str(int(bound)) for bound in bounds)
     if isinstance(value, Dim):
         return {"dim": value.name, "max": value.max}
     if isinstance(value, Axis):
-        return {"size_of": _value(value.tensor, names), "axis": value.axis}
+        return {"size_of": plain(value.tensor, names), "axis": value.axis}
     if isinstance(value, Formula):
-        return {value.symbol: _value(value.operands, names)}
+        return {value.symbol: plain(value.operands, names)}
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):

@@ -1,18 +1,20 @@
 """Reverse-mode differentiation. It works on primitives, so every composite op comes with it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 
 from fuseplan.dtypes import INT64
 from fuseplan.graph import derivatives
 from fuseplan.graph.attention.nodes import ATTENTION, BYPRODUCT
-from fuseplan.graph.calls import Tensor, as_one_call, tensor_of
+from fuseplan.graph.calls import Operand, Tensor, node_of, public, tensor_of
 from fuseplan.graph.node import Kind, Node, Op, ancestors, fail
 from fuseplan.graph.ops import additions, reductions
 from fuseplan.graph.ops.arithmetic import where
 from fuseplan.graph.ops.contractions import CONV, DGRAD, MATMUL, WGRAD, contract
-from fuseplan.graph.ops.conversion import retype
+from fuseplan.graph.ops.conversion import as_number, retype
 from fuseplan.graph.ops.experts import GROUPED, GROUPED_WGRAD, grouped_matmul, grouped_matmul_wgrad
-from fuseplan.graph.ops.indexing import GATHER, PICKED, UPDATE, Pick, gathered, updated
+from fuseplan.graph.ops.indexing import GATHER, PICKED, UPDATE, Pick, along_lines, gathered, updated
 from fuseplan.graph.ops.pooling import WINDOW_REDUCE, WINDOW_TRANSPOSE, fold, pad_axis, spread
 from fuseplan.graph.ops.sources import full, positions
 from fuseplan.graph.ops.views import (
@@ -28,16 +30,36 @@ from fuseplan.graph.ops.views import (
 from fuseplan.layout import Shape
 
 
-def gradients(
-    results: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]
-) -> list[Tensor]:
+@public()
+def variable(x: Operand) -> Node:
+    """x, as a tensor of its own. Its gradient leaves out the other uses of x."""
+    node = node_of(x)
+    if node.weak:
+        return node_of(as_number(node))
+    return Node(RESHAPE, (node,), node.shape, node.dtype, {"shape": node.shape})
+
+
+@public()
+def gradient(
+    results: Sequence[Operand], seeds: Sequence[Operand], inputs: Sequence[Operand]
+) -> tuple[Tensor, ...]:
     """The gradient of each input, given one for each result."""
+    if not all(isinstance(each, list | tuple) for each in (results, seeds, inputs)) or not inputs:
+        raise fail("results, seeds and inputs must be lists, with one input or more.")
+    ys, dys, xs = ([*map(tensor_of, each)] for each in (results, seeds, inputs))
+    if [y.shape for y in ys] != [dy.shape for dy in dys]:
+        raise fail(f"each result needs a seed of its shape, but they are {ys} and {dys}.")
+    totals = propagate(ys, dys, {x.node for x in xs})
+    return tuple(totals[x.node] if x.node in totals else full(x.shape, 0, x.dtype) for x in xs)
 
-    def found() -> list[Tensor]:
-        totals = propagate(results, seeds, {tensor.node for tensor in inputs})
-        return [totals[x.node] if x.node in totals else full(x.shape, 0, x.dtype) for x in inputs]
 
-    return as_one_call("gradient", (tuple(results), tuple(seeds)), found)
+def tangents(
+    results: Sequence[Tensor], inputs: Sequence[Tensor], moves: Sequence[Tensor]
+) -> Sequence[Tensor]:
+    """Forward mode. A gradient is linear in its seeds, and its own gradient by those is this."""
+    seeds = [variable(full(y.node.shape, 0, y.dtype)) for y in results]
+    found: Sequence[Tensor] = gradient(gradient(results, seeds, inputs), moves, seeds)
+    return found
 
 
 def propagate(
@@ -167,9 +189,12 @@ def _window_reduce(g: Tensor, node: Node, x: Tensor) -> tuple[Tensor]:
 
 
 def _window_transpose(g: Tensor, node: Node, dy: Tensor, *indexed: Tensor) -> tuple[Tensor]:
-    if indexed:
-        raise fail("max_pool_backward has no gradient. Detach its operands.")
-    return (fold("sum", node.attrs["windows"], g),)
+    windows = node.attrs["windows"]
+    if not indexed:
+        return (fold("sum", windows, g),)
+    planes = g.shape[: -len(windows)]
+    picked = along_lines(g.reshape(*planes, -1), indexed[0].reshape(*planes, -1), len(planes))
+    return (picked.reshape(dy.shape),)
 
 
 def _picks(node: Node, indices: Sequence[Tensor], is_valid: Tensor) -> list[Pick]:

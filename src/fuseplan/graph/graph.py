@@ -204,26 +204,8 @@ class Graph:
         return copy
 
     def call_names(self) -> dict[Call, str]:
-        """The calls that the outputs depend on, in the order they were made, each with the name
-        it was given or else its op's: "add", "add_2" and so on."""
-        found: set[Call] = set()
-        pending: list[object] = [port.tensor for port in self.outputs.values()]
-        while pending:
-            for item in leaves(pending.pop()):
-                if isinstance(item, Tensor) and item.call and item.call not in found:
-                    found.add(item.call)
-                    pending.append(item.call.arguments)
-
-        taken = {*self.inputs, *self.scalars, *(call.name for call in found)}
-        counts: Counter[str] = Counter()
-        names = {}
-        for call in sorted(found, key=lambda call: call.serial):
-            name = call.name
-            while name is None or (name in taken and not call.name):
-                counts[call.op] += 1
-                name = call.op if counts[call.op] == 1 else f"{call.op}_{counts[call.op]}"
-            names[call] = name
-        return names
+        results = (port.tensor for port in self.outputs.values())
+        return call_names(results, (*self.inputs, *self.scalars))
 
     def _claim(self, kind: str, name: object) -> str:
         """Check that a name is free, and return how errors refer to it."""
@@ -241,6 +223,29 @@ class Graph:
             if len(port.shape) == len(node.shape) and (order := port.order):
                 return order
         return None
+
+
+def call_names(results: Iterable[Tensor], inputs: Iterable[str] = ()) -> dict[Call, str]:
+    """The calls that the results depend on, in the order they were made, each with the name
+    it was given or else its op's: "add", "add_2" and so on."""
+    found: set[Call] = set()
+    pending: list[object] = [*results]
+    while pending:
+        for item in leaves(pending.pop()):
+            if isinstance(item, Tensor) and item.call and item.call not in found:
+                found.add(item.call)
+                pending.append(item.call.arguments)
+
+    taken = {*inputs, *(call.name for call in found)}
+    counts: Counter[str] = Counter()
+    names = {}
+    for call in sorted(found, key=lambda call: call.serial):
+        name = call.name
+        while name is None or (name in taken and not call.name):
+            counts[call.op] += 1
+            name = call.op if counts[call.op] == 1 else f"{call.op}_{counts[call.op]}"
+        names[call] = name
+    return names
 
 
 def _memory(

@@ -18,6 +18,10 @@ class PublicOp:
     operands: frozenset[str]
     ports: tuple[str, ...]  # the names of its results
 
+    def port(self, place: int) -> str:
+        """Those of an op with any number of results are numbered."""
+        return self.ports[place] if place < len(self.ports) else str(place)
+
 
 class Registry:
     ops: ClassVar[dict[str, PublicOp]] = {}

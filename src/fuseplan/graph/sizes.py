@@ -44,11 +44,36 @@ def _arithmetic(symbol: str, op: str) -> tuple[Callable[..., Returned], Callable
     return apply, lambda a, b: apply(b, a)
 
 
+def _comparison(compare: Callable[[Attribute, Attribute], bool]) -> Callable[..., Returned]:
+    def apply(size: Size, other: Attribute) -> Returned:
+        if hasattr(other, "node"):  # a tensor can
+            return NotImplemented
+        if not symbolic.is_assuming():
+            size._varies()
+        return (
+            compare(size.value, number_of(other)) if is_whole(other) else compare(int(size), other)
+        )
+
+    return apply
+
+
+def array_ufunc(
+    _: object, ufunc: object, method: str, *inputs: object, **kwargs: object
+) -> Returned:
+    """NumPy calls this for a ufunc of a tensor or a size."""
+    from fuseplan.graph import numpy_calls
+
+    return numpy_calls.ufunc(ufunc, method, inputs, kwargs)
+
+
 class Size:
-    """A whole number that kernels take as an argument, so that no binary depends on it."""
+    """A whole number that kernels take as an argument, so that no binary depends on it.
+
+    Python can order it, or make a float of it, only where a guard can note the outcome.
+    """
 
     __slots__ = ("value", "varies_with")
-    __array_ufunc__ = None  # NumPy defers to the reflected operators below
+    __array_ufunc__ = array_ufunc
 
     def __init__(self, value: int, dims: frozenset[Dim] = frozenset()) -> None:
         self.value, self.varies_with = value, dims
@@ -73,17 +98,17 @@ class Size:
     def __repr__(self) -> str:
         return str(self.largest)
 
-    def _varies(self, *args: object) -> NoReturn:
+    def _varies(self) -> NoReturn:
         raise GraphError(
             f"the size {self!r} varies from call to call, so Python cannot order it or make a"
             " float of it. Use + - * // / ** on it, or pass it to an op, as in fp.sqrt(size)."
         )
 
-    def _compare(self, other: object) -> Returned:
-        return NotImplemented if hasattr(other, "node") else self._varies()  # a tensor can
+    def __float__(self) -> float:
+        return float(operator.index(self)) if symbolic.is_assuming() else self._varies()
 
-    __float__ = _varies
-    __lt__ = __le__ = __gt__ = __ge__ = _compare
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
     __add__, __radd__ = _arithmetic("+", "add")
     __sub__, __rsub__ = _arithmetic("-", "subtract")
     __mul__, __rmul__ = _arithmetic("*", "multiply")

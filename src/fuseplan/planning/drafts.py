@@ -155,7 +155,7 @@ class Draft:
         if labels := self.fusion.work.labels:
             given = launcher.launch, device, self._fault_slot
             launch = faults.ignoring(*given) if is_trial else faults.watching(*given, labels)
-            launcher = launcher._replace(launch=launch)
+            launcher = launcher._replace(launch=launch, labels=labels)
         return Program(self.signature, self.workspace_size, launcher, held, device)
 
     def _buffers(self, task: Task, found: Launches) -> dict[int, int]:

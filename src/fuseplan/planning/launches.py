@@ -17,6 +17,7 @@ from fuseplan.fusion.problems import (
 from fuseplan.lazy import cached_property
 from fuseplan.planning import copies, workspace
 from fuseplan.planning.choices import Choice, Part
+from fuseplan.planning.names import named
 from fuseplan.runtime.steps import (
     PACKING,
     Address,
@@ -101,10 +102,11 @@ def _steps(
             start += copy.size
         engine, config = copies.copier(copy.problem, target)
         for step in engine.steps(copy.problem, config, target, SCRATCH):
-            yield step._replace(purpose=purpose)
+            yield named(step, copy.problem, target, engine.name)._replace(purpose=purpose)
         problem = problem.with_operand(copy.operand, copy.result)
     places[SCRATCH] = Address(SCRATCH, start)
-    yield from part.engine.steps(problem, part.config, target, SCRATCH)
+    for step in part.engine.steps(problem, part.config, target, SCRATCH):
+        yield named(step, problem, target, part.engine.name)
 
 
 def placed(steps: Sequence[Step], places: Mapping[int, Address]) -> Iterator[Step]:

@@ -29,6 +29,7 @@ class Program:
     ) -> None:
         self.device = device
         self.launch = _keeping(launcher.launch, device, tuple(held) or None)
+        self.table, self.labels = launcher.table, launcher.labels
         self._slots, self._held = launcher.slots, held
         self._addresses = native.pack([each.address for each in held])
         self._signature_at = signature.evaluator()

@@ -31,7 +31,7 @@ def watching(launch: Launch, device: Device, slot: int, labels: Mapping[int, str
 
     if device == CPU:
         return on_cpu
-    shared = _fault_of(device.ordinal)
+    shared = fault_of(device.ordinal)
 
     def on_gpu(words: bytes, stream: int) -> None:
         if shared[LABEL] and not _is_capturing(device.ordinal, stream):
@@ -62,7 +62,7 @@ def _is_capturing(ordinal: int, stream: int) -> bool:
         return streams.is_capturing(stream)
 
 
-def _fault_of(ordinal: int) -> ctypes.Array[ctypes.c_int64]:
+def fault_of(ordinal: int) -> ctypes.Array[ctypes.c_int64]:
     from fuseplan.runtime.cuda import driver
 
     with setup_lock:

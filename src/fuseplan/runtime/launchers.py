@@ -3,9 +3,10 @@
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import NamedTuple, cast
 
-from fuseplan.runtime import native
+from fuseplan.runtime import native, table
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.locks import setup_lock
 from fuseplan.runtime.steps import Launch, Step
@@ -19,6 +20,8 @@ class Launcher(NamedTuple):
 
     launch: Launch
     slots: Slots
+    table: bytes | None  # of all its steps, unless one calls a library
+    labels: Mapping[int, str] = MappingProxyType({})  # of its checks of indices
 
 
 def load(
@@ -26,22 +29,25 @@ def load(
 ) -> Launcher:
     native.library(binaries)
     slots, parts = Slots(slot_count), list[Launch]()
+    whole = table.of([])
     for is_library, run in itertools.groupby(steps, lambda step: step.library is not None):
         if is_library:
             parts += (_library_call(step, device, slots) for step in run)
         else:
-            parts.append(_kernels(list(run), binaries, device, slots))
+            launch, whole = _kernels(list(run), binaries, device, slots)
+            parts.append(launch)
 
     def in_turn(words: bytes, stream: int) -> None:
         for part in parts:
             part(words, stream)
 
-    return Launcher(parts[0] if len(parts) == 1 else in_turn, slots)
+    is_native = not any(step.library for step in steps)
+    return Launcher(parts[0] if len(parts) == 1 else in_turn, slots, whole if is_native else None)
 
 
 def _kernels(
     steps: Sequence[Step], binaries: Mapping[str, bytes], device: Device, slots: Slots
-) -> Launch:
+) -> tuple[Launch, bytes]:
     if device.kind == "cpu":
         with setup_lock:
             from fuseplan.runtime.cpu import launcher as cpu

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 FILES = ("table.ll", "arrays/describe.ll", "cpu/pool.ll")
 FAMILIES = {"x86_64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
-EXPORTS = ("launch", "skip_if_same", "stop_if_set", "describe", "run", "work")
+EXPORTS = ("launch", "run_table", "skip_if_same", "stop_if_set", "describe", "run", "work")
 IMPORTS = (
     *("PyThread_acquire_lock", "PyThread_release_lock", "PyTuple_Size", "PyTuple_GetItem"),
     *("PyObject_Type", "Py_DecRef", "PyErr_Clear", "PyBytes_FromStringAndSize", "Py_BuildValue"),

@@ -81,6 +81,7 @@ class Step(NamedTuple):
     library: Callable[[str, Any], Routine] | None = None
     skipped_if_same: tuple[Address, Address] | None = None
     fault: Address | None = None  # a word that it may set; a CPU then runs no further step
+    entry: str = "kernel"  # the function's name, once planning has given it one for profilers
 
     def __repr__(self) -> str:
         geometry = "" if self.library else f", blocks={self.blocks}, threads={self.threads}"

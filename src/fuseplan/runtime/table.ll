@@ -82,7 +82,7 @@ define i32 @stop_if_set(ptr %word_at) nounwind {
 
 ; A status of -1 skips the rest of its record.
 ; Gives 0; or the first other status, with its record's number in the upper half.
-define internal i64 @run_table(ptr %table, ptr %slots, i64 %stream) nounwind {
+define i64 @run_table(ptr %table, ptr %slots, i64 %stream) nounwind {
 entry:
   %records = load i64, ptr %table
   %most_at = getelementptr i64, ptr %table, i64 1

@@ -102,9 +102,12 @@ class Record:
         return words
 
 
-def runner(records: Sequence[Record]) -> Callable[[bytes, int], int]:
-    """A function of the slots and the stream. See `run_table` for what it gives."""
+def of(records: Sequence[Record]) -> bytes:
     encoded = [record.encoded() for record in records]
     most = max((struct.unpack_from("q", each)[0] for each in encoded), default=0)
-    table = native.pack((len(records), most)) + b"".join(encoded)
+    return native.pack((len(records), most)) + b"".join(encoded)
+
+
+def runner(table: bytes) -> Callable[[bytes, int], int]:
+    """A function of the slots and the stream. See `run_table` for what it gives."""
     return cast(Callable[[bytes, int], int], native.builtin("launch", native.METH_FASTCALL, table))

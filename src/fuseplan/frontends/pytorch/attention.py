@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import fuseplan as fp
+from fuseplan.frontends.fuse import Fused
 from fuseplan.frontends.pytorch import internals, randomness
 from fuseplan.frontends.pytorch.examples import hint, is_plain, order_of
 from fuseplan.frontends.pytorch.lowering import Lowered, Lowerings, aten
@@ -51,13 +52,13 @@ def _backward(*args: Attribute) -> Lowered:
 @functools.cache
 def _fused(lowering: Callable[..., Lowered], numbers: tuple[object, ...]) -> Attribute:
     """Its floats must be known when it is traced."""
-    return fp.fuse(lambda *operands: lowering(*operands, *numbers))
+    return Fused(lambda *operands: lowering(*operands, *numbers), {})
 
 
 def _run(lowering: Callable[..., Lowered], example: Attribute, *args: Attribute) -> Attribute:
     """A copy is plain, aligned memory."""
-    operands = (x.detach().clone() if torch.is_tensor(x) else x for x in args[:-3])
-    pairs = zip(example(*args), _fused(lowering, args[-3:])(*operands), strict=False)
+    operands = tuple(x.detach().clone() if torch.is_tensor(x) else x for x in args[:-3])
+    pairs = zip(example(*args), _fused(lowering, args[-3:])._run(operands, {}, None), strict=False)
     return [to.copy_(result) for to, result in pairs]
 
 

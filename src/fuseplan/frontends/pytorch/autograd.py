@@ -6,6 +6,7 @@ from typing import NoReturn, TypeAlias
 import torch
 from torch.autograd.function import FunctionCtx
 
+from fuseplan.frontends.op_lists import spread
 from fuseplan.runtime.arrays.torch_internals import current_autograd_node, is_zero_tensor
 
 Gradients: TypeAlias = Sequence[torch.Tensor | None]
@@ -38,11 +39,9 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: FunctionCtx, *seeds: torch.Tensor | None) -> Gradients:
-        wanted = ctx.needs_input_grad[3:]
-        seeds = tuple(seed if seed is None else in_memory(seed) for seed in seeds)
-        saved, count = ctx.saved_tensors, len(wanted)
-        found = iter(ctx.backward_function(saved[:count], saved[count:], seeds, wanted))
-        return None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+        wanted, seeded = ctx.needs_input_grad[3:], [seed is not None for seed in seeds]
+        tensors = [*ctx.saved_tensors, *(in_memory(seed) for seed in seeds if seed is not None)]
+        return None, None, None, *spread(ctx.backward_function(wanted, seeded, tensors), wanted)
 
 
 def once_differentiable(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:

@@ -18,6 +18,7 @@ from fuseplan.graph.calls import PICK, Tensor, tensor_of
 from fuseplan.graph.node import EMPTY, Node, fail
 from fuseplan.graph.ops import additions, indexing, scans, sorting
 from fuseplan.graph.ops.indexing import Pick, Selection, along_lines
+from fuseplan.graph.ops.pooling import continued
 from fuseplan.graph.ops.sources import coordinate
 from fuseplan.graph.ops.views import along
 from fuseplan.graph.sizes import Size
@@ -147,51 +148,10 @@ def _slice_scatter(
     return src if src.shape == x.shape else x.at[(*[slice(None)] * (dim % x.ndim), entry)].set(src)
 
 
-def _roll(x: Tensor, shifts: Sizes, dims: Sizes = ()) -> Tensor:
-    if not dims:
-        return _roll(x.reshape(-1), shifts, [0]).reshape(x.shape)
-    for shift, dim in zip(shifts, dims, strict=True):
-        if 0 not in x.shape:
-            place = coordinate(x.shape[dim], dim, x.ndim) - Size(shift % x.shape[dim])
-            x = along_lines(x, fp.where(place < 0, place + Size(x.shape[dim]), place), dim % x.ndim)
-    return x
-
-
-def _flip(x: Tensor, dims: Sizes) -> Tensor:
-    for dim in dims if x.ndim else ():
-        x = along(x, dim % x.ndim, slice(None, None, -1))
-    return x
-
-
-def _repeat(x: Tensor, repeats: Sizes) -> Tensor:
-    pairs = list(zip(repeats, (1,) * (len(repeats) - x.ndim) + x.shape, strict=True))
-    spaced = x.reshape([n for _, size in pairs for n in (1, size)])
-    spread = fp.broadcast_to(spaced, [n for pair in pairs for n in pair])
-    return spread.reshape([times * size for times, size in pairs])
-
-
-def _triangle(x: Tensor, diagonal: int, is_lower: bool) -> Tensor:
-    distance = fp.arange(x.shape[-1]) - fp.arange(x.shape[-2])[:, None]
-    is_kept = distance <= Size(diagonal) if is_lower else distance >= Size(diagonal)
-    return fp.where(is_kept, x, converted(0, x.dtype))
-
-
 def _padded(x: Tensor, widths: Sizes, reflects: bool) -> Tensor:
     for axis, before, after in zip(range(x.ndim)[::-1], widths[::2], widths[1::2], strict=False):
-        last = Size(x.shape[axis] - 1)
-        place = coordinate(x.shape[axis] + before + after, axis, x.ndim) - Size(before)
-        x = along_lines(x, last - abs(last - abs(place)) if reflects else place, axis)
+        x = continued(x, axis, before, after, "reflect" if reflects else "edge")
     return x
-
-
-def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    pair = dim1 % x.ndim, dim2 % x.ndim
-    x = x.transpose([*(axis for axis in range(x.ndim) if axis not in pair), *pair])
-    x = x[..., max(-offset, 0) :, max(offset, 0) :]
-    length = min(x.shape[-2:])
-    if not length:
-        return fp.full((*x.shape[:-2], 0), 0, x.dtype)
-    return along_lines(x[..., :length, :], coordinate(length, -2, x.ndim), x.ndim - 1)[..., 0]
 
 
 def _unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
@@ -259,7 +219,7 @@ def _running_extreme(combiner: str) -> Callable[..., Lowered]:
 
 # In PyTorch these share memory, so it makes them itself where it needs them.
 INDEXED_VIEWS: Lowerings = {
-    aten.diagonal: composite(_diagonal),
+    aten.diagonal: fp.diagonal,
     aten.unfold: composite(_unfold),
     aten.as_strided: _as_strided,
 }
@@ -290,7 +250,7 @@ _OTHERS: Lowerings = {
         src
     ),
     aten.diagonal_backward: lambda dy, shape, *rest: _transposed(
-        lambda x: _diagonal(x, *rest), shape, dy
+        lambda x: fp.diagonal(x, *rest), shape, dy
     ),
     aten.unfold_backward: lambda dy, shape, *rest: _transposed(
         lambda x: _unfold(x, *rest), shape, dy
@@ -298,11 +258,6 @@ _OTHERS: Lowerings = {
     aten.as_strided_scatter: lambda x, src, size, stride, offset=None: src.transpose(
         _order_in(x, size, stride, offset)
     ).reshape(-1),
-    aten.roll: _roll,
-    aten.flip: _flip,
-    aten.repeat: _repeat,
-    aten.tril: lambda x, diagonal=0: _triangle(x, diagonal, is_lower=True),
-    aten.triu: lambda x, diagonal=0: _triangle(x, diagonal, is_lower=False),
     aten.sort: lambda x, dim=-1, descending=False, stable=True: _ordered(x, dim, descending),
     aten.topk: lambda x, k, dim=-1, largest=True, sorted=True: _ordered(x, dim, largest, k),
     aten.cumsum: _running("sum"),
@@ -312,4 +267,11 @@ _OTHERS: Lowerings = {
 }
 for _rank in (1, 2, 3):
     _OTHERS |= _paddings(_rank, "reflection") | _paddings(_rank, "replication")
-INDEXING: Lowerings = {op: composite(lower) for op, lower in _OTHERS.items()}
+INDEXING: Lowerings = {
+    **{op: composite(lower) for op, lower in _OTHERS.items()},
+    aten.roll: lambda x, shifts, dims=(): fp.roll(x, shifts, dims or None),
+    aten.flip: lambda x, dims: fp.flip(x, dims) if x.ndim else x,
+    aten.repeat: fp.tile,
+    aten.tril: fp.tril,
+    aten.triu: fp.triu,
+}

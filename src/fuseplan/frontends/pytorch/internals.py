@@ -9,7 +9,10 @@ from typing import Any, Protocol
 
 import torch
 from torch._decomp import get_decompositions
+from torch._dynamo import variables
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.comptime import ComptimeContext, comptime
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._guards import TracingContext
 from torch._inductor import inductor_prims
 from torch._prims_common import suggest_memory_format
@@ -19,12 +22,15 @@ from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 __all__ = [
+    "ComptimeContext",
     "ForwardMetadata",
     "aot_autograd",
     "arguments_by_name",
+    "comptime",
     "disable_proxy_modes_tracing",
     "forward_metadata",
     "get_decompositions",
+    "guarded_object",
     "is_functionalized",
     "is_mutating",
     "is_traceable_wrapper_subclass",
@@ -52,6 +58,26 @@ def forward_metadata() -> ForwardMetadata | None:
     """Of the graph that is being compiled."""
     metadata: ForwardMetadata | None = TracingContext.get().fw_metadata
     return metadata
+
+
+def guarded_object(context: ComptimeContext, name: str) -> object:
+    """The object in a local variable of traced code. The graph then holds for it alone.
+
+    None if the traced code has made it, for then it may lack what that code has put in it.
+    """
+    variable = context.get_local(name)._i_will_not_complain_if_bc_breaks_VariableTracker().realize()
+    if isinstance(variable, variables.NestedUserFunctionVariable):
+        return None if variable.closure else variable.get_function()
+    if isinstance(variable, variables.UserMethodVariable):
+        return None
+    is_function = isinstance(variable, variables.UserFunctionVariable)
+    if variable.source and (is_function or hasattr(variable, "value")):
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+        return variable.fn if is_function else variable.value
+    is_object = isinstance(variable, variables.UserDefinedObjectVariable)
+    return (
+        variable.as_python_constant() if variable.is_python_constant() and not is_object else None
+    )
 
 
 def is_mutating(node: torch.fx.Node) -> bool:

@@ -29,6 +29,7 @@ from fuseplan.frontends.pytorch.narrow import NARROW
 from fuseplan.frontends.pytorch.norms import NORMS
 from fuseplan.frontends.pytorch.promotion import converted
 from fuseplan.frontends.pytorch.randomness import RANDOMNESS
+from fuseplan.frontends.pytorch.registered import FUSED
 from fuseplan.frontends.pytorch.resampling import RESAMPLING
 from fuseplan.frontends.pytorch.sources import SOURCES
 from fuseplan.graph.calls import Tensor
@@ -42,6 +43,7 @@ LOWERINGS: Lowerings = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NARROW | NOR
 LOWERINGS |= (
     SOURCES | INDEXING | INDEXED_VIEWS | RESAMPLING | LOSSES | RANDOMNESS | ATTENTION | FLEX
 )
+LOWERINGS |= FUSED
 
 
 def op_of(node: Node) -> torch.fx.node.Target:

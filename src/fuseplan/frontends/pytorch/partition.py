@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fuseplan.frontends.pytorch import layouts, nodes
+from fuseplan.frontends.pytorch import layouts, nodes, registered
 from fuseplan.frontends.pytorch.examples import examples, is_filler
 from fuseplan.frontends.pytorch.frozen import Weights
 from fuseplan.frontends.pytorch.internals import is_mutating
@@ -188,7 +188,8 @@ def _precision(node: Node) -> Precision | None:
     switch: Precision = (
         torch.backends.cudnn.conv if op in CONVOLUTIONS else torch.backends.cuda.matmul
     )
-    return switch if op in CONVOLUTIONS or op in MATMULS or op is aten._grouped_mm else None
+    contracts = op in CONVOLUTIONS or op in MATMULS or op is aten._grouped_mm
+    return switch if contracts or registered.contracts(node) else None
 
 
 def _suits(stretch: Stretch, node: Node) -> bool:

@@ -49,7 +49,9 @@ def _keeps(seed: Tensor, size: Sequence[int], p: float) -> Tensor:
 _fused_keeps = fp.fuse(_keeps)
 torch.library.define("fuseplan::keeps", "(Tensor seed, SymInt[] size, float p) -> Tensor")
 torch.library.impl(
-    "fuseplan::keeps", "default", lambda seed, *rest: _fused_keeps(seed.clone(), *rest)
+    "fuseplan::keeps",
+    "default",
+    lambda seed, *rest: _fused_keeps._run((seed.clone(), *rest), {}, None),
 )
 torch.library.register_fake(
     "fuseplan::keeps", lambda seed, size, p: seed.new_empty(size, dtype=torch.bool)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from fuseplan.dtypes import BOOL, E4M3, E8M0, DType, DTypeLike, NumPyArray
+from fuseplan.dtypes import BOOL, E4M3, E8M0, FLOAT64, INT64, DType, DTypeLike, NumPyArray
 from fuseplan.graph import checks, precision
 from fuseplan.graph.calls import Operand, Tensor, node_of, public
-from fuseplan.graph.node import Node
+from fuseplan.graph.node import Node, fail
 from fuseplan.graph.ops.declare import declare
 from fuseplan.scalar import casts
 from fuseplan.scalar.expr import Expr
@@ -62,6 +62,17 @@ def cast(x: Operand, dtype: DTypeLike) -> Node:
     dtype = checks.dtype(dtype)
     node = precision.as_operand(node_of(x), dtype)
     return Node(CAST, (node,), node.shape, dtype, {"dtype": dtype}, operand_types=(node.dtype,))
+
+
+@public()
+def as_number(x: Operand) -> Node:
+    """A tensor with no axes as a number, which has no say in the width of a result."""
+    node = node_of(x)
+    if node.shape:
+        raise fail(f"a number has no axes, but x has the shape {node.shape}.")
+    dtype = (BOOL, INT64, FLOAT64)[node.dtype.category]
+    op, types = RETYPE if dtype.is_float else CAST, (node.dtype,)
+    return Node(op, (node,), (), dtype, {"dtype": dtype}, weak=True, operand_types=types)
 
 
 def retype(x: Operand, dtype: DType) -> Tensor:

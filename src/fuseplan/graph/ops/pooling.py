@@ -14,6 +14,7 @@ from fuseplan.graph.checks import Integers
 from fuseplan.graph.node import Kind, Node, Op, fail
 from fuseplan.graph.ops.arithmetic import fmod, maximum, minimum, where
 from fuseplan.graph.ops.conversion import cast, retype
+from fuseplan.graph.ops.indexing import along_lines
 from fuseplan.graph.ops.reductions import widened
 from fuseplan.graph.ops.sources import coordinate, positions
 from fuseplan.graph.ops.views import broadcast_to
@@ -23,6 +24,8 @@ from fuseplan.layout import Shape
 from fuseplan.symbolic import are_identical
 
 __all__ = ["avg_pool", "avg_pool_backward", "max_pool", "max_pool_backward", "pad"]
+
+PAD_MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
 
 Windows = tuple[Window, ...]  # one for each of the trailing axes
 
@@ -236,8 +239,9 @@ def avg_pool_backward(
 
 
 @public()
-def pad(x: Operand, pad_width: Integers, value: Operand = 0) -> Tensor:
-    """x with a border of `value`. As in NumPy: a width, a (before, after) pair, or one an axis."""
+def pad(x: Operand, pad_width: Integers, value: Operand = 0, mode: str = "constant") -> Tensor:
+    """x with a border. As in NumPy: a width, a (before, after) pair, or one an axis. The border is
+    `value`, or by `mode` one of "edge", "wrap", "reflect" and "symmetric"."""
     x = tensor_of(x)
     widths: Sequence[object] = pad_width if isinstance(pad_width, list | tuple) else [pad_width]
     if not any(isinstance(width, list | tuple) for width in widths):
@@ -248,6 +252,10 @@ def pad(x: Operand, pad_width: Integers, value: Operand = 0) -> Tensor:
     if tensor_of(value).shape:
         raise fail(f"value must be a number or a scalar, got shape {tensor_of(value).shape}.")
     pairs = pairs * x.ndim if len(pairs) == 1 else pairs
+    if mode != "constant":
+        for axis, pair in enumerate(pairs):
+            x = continued(x, axis, pair[0], pair[-1], mode)
+        return x
     windows = tuple(
         Window(size, pair[0] + size + pair[-1], taps=1, before=pair[0])
         for size, pair in zip(x.shape, pairs, strict=True)
@@ -262,6 +270,26 @@ def pad(x: Operand, pad_width: Integers, value: Operand = 0) -> Tensor:
             inside = (source >= 0) & (source < Size(window.size)) & inside
     border = retype(value, x.dtype) if x.node.is_defaulted else cast(value, x.dtype)
     return where(inside, _largest(windows, x), border)
+
+
+def continued(x: Tensor, axis: int, before: int, after: int, mode: str) -> Tensor:
+    """x with a border of its own elements."""
+    if mode not in PAD_MODES:
+        raise fail(f"mode must be one of {', '.join(PAD_MODES)}; got {mode!r}.")
+    if are_identical((before, after), (0, 0)):
+        return x
+    if not (size := x.shape[axis]):
+        raise fail(f"axis {axis} of {x.shape} is empty, so mode {mode!r} has nothing to repeat.")
+    place = coordinate(size + before + after, axis, x.ndim) - Size(before)
+    period = {"wrap": size, "reflect": 2 * size - 2, "symmetric": 2 * size}.get(mode)
+    if period and max(before, after) < size:  # which spares a division
+        place = where(place < 0, place + Size(period), place)
+        place = where(place < Size(period), place, place - Size(period))
+    elif period:
+        place = place % Size(period)
+    if mode in ("reflect", "symmetric"):
+        place = minimum(place, Size(2 * size - 1 - (mode == "reflect")) - place)
+    return along_lines(x, place, axis)
 
 
 def pad_axis(x: Tensor, axis: int, before: int, after: int, value: Operand = 0) -> Tensor:

@@ -81,7 +81,7 @@ def shift(x: Tensor, axes: Axes) -> Tensor:
     return Tensor(node)
 
 
-def _finish(result: Tensor, axes: Axes, keepdims: object, dtype: DType | None = None) -> Tensor:
+def finish(result: Tensor, axes: Axes, keepdims: object, dtype: DType | None = None) -> Tensor:
     result = retype(result, dtype or result.dtype)
     if checks.flag(keepdims, "keepdims"):
         return result
@@ -107,12 +107,12 @@ def _accumulate(
     x, axes = _operand(x, axis)
     wanted = (x.dtype if x.dtype.is_float else INT64) if dtype is None else checks.dtype(dtype)
     x = retype(x, wanted.compute if wanted.is_float else wanted)
-    return _finish(_reduce(combiner, x, axes), axes, keepdims, wanted)
+    return finish(_reduce(combiner, x, axes), axes, keepdims, wanted)
 
 
 def _pick(combiner: str, x: Operand, axis: Integers | None, keepdims: object) -> Tensor:
     x, axes = _operand(x, axis)
-    return _finish(_reduce(combiner, x, axes), axes, keepdims)
+    return finish(_reduce(combiner, x, axes), axes, keepdims)
 
 
 def _average(x: Tensor, axes: Axes, ddof: float = 0) -> Tensor:
@@ -143,7 +143,7 @@ def mean(
     """The average. Integers and bool give float32."""
     x, axes = _operand(x, axis)
     x, wanted = widened(x, dtype)
-    return _finish(_average(x, axes), axes, keepdims, wanted)
+    return finish(_average(x, axes), axes, keepdims, wanted)
 
 
 def _variance(x: Tensor, axes: Axes, ddof: object) -> Tensor:
@@ -165,7 +165,7 @@ def var(
     """The variance: the sum of squared deviations over (count - ddof)."""
     x, axes = _operand(x, axis)
     x, wanted = widened(x, dtype)
-    return _finish(_variance(x, axes, ddof), axes, keepdims, wanted)
+    return finish(_variance(x, axes, ddof), axes, keepdims, wanted)
 
 
 @public()
@@ -179,7 +179,7 @@ def std(
     """The square root of the variance."""
     x, axes = _operand(x, axis)
     x, wanted = widened(x, dtype)
-    return _finish(_norm_sqrt(_variance(x, axes, ddof)), axes, keepdims, wanted)
+    return finish(_norm_sqrt(_variance(x, axes, ddof)), axes, keepdims, wanted)
 
 
 @public()
@@ -197,7 +197,7 @@ def norm(
         result = _reduce("sum", retype(x != 0, INT64), axes)
     else:
         result = _norm_root(_reduce("sum", abs(x) ** ord, axes), 1 / ord)
-    return _finish(result, axes, keepdims, wanted)
+    return finish(result, axes, keepdims, wanted)
 
 
 @public()
@@ -233,11 +233,11 @@ def _none(x: Tensor, axes: Axes) -> Tensor:
 def any(x: Operand, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
     """Whether any element is nonzero."""
     x, axes = _operand(x, axis)
-    return _finish(~_none(cast(x, BOOL), axes), axes, keepdims)
+    return finish(~_none(cast(x, BOOL), axes), axes, keepdims)
 
 
 @public()
 def all(x: Operand, axis: Integers | None = None, keepdims: bool = False) -> Tensor:
     """Whether every element is nonzero."""
     x, axes = _operand(x, axis)
-    return _finish(_none(~cast(x, BOOL), axes), axes, keepdims)
+    return finish(_none(~cast(x, BOOL), axes), axes, keepdims)

@@ -18,15 +18,19 @@ from fuseplan.runtime.devices import CPU, Device
 MOST_DESCRIBED = 4096  # kinds of call that are known at sight
 
 _by_type: dict[type, Framework] = {np.ndarray: NUMPY}
+ARRAY_TYPES: set[type] = {np.ndarray}  # its keys
 _described: dict[Hashable, PackMeta] = {}
 _new = tuple.__new__  # a named tuple's own constructor takes twice as long
 
 
 def framework_of(array: object) -> Framework | None:
     """The adapter for an array; None for anything else."""
-    framework = _by_type.get(type(array)) or _find(array)
+    if framework := _by_type.get(type(array)):
+        return framework
+    framework = _find(array)
     if framework not in (None, FOREIGN):  # a foreign object may have the protocol by itself
         _by_type[type(array)] = framework
+        ARRAY_TYPES.add(type(array))
     return framework
 
 

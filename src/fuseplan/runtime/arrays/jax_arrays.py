@@ -27,7 +27,8 @@ class Result:
             for gpu in jax.local_devices(backend="cuda")
             if gpu.local_hardware_id == device.ordinal
         ]
-        self.memory = jnp.zeros(stored, dtype.numpy, device=gpus[0])
+        with jax.ensure_compile_time_eval():  # a jitted function may call us on its constants
+            self.memory = jnp.zeros(stored, dtype.numpy, device=gpus[0])
 
     def __dlpack_device__(self) -> object:
         return self.memory.__dlpack_device__()
@@ -50,7 +51,7 @@ class Jax(Foreign):
 
     def read(self, array: Array) -> tuple[int, ArrayMeta]:
         if isinstance(array, jax.core.Tracer):
-            raise BindError("it is a JAX tracer. Call fuseplan outside jit, grad and vmap.")
+            raise BindError("it is a JAX tracer. Call a fused function, or a plan outside jit.")
         return super().read(array)
 
     def empty(

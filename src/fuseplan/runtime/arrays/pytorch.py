@@ -18,8 +18,8 @@ _TYPES = {dtype: getattr(torch, dtype) for dtype in DType}
 # A tensor without memory gives its offset as its address. Real memory is seldom so low.
 LOW_ADDRESSES = 1 << 40
 RECORDED = (
-    "PyTorch is tracing, and its trace would leave our kernels out. Call fuseplan outside"
-    " torch.jit.trace, make_fx and torch.export, or use torch.compile."
+    "PyTorch is tracing, and its trace would leave our kernels out. Use a fused function and"
+    " not a plan, and torch.export or torch.compile in place of torch.jit.trace."
 )
 
 

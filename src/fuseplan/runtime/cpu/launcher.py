@@ -15,7 +15,9 @@ from fuseplan.symbolic import are_identical
 _loaded: LruCache[bytes, Mapping[str, int]] = LruCache(1024)
 
 
-def load(steps: Sequence[Step], binaries: Mapping[str, bytes], slots: Slots) -> Launch:
+def load(
+    steps: Sequence[Step], binaries: Mapping[str, bytes], slots: Slots
+) -> tuple[Launch, bytes]:
     """In the place of a stream, the pool is told of its caller."""
     pool, libraries, records = shared_pool(), [], []
     for step in steps:
@@ -29,11 +31,12 @@ def load(steps: Sequence[Step], binaries: Mapping[str, bytes], slots: Slots) -> 
         if step.fault:
             record.call(native.library()["stop_if_set"], step.fault)
         records.append(record)
-    run = table.runner(records)
+    encoded = table.of(records)
+    run = table.runner(encoded)
     wants_help = not are_identical([step.blocks for step in steps], [1] * len(steps))
 
     def launch(words: bytes, stream: int) -> None:
         run(words, ctypes.addressof(pool.caller(wants_help)))
 
     launch.__dict__["keeps_mapped"] = libraries
-    return launch
+    return launch, encoded

@@ -87,6 +87,11 @@ class Pool:
             words[2] = self._helpers()
         return words
 
+    def with_own_workers(self) -> int:
+        """Its address, for a caller that brings its own scratch space and has no OpenMP team."""
+        self._start()
+        return self._state
+
     def _helpers(self) -> int:
         """The address of OpenMP's entry points; or 0, with our own workers started."""
         if self._may_borrow and _torch_threads() == self._threads:

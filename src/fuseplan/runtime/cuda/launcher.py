@@ -29,8 +29,9 @@ ATTRIBUTE_WORDS = 9  # of a CUlaunchAttribute: its id, and its value
 
 def load(
     steps: Sequence[Step], binaries: Mapping[str, bytes], slots: Slots, ordinal: int
-) -> Launch:
-    run = table.runner([_record(step, binaries[step.source], slots, ordinal) for step in steps])
+) -> tuple[Launch, bytes]:
+    encoded = table.of([_record(step, binaries[step.source], slots, ordinal) for step in steps])
+    run = table.runner(encoded)
     context = int(driver.context(ordinal))
     has_rivals = driver.device_count() > 1  # another GPU may be the current one
 
@@ -45,7 +46,8 @@ def load(
         if report:
             raise driver.failure(cu.CUresult(report % (1 << 32)))
 
-    return graphs.Replayer(launch, ordinal) if len(steps) >= graphs.FEWEST_STEPS else launch
+    is_long = len(steps) >= graphs.FEWEST_STEPS
+    return graphs.Replayer(launch, ordinal) if is_long else launch, encoded
 
 
 def _record(step: Step, code: bytes, slots: Slots, ordinal: int) -> Record:
@@ -66,7 +68,7 @@ def _record(step: Step, code: bytes, slots: Slots, ordinal: int) -> Record:
     config = record.add(geometry, width=4)  # a CUlaunchConfig
     record.add([STREAM, attribute, int(driver.describe(ordinal).capability >= 90)])
     launch = driver.entry_point("cuLaunchKernelEx")
-    record.call(launch, config, _function(ordinal, code), record.add([parameters]), 0)
+    record.call(launch, config, _function(ordinal, code, step.entry), record.add([parameters]), 0)
     return record
 
 
@@ -87,10 +89,10 @@ def _encode(record: Record, place: Address, recipe: TensorMap) -> None:
 
 
 @functools.cache  # never unloaded: a captured CUDA graph may outlive the plan
-def _function(ordinal: int, code: bytes) -> int:
+def _function(ordinal: int, code: bytes, entry: str) -> int:
     with driver.using(ordinal):
         module = check(cu.cuModuleLoadData(code))
-        function = check(cu.cuModuleGetFunction(module, b"kernel"))
+        function = check(cu.cuModuleGetFunction(module, entry.encode()))
         keys = cu.CUfunction_attribute
         fixed = check(cu.cuFuncGetAttribute(keys.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
         limit = driver.describe(ordinal).shared_memory - fixed

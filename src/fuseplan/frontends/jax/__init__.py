@@ -1,0 +1,1 @@
+"""Fused functions under JAX's transforms. `primitive` has the rules; `lowering`, the FFI call."""
