@@ -15,7 +15,7 @@ from support import TESTS, assert_within, exact, iota, normal, python, run, trac
 
 import fuseplan as fp
 from fuseplan.frontends.cli.main import main
-from fuseplan.planning import files
+from fuseplan.planning import files, variants
 
 FIXTURES = TESTS / "fixtures"
 
@@ -76,6 +76,18 @@ def test_a_fresh_process_serves_every_batch_with_no_compile(device, tmp_path):
     """
     assert python(program, FUSEPLAN_CACHE_DIR=tmp_path / "cache") == "0\n"
     assert not (tmp_path / "cache").exists()
+
+
+def test_a_trusted_file_is_planned_only_for_the_sizes_that_come(monkeypatch):
+    built = layer(fp.Dim("batch", max=256)).build("cpu")
+    data, x, fusions = built.to_bytes(), normal((5, 16)), []
+    expected = built(x=x, k=1.0)
+    fused = variants.fused
+    monkeypatch.setattr(variants, "fused", lambda graph: fusions.append(graph) or fused(graph))
+    plan = fp.Plan.from_bytes(data, trust=True)
+    assert (plan.workspace_size, len(fusions)) == (built.workspace_size, 0)
+    assert (plan(x=x, k=1.0) == expected).all() and len(fusions) == 1
+    assert (plan.kernels, plan.to_bytes()) == (built.kernels, data)
 
 
 def test_stored_code_does_not_run_without_trust(device):

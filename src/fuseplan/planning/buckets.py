@@ -38,6 +38,7 @@ class ShapeBuckets:
         self, planner: Planner, chosen: Sequence[Choice], landmarks: Iterable[Sizes] | None = None
     ) -> None:
         self.planner = planner
+        self.graph, self.device, self.target = planner.graph, planner.device, planner.target
         self.names = [choice.name for choice in chosen]
         self.largest = planner.draft(chosen)
         self.sources = dict.fromkeys(self.largest.sources)

@@ -4,8 +4,10 @@ A file holds no steps: those are planned again from the graph and the choices. A
 found by the hash of its source, so it can only ever stand for the kernel that it was made from.
 """
 
+import functools
 import hashlib
 import json
+import operator
 import struct
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -17,12 +19,15 @@ from fuseplan.errors import GraphError, PlanFileError, UnsupportedError
 from fuseplan.graph import decode, encode
 from fuseplan.graph.graph import Graph
 from fuseplan.planning.buckets import ShapeBuckets
+from fuseplan.planning.deferred import DeferredBuckets
 from fuseplan.planning.filters import Filters
-from fuseplan.planning.planner import Planner
+from fuseplan.planning.planner import Planner, specializer_of
+from fuseplan.planning.variants import Sketch
 from fuseplan.runtime import devices, native
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.steps import Target
 from fuseplan.symbolic import Sizes
+from fuseplan.version import VERSION as RELEASE
 
 MAGIC = b"FUSEPLAN"
 VERSION = 1
@@ -30,6 +35,7 @@ HEAD = struct.Struct("<8sIQ")  # the magic, the version, and the length of the i
 CHECKSUM_BYTES = 32
 
 
+@functools.lru_cache(1024)
 def _hash(source: str) -> str:
     return hashlib.sha256(source.encode()).hexdigest()
 
@@ -50,6 +56,9 @@ def pack(buckets: ShapeBuckets, binaries: Mapping[str, bytes]) -> bytes:
         "filters": asdict(planner.filters),
         "choices": buckets.names,
         "sizes": buckets.landmarks,
+        "release": RELEASE,
+        "variants": planner.specializer.sketches(),
+        "workspace": buckets.workspace_size,
         "binaries": {_hash(source): add(blob) for source, blob in code.items()},
     }
     text = json.dumps(index, allow_nan=False).encode()
@@ -65,12 +74,37 @@ class Stored:
     choices: list[str]
     sizes: list[Sizes]
     binaries: dict[str, memoryview]  # by the hash of the source
+    variants: list[Sketch]  # none if it has no Dim, or comes from another release
+    workspace_size: int
+
+    def binary(self, source: str) -> bytes | None:
+        found = self.binaries.get(_hash(source))
+        return None if found is None else bytes(found)
+
+    def deferred(self, name: object) -> DeferredBuckets | None:
+        """None unless it has Dims, and its binaries are all that the named device needs."""
+        target, device = self._resolved(name)
+        if (
+            not self.variants
+            or device is None
+            or replace(target, cores=self.target.cores) != self.target
+        ):
+            return None
+        target = self.target if target.kind == "cuda" else target
+        specializer = specializer_of(self.graph, target, self.filters)
+        specializer.expect(self.variants)
+        whole = functools.partial(self.replanned, str(device))
+        return DeferredBuckets(
+            self.graph, device, specializer, self.binary, self.workspace_size, whole
+        )
+
+    def _resolved(self, name: object) -> tuple[Target, Device | None]:
+        default = "cpu" if self.target.kind == "cpu" else "auto"
+        return devices.resolve(default if name is None else name)
 
     def replanned(self, name: object) -> ShapeBuckets:
         """The plan for the named device: the stored one, as far as that can run there."""
-        if name is None:
-            name = "cpu" if self.target.kind == "cpu" else "auto"
-        target, device = devices.resolve(name)
+        target, device = self._resolved(name)
         if target.kind != self.target.kind:
             settings.log.warning(
                 "a plan for %s is planned again for %s", self.target.arch, target.arch
@@ -156,4 +190,9 @@ def _read_index(index: Any, blobs: memoryview) -> Stored:
 
     binaries = {key: blobs[start:stop] for key, (start, stop) in index["binaries"].items()}
     filters = Filters.parse(index["filters"])
-    return Stored(graph, target, filters, list(index["choices"]), sizes, binaries)
+    is_current = bool(graph.dims) and index.get("release") == RELEASE
+    variants = [Sketch(*each) for each in index["variants"]] if is_current else []
+    if any(each.origin.keys() != graph.dims.keys() for each in variants):
+        raise ValueError("a variant of other Dims")
+    choices, workspace_size = list(index["choices"]), operator.index(index.get("workspace", 0))
+    return Stored(graph, target, filters, choices, sizes, binaries, variants, workspace_size)

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 from fuseplan import settings
 from fuseplan.errors import BindError, DeviceError, PlanFileError
 from fuseplan.graph import resize
+from fuseplan.lazy import cached_property
 from fuseplan.planning.buckets import ShapeBuckets
+from fuseplan.planning.deferred import DeferredBuckets
 from fuseplan.planning.drafts import Draft, Kernel
-from fuseplan.planning.loader import Loader
+from fuseplan.planning.loader import REBUILT, Loader
 from fuseplan.runtime import binder, devices, native
 from fuseplan.runtime.arrays import adapters
 from fuseplan.runtime.arrays.meta import Array, Pack, PackMeta
@@ -40,25 +42,32 @@ class Plan:
 
     def __init__(
         self,
-        buckets: ShapeBuckets,
+        buckets: ShapeBuckets | DeferredBuckets,
         trusted: Mapping[str, bytes] | None = None,
         is_trial: bool = False,
     ) -> None:
-        planner = buckets.planner
-        self._buckets, self._graph, self._target = buckets, planner.graph, planner.target
+        graph = self._graph = buckets.graph
+        self._given, self._target = buckets, buckets.target
         self._loader = Loader(self._target, trusted, is_trial)
-        self._loader.compile(buckets.sources)
-        signature = buckets.largest.signature
-        inputs, outputs = ([each.name for each in side] for side in signature[:2])
-        self._scalars, scalars = signature.scalars, [name for name, _ in signature.scalars]
+        inputs = [name for name in graph.inputs if name not in graph.constants]
+        outputs, scalars = [*graph.outputs], [*graph.scalars]
+        self._scalars = [(name, tensor.dtype) for name, tensor in graph.scalars.items()]
         self._allocating, self._into = Names(inputs, scalars), Names(inputs + outputs, scalars)
         self._varying = {
             n: i for i, n in enumerate(inputs) if self._graph.inputs[n].tensor.varies_with
         }
         self._calls: LruCache[PackMeta, Call] = LruCache(MOST_CALLS)
         self._largest: Executable | None = None
-        if planner.device:
-            self._executable()
+        if isinstance(buckets, ShapeBuckets):
+            self._loader.compile(buckets.sources)
+            if buckets.device:
+                self._executable()
+        else:
+            self._loader.stored = buckets.binary
+
+    @cached_property
+    def _buckets(self) -> ShapeBuckets:
+        return self._given if isinstance(self._given, ShapeBuckets) else self._given.whole
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -73,7 +82,7 @@ class Plan:
     @property
     def workspace_size(self) -> int:
         """Bytes, enough for every size of its Dims."""
-        return self._buckets.workspace_size
+        return self._given.workspace_size
 
     @property
     def notes(self) -> frozenset[str]:
@@ -149,6 +158,7 @@ class Plan:
         """The graph, the choices and the binaries, as a plan file holds them."""
         from fuseplan.planning import files
 
+        self._loader.compile(self._buckets.sources)
         return files.pack(self._buckets, self._loader.binaries)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -162,14 +172,14 @@ class Plan:
         if not isinstance(trust, bool):  # "no" must not count as true
             raise PlanFileError(f"trust must be True or False, got {trust!r}.")
         stored = files.unpack(data)
+        if trust and (deferred := stored.deferred(device)):
+            return Plan(deferred)
         buckets = stored.replanned(device)
         if trust:
             try:
                 return Plan(buckets, stored.binaries_for(buckets))
             except DeviceError as error:  # such as a driver older than their compiler
-                settings.log.warning(
-                    "the stored binaries do not load, so they are rebuilt: %s", error
-                )
+                settings.log.warning(REBUILT, error)
         return Plan(buckets)
 
     def _for_trials(self) -> "Plan":
@@ -191,18 +201,13 @@ class Plan:
         return native.pack([binder.scalar_word(n, dtype, given[n]) for n, dtype in self._scalars])
 
     def _new_call(self, metas: PackMeta) -> Call:
-        executable = self._executable()
-        if self._varying:
-            draft, sizes = self._draft_for(metas)
-            if (
-                not self._loader.is_loaded(draft)
-                and {*draft.sources} - self._loader.binaries.keys()
-            ):
-                settings.log.warning(
-                    "the sizes %s need a kernel that the plan did not foresee", sizes
-                )
-            executable = self._loader.executable(draft, sizes, executable.device)
-        return self._calls.put(metas, Call(executable, metas))
+        if not self._varying:
+            return self._calls.put(metas, Call(self._executable(), metas))
+        device = self._given.device or self._executable().device
+        draft, sizes = self._draft_for(metas)
+        if not self._loader.is_loaded(draft) and not all(map(self._loader.has, draft.sources)):
+            settings.log.warning("the sizes %s need a kernel that the plan did not foresee", sizes)
+        return self._calls.put(metas, Call(self._loader.executable(draft, sizes, device), metas))
 
     def _draft_for(self, metas: PackMeta) -> tuple[Draft, Sizes]:
         if not self._varying:
@@ -210,12 +215,12 @@ class Plan:
         shapes = {name: metas.each[slot].shape for name, slot in self._varying.items()}
         sizes = resize.sizes_of(self._graph, shapes)
         with resize.checking(sizes):
-            return self._buckets.draft_at(sizes), sizes
+            return self._given.draft_at(sizes), sizes
 
     def _executable(self) -> Executable:
         """With Dims, at their maximum."""
         if self._largest is None:
-            device = self._buckets.planner.device or self._gpu()
+            device = self._given.device or self._gpu()
             self._largest = self._loader.executable(self._buckets.largest, {}, device)
         return self._largest
 

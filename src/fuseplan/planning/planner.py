@@ -20,6 +20,11 @@ from fuseplan.runtime.devices import Device
 from fuseplan.runtime.steps import Target
 
 
+def specializer_of(graph: Graph, target: Target, filters: Filters) -> Specializer:
+    maxima = {name: dim.max for name, dim in graph.dims.items()}
+    return Specializer(functools.partial(resize.resized, graph), maxima, target, filters)
+
+
 class Planner:
     """A graph, fused and ranked for one target. With Dims, it is at their maximum."""
 
@@ -33,10 +38,8 @@ class Planner:
     ) -> None:
         self.graph = graph = graph.snapshot()
         self.target, self.device, self.filters = target, device, filters
-        maxima = {name: dim.max for name, dim in graph.dims.items()}
-        replay = functools.partial(resize.resized, graph)
-        self.specializer = Specializer(replay, maxima, target, filters)
-        if maxima:
+        self.specializer = specializer_of(graph, target, filters)
+        if maxima := self.specializer.maxima:
             check_outputs(graph)
             self.fusion = symbolic.evaluated(
                 self.specializer.valid_variant_at(maxima).fusion, maxima

@@ -5,7 +5,7 @@ planned: one group's launches or, more seldom, another variant of the graph.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from fuseplan import symbolic
@@ -18,7 +18,7 @@ from fuseplan.planning.families import Family, family_of
 from fuseplan.planning.filters import NO_FILTERS, Filters
 from fuseplan.planning.launches import Launches
 from fuseplan.planning.ranking import Room
-from fuseplan.planning.variants import Bucketing, Domain, Trace
+from fuseplan.planning.variants import Bucketing, Domain, Sketch, Trace
 from fuseplan.planning.vendors import Asking
 from fuseplan.runtime.cache import LruCache
 from fuseplan.runtime.steps import Target
@@ -67,21 +67,35 @@ class Specializer:
     ) -> None:
         """If it `is_exact`, each size is ranked by itself, and chooses as a static plan would."""
         self.target, self.limit, self._is_exact = target, filters.max_workspace, is_exact
-        self._trace, self._maxima, self._asking = trace, maxima, asking
+        self._trace, self.maxima, self._asking = trace, maxima, asking
         unlimited = dataclasses.replace(filters, max_workspace=None)
         self._filters = NO_FILTERS if unlimited == NO_FILTERS else unlimited
-        self._known: list[tuple[Domain, Variant | None]] = []
+        self._known: list[tuple[Domain | Sketch, Variant | None]] = []
+
+    def sketches(self) -> list[Sketch]:
+        """Of the valid variants, for `expect`."""
+        domains = [variant.bucketing.domain for _, variant in self._known if variant]
+        return [Sketch.of(domain, domains[:place]) for place, domain in enumerate(domains)]
+
+    def expect(self, sketches: Sequence[Sketch]) -> None:
+        """Each is traced when a size first needs it, and where it was before, so alike."""
+        self._known = [(sketch, None) for sketch in sketches]
 
     def variant_at(self, sizes: Sizes) -> Variant | None:
         """None if the graph is not valid at these sizes."""
         known = self._known
-        for domain, variant in known[::-1]:
+        for place, (domain, variant) in reversed([*enumerate(known)]):
+            if isinstance(domain, Sketch) and domain.holds(sizes):
+                domain, variant = known[place] = self._traced(domain.origin)
             if domain.holds(sizes):
                 return variant
-        domain, fusion = variants.traced(self._trace, self._maxima, sizes)
-        built = None if fusion is None else self._variant(domain, fusion)
-        self._known = [*known[1 - MOST_VARIANTS :], (domain, built)]
+        _, built = latest = self._traced(sizes)
+        self._known = [*known[1 - MOST_VARIANTS :], latest]
         return built
+
+    def _traced(self, sizes: Sizes) -> tuple[Domain, Variant | None]:
+        domain, fusion = variants.traced(self._trace, self.maxima, sizes)
+        return domain, None if fusion is None else self._variant(domain, fusion)
 
     def valid_variant_at(self, sizes: Sizes) -> Variant:
         """Or the GraphError that says what is wrong at these very sizes."""

@@ -1,7 +1,9 @@
 """A graph with Dims, traced and fused for all the sizes at which that takes the same course."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from fuseplan import symbolic
 from fuseplan.errors import GraphError
@@ -21,9 +23,10 @@ class Domain:
 
     def __init__(self, maxima: Mapping[str, int], fixed: Sizes, assumed: Assumptions) -> None:
         self.maxima, self._fixed = maxima, list(fixed.items())
+        self.origin, self.guards = assumed.sizes, tuple(assumed.guards.values())
         self.free = [name for name in maxima if name not in fixed]
         self._guards = assumed.evaluator()
-        self.key = (tuple(maxima.items()), tuple(self._fixed), tuple(assumed.guards.values()))
+        self.key = (tuple(maxima.items()), tuple(self._fixed), self.guards)
 
     def holds(self, sizes: Sizes) -> bool:
         for name, size in self._fixed:
@@ -33,6 +36,32 @@ class Domain:
             if not LEAST <= sizes[name] <= self.maxima[name]:
                 return False
         return self._guards(sizes) is not None
+
+
+class Sketch(NamedTuple):
+    """A domain as a plan file has it, with only those guards that tell it from the file's others.
+    It holds wherever the domain does."""
+
+    origin: Sizes  # at which it was traced
+    fixed: list[str]
+    guards: list[tuple[object, str]]
+
+    @staticmethod
+    def of(domain: Domain, others: Sequence[Domain]) -> "Sketch":
+        fixed = [name for name in domain.maxima if name not in domain.free]
+        sketch = Sketch(domain.origin, fixed, [])
+        for other in others:
+            if sketch.holds(other.origin):
+                every = ((symbolic.as_data(size), relation) for size, relation in domain.guards)
+                failing = (x for x in every if not symbolic.holds(*x, other.origin))
+                sketch.guards.extend(itertools.islice(failing, 1))
+        return sketch
+
+    def holds(self, sizes: Sizes) -> bool:
+        pairs = ((size, sizes[name], name in self.fixed) for name, size in self.origin.items())
+        if not all(new == old if is_fixed else new >= LEAST for old, new, is_fixed in pairs):
+            return False
+        return all(symbolic.holds(*guard, sizes) for guard in self.guards)
 
 
 def traced(trace: Trace, maxima: Mapping[str, int], sizes: Sizes) -> tuple[Domain, Fusion | None]:

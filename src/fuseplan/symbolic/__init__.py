@@ -6,11 +6,14 @@ makes holds for all sizes that pass its guards.
 """
 
 from fuseplan.symbolic.evaluation import (
+    RELATIONS,
     Assumptions,
     Evaluator,
+    as_data,
     compiled,
     dims_within,
     evaluated,
+    holds,
     specialized,
     text_of,
 )
@@ -28,16 +31,19 @@ from fuseplan.symbolic.integers import (
 )
 
 __all__ = [
+    "RELATIONS",
     "Assumptions",
     "Evaluator",
     "Sizes",
     "SymInt",
     "are_identical",
+    "as_data",
     "broadcast",
     "compiled",
     "dims_in",
     "dims_within",
     "evaluated",
+    "holds",
     "is_assuming",
     "maximum",
     "minimum",

@@ -2,14 +2,28 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
-from fuseplan.symbolic.integers import DIM, Atom, Guard, Scope, Sizes, SymInt, scope, value_of
+from fuseplan.symbolic.integers import (
+    DIM,
+    OPERATIONS,
+    Atom,
+    Guard,
+    Scope,
+    Sizes,
+    SymInt,
+    scope,
+    value_of,
+)
 
 T = TypeVar("T")
 Evaluator = Callable[[Sizes], tuple[int, ...] | None]
+
+RELATIONS = {">=": operator.ge, "==": operator.eq, "!=": operator.ne}  # of a guard
+FOLDS: dict[str, Callable[[list[int]], int]] = {"+": sum, "*": math.prod}
 
 
 class Assumptions(Scope):
@@ -106,6 +120,31 @@ def _compiled(sizes: Sequence[int], guards: Sequence[Guard]) -> Evaluator:
     namespace: dict[str, Evaluator] = {}
     exec("\n    ".join(["def evaluate(sizes):", *lines]), namespace)
     return namespace["evaluate"]
+
+
+def as_data(size: int | SymInt | Atom) -> Any:
+    """An expression for JSON: a number, a Dim's name, or a list of an operation and operands."""
+    if isinstance(size, Atom):
+        operands = cast(Sequence[int], size.operands)
+        return operands[0] if size.op == DIM else [size.op, *map(as_data, operands)]
+    if not isinstance(size, SymInt):
+        return size
+    return ["+", *(["*", n, *map(as_data, atoms)] for atoms, n in size.terms.items())]
+
+
+def holds(data: Any, relation: str, sizes: Sizes) -> bool:
+    """Whether an expression in that form stands in this relation to 0."""
+
+    def value(part: Any) -> int:
+        if not isinstance(part, list):
+            return sizes[part] if isinstance(part, str) else int(part)
+        op, operands = part[0], [*map(value, part[1:])]
+        return FOLDS[op](operands) if op in FOLDS else OPERATIONS[op](*operands)
+
+    try:
+        return bool(RELATIONS[relation](value(data), 0))
+    except (ValueError, ZeroDivisionError):  # where a guard that came before it fails
+        return False
 
 
 def text_of(size: object) -> str:
