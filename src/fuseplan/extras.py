@@ -18,7 +18,7 @@ def of_pytorch() -> str | None:
 
 
 def remedy(prefix: str = "") -> str:
-    """How to install the CUDA extra, or with the prefix "vendors-", NVIDIA's libraries."""
+    """How to install the CUDA extra, or with a prefix such as "vendors-", NVIDIA's libraries."""
     start = "In fuseplan's checkout, run: pip install"
     if extra := of_pytorch():
         return f"{start} '.[{prefix}{extra}]', which fits this PyTorch."

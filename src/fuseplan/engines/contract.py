@@ -52,6 +52,7 @@ class Engine(ABC):
     name: str  # "family.engine"
     device: str  # "cpu" or "cuda"
     general = False  # takes every problem of its kind, with a config that needs no workspace
+    is_opt_in = False  # it is asked only if the filter `engines` names it
     notes: frozenset[str] = frozenset()  # true of all its configs
     # It is offered only problems whose features are among these.
     features: frozenset[str] = frozenset()

@@ -40,6 +40,8 @@ class Filters:
         """The filter that removes every config of this engine, if one does."""
         if self.heuristic == "fallback" and not engine.general:
             return "heuristic='fallback' keeps only the general engines"
+        if engine.is_opt_in and not any(_selects(engine.name, word) for word in self.engines or ()):
+            return f"it is off unless engines=[...] names {engine.name!r}"
         if self.engines is not None and not any(
             _selects(word, engine.name) or _selects(engine.name, word) for word in self.engines
         ):
