@@ -23,6 +23,8 @@ def test_the_two_commands_of_the_readme(device, facts):
     matmul = facts(f"{MATMUL} --device {device}")
     assert (matmul["graph_name"], matmul["output_dims"]) == ("MatMulBiasGeluExactGraph", [1, 8, 32])
     assert matmul["engine"].startswith(device)
+    plain = facts(f"matmul -a 8,16 -b 16,32 --graph matmul --device {device}")
+    assert (plain["graph_name"], plain["output_dims"]) == ("MatMulGraph", [8, 32])
 
 
 @pytest.mark.parametrize("data_type", [0, 1])

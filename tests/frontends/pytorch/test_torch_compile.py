@@ -129,6 +129,11 @@ def test_what_we_lack_stays_with_pytorch(device):
     )
     assert "avg_pool2d (it has no divisor_override)" in fuseplan.torch.report()
     assert "atan (fuseplan has no such op)" in fuseplan.torch.report()
+    kernels = sum(len(plan.kernels) for plan in plans())
+    totals = f"In all: {len(plans())} region(s), {kernels} kernel(s), 3 op(s) left to PyTorch ("
+    assert fuseplan.torch.report().startswith(
+        totals + "1 avg_pool2d, 1 atan, 1 avg_pool2d_backward"
+    )
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

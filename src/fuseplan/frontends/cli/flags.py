@@ -36,7 +36,12 @@ GRAPHS = {
         6: "ConvBiasLeakyRelu",
         7: "ConvBn",
     },
-    "matmul": {100: "MatMulBiasTanh", 101: "MatMulBiasSigmoid", 102: "MatMulBiasGeluExact"},
+    "matmul": {
+        100: "MatMulBiasTanh",
+        101: "MatMulBiasSigmoid",
+        102: "MatMulBiasGeluExact",
+        103: "MatMul",
+    },
     "pool": {200: "AvgPoolFwd", 201: "AvgPoolBwd", 202: "MaxPoolFwd", 203: "MaxPoolBwd"},
 }
 
@@ -240,7 +245,7 @@ def grammar() -> tuple[Parser, dict[str, Parser]]:
         _dims(conv, name, "1", "one number, or one for each spatial axis")
     conv.flag("groups", type=_count, default=1, metavar="N")
 
-    matmul = _problem(commands, "matmul", "a matrix product with a fused epilogue")
+    matmul = _problem(commands, "matmul", "a matrix product, plain or with a fused epilogue")
     _dims(matmul, "a", "1,8,16", "batch...,M,K")
     _dims(matmul, "b", "1,16,32", "batch...,K,N")
     _dims(matmul, "bias", None, "default: 1,1,N")

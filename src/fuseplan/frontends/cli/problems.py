@@ -157,9 +157,9 @@ def matmul(options: Namespace) -> Problem:
     b_strides = strides(options.b, options.transpose_b)
     y = a @ draft.weights("b", options.b, options.b[-2], strides=b_strides)
     draft.problem.operations = 2 * math.prod(y.shape) * options.a[-1]
-    return draft.finish(
-        "y", ACTIVATIONS[options.graph_index](y + draft.bias("bias", y, y.ndim - 1))
-    )
+    if options.graph_index in ACTIVATIONS:
+        y = ACTIVATIONS[options.graph_index](y + draft.bias("bias", y, y.ndim - 1))
+    return draft.finish("y", y)
 
 
 def pool(options: Namespace) -> Problem:

@@ -91,9 +91,22 @@ def _compile(
 
 def report() -> str:
     """What runs where, and why, in the graphs that were compiled last."""
-    return "\n".join(
-        line for role, partition in list(_compiled) for line in _describe(role, partition)
-    )
+    graphs = list(_compiled)
+    lines = [line for role, partition in graphs for line in _describe(role, partition)]
+    return "\n".join([_totals([partition for _, partition in graphs]), *lines])
+
+
+def _totals(partitions: Sequence[Partition]) -> str:
+    """A region that has declined every call counts as PyTorch's."""
+    regions = [region for partition in partitions for region in partition.regions]
+    kernels = sum(len(region.latest.kernels) for region in regions if region.latest)
+    left = Counter(nodes.op_of(node).__name__ for each in partitions for node in each.left)
+    for region in regions:
+        left.update(region.ops if region.has_only_declined else ())
+    count = sum(not region.has_only_declined for region in regions)
+    listed = ", ".join(f"{n} {op}" for op, n in left.most_common())
+    line = f"In all: {count} region(s), {kernels} kernel(s), {left.total()} op(s) left to PyTorch"
+    return f"{line} ({listed})" if listed else line
 
 
 def _describe(role: str, partition: Partition) -> list[str]:

@@ -107,7 +107,7 @@ class Region:
         line = (
             f"  fuseplan, as {len(self.latest.kernels)} kernel(s)" if self.latest else "  fuseplan"
         )
-        lines = [f"{line}: {self._ops}"] if self.latest or not self._declined else []
+        lines = [f"{line}: {self._ops}"] if not self.has_only_declined else []
         if self._unwatched:
             lines.append(
                 f"    {self._unwatched} weight(s) are not frozen: a change could be missed"
@@ -115,11 +115,19 @@ class Region:
         return [*lines, self._declined_line] if self._declined else lines
 
     @property
-    def _ops(self) -> str:
+    def has_only_declined(self) -> bool:
+        return bool(self._declined) and not self.latest
+
+    @property
+    def ops(self) -> Counter[str]:
         computing = (node for node in self.members if not nodes.is_view(node))
         ops = Counter(nodes.op_of(node).__name__ for node in computing)
         del ops["getitem"]
-        return ", ".join(f"{count} {op}" for op, count in ops.items())
+        return ops
+
+    @property
+    def _ops(self) -> str:
+        return ", ".join(f"{count} {op}" for op, count in self.ops.items())
 
     @property
     def _declined_line(self) -> str:
