@@ -2,8 +2,8 @@
 
 python benchmarks/latency.py [--device cpu] [names of measurements]
 
-Each measurement runs in a process of its own, with an empty cache. `generation` downloads a model,
-and runs only if it is named.
+Each measurement runs in a process of its own, with an empty cache. `generation` and `exported`
+download models, and run only if they are named.
 """
 
 import argparse
@@ -118,6 +118,51 @@ def generation(device):
         generate(5), generate(5)
         times[who] = seconds(lambda: generate(64)) / 64
     report("a token of SmolLM2-135M, at lengths that are new", times)
+
+
+FROM_A_FILE = """
+import sys, numpy as np, fuseplan as fp
+path, device = sys.argv[1:]
+xp = np if device == "cpu" else __import__("cupy")
+plan, arrays = fp.load(path, trust=True), np.load(path + ".npz")
+found = plan({name: xp.asarray(arrays[name]) for name in arrays if name != "eager"})
+error = abs((found[0] if type(found) is tuple else found) - xp.asarray(arrays["eager"])).max()
+print(f"{error:.1e} from eager, {fp.stats().compiles} compiles, torch: {'torch' in sys.modules}")
+"""
+
+
+def exported(device):
+    import transformers
+
+    import fuseplan.torch
+
+    def text(rows, length):
+        mask = torch.arange(length) < torch.arange(length, length - rows, -1)[:, None]
+        return {"input_ids": torch.randint(999, 9999, mask.shape), "attention_mask": mask.long()}
+
+    def images(rows, _):
+        return {"pixel_values": torch.randn(rows, 3, 224, 224)}
+
+    batch, length = fp.Dim("batch", max=32), fp.Dim("length", max=256)
+    models = {
+        "sentence-transformers/all-MiniLM-L6-v2": ("AutoModel", text, {0: batch, 1: length}),
+        "microsoft/resnet-50": ("AutoModelForImageClassification", images, {0: batch}),
+    }
+    path = os.path.join(os.environ["FUSEPLAN_CACHE_DIR"], "model.plan")
+    for name, (kind, inputs, dims) in models.items():
+        model = getattr(transformers, kind).from_pretrained(name).eval()
+        start, example = time.perf_counter(), inputs(2, 16)
+        graph = fuseplan.torch.export(model, (), dict.fromkeys(example, dims), example)
+        graph.build(device).save(path)
+        print(f"{name}: exported and built in {time.perf_counter() - start:.0f} s")
+        for sizes in ((1, 12), (3, 57)):
+            given = inputs(*sizes)
+            with torch.no_grad():
+                np.savez(path, eager=model(**given)[0], **given)
+            command = [sys.executable, "-c", FROM_A_FILE, path, device]
+            empty = os.environ | {"FUSEPLAN_CACHE_DIR": path + ".empty"}
+            took = seconds(functools.partial(subprocess.run, command, env=empty, check=True))
+            print(f"  a batch of {sizes[0]}, from a process's start to its end: {took:.2f} s")
 
 
 def batch_case(device):

@@ -17,6 +17,7 @@ from fuseplan.frontends.graph import reference as reference
 from fuseplan.graph.calls import Registry as _Registry
 from fuseplan.graph.calls import Tensor as Tensor
 from fuseplan.graph.ops import additions as _additions  # noqa: F401
+from fuseplan.graph.ops import checking as _checking  # noqa: F401
 from fuseplan.graph.ops.activations import *
 from fuseplan.graph.ops.arithmetic import *
 from fuseplan.graph.ops.arranging import *

@@ -1,4 +1,4 @@
-"""fuseplan for PyTorch models: `torch.compile(model, backend="fuseplan")`."""
+"""fuseplan for PyTorch models: `torch.compile(model, backend="fuseplan")`, and `export`."""
 
 import torch
 
@@ -10,6 +10,7 @@ if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 9):
     )
 
 from fuseplan.frontends.pytorch.backend import backend, report
+from fuseplan.frontends.pytorch.exporting import export
 from fuseplan.frontends.pytorch.profiling import profile
 
-__all__ = ["backend", "profile", "report"]
+__all__ = ["backend", "export", "profile", "report"]

@@ -34,7 +34,8 @@ np.einsum("bij,kj->bik", x, y); np.einsum("...j,...j", x, y); np.einsum("ii", y[
 np.einsum("bii->ib", x[..., :4]); np.einsum("ij,kl->lijk", y, y); np.einsum("bij->j", x)
 np.einsum("ij,bkj,kl,l->ib", y, x, y, y[0]); np.einsum("bij,ij->bi", x[:, :1], y[:, :1])
 np.einsum("kj,Bij", y, x, optimize=True); np.einsum("i,i,", y[0], y[1], y[2, 0])
-np.einsum("ij,kj", y[:, :0], y[:, :0]); np.einsum("b...,...->...b", x, y[0])
+sum(x) * np.ones(5, like=y); np.einsum("ij,kj", y[:, :0], y[:, :0])
+np.unstack(x, axis=1)[2]; np.einsum("b...,...->...b", x, y[0])
 """
 UNARY = """
 abs sign square reciprocal isinf isfinite exp2 log2 log10 sinh cosh arctanh trunc rint nan_to_num

@@ -36,6 +36,11 @@ CASES = {
     ),
     "matmul": (lambda a, b, c: a @ b @ c, (2, 4, 5), (5, 6), (6,)),
     "conv": (lambda x, w: fp.conv(x, w, 2, 1, groups=2), IMAGE, FILTER),
+    "experts": (lambda x, w: fp.grouped_matmul(x, w, fp.arange(2) * 2 + 1), (4, 5), (2, 5, 3)),
+    "narrow": (
+        lambda x: fp.dequantize(*fp.quantize(fp.stop_gradient(x), "int8"), dtype="float64") * x,
+        (4, 5),
+    ),
     "pools": (lambda x: fp.max_pool(fp.upsample(x, 2), 3) * fp.pad(x, 1).sum(), IMAGE),
     "take": (lambda x, i: x[:, order(i)] + fp.take_along_axis(x, order(i)[None], 1), (4, 5), (5,)),
     "updates": (
@@ -100,7 +105,9 @@ def test_an_empty_batch():
     assert torch.vmap(fp.fuse(lambda x: x.max()))(torch.ones(0, 3)).shape == (0,)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if name not in ("attention", "sinks")])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if name not in ("attention", "sinks", "narrow")]
+)
 def test_tangents_agree_with_differences(name):
     function, *shapes = CASES[name]
     arrays, step = operands(shapes, [False] * len(shapes)), 1e-6

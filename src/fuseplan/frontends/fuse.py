@@ -108,6 +108,7 @@ class Fused:
         return graph.build(_device_of(graph, metas.each), **self._options)
 
     def _run(self, args: Args, kwargs: Kwargs, out: Array) -> Returned:
+        host = None
         try:
             given = Arguments(args, kwargs)
             if given.has_tensors:
@@ -117,9 +118,7 @@ class Fused:
         except BindError:
             if (host := _host_of(trees.leaves((args, kwargs)))) is None:
                 raise
-        else:
-            host = None
-        if host:
+        if host:  # called out here, so that its own errors do not seem to follow from that one
             return host(self, args, kwargs, out)
         needs_gradients = _needs_gradients(pack.arrays)
         if needs_gradients and (out is not None or len({x.framework for x in pack.metas.each}) > 1):

@@ -13,6 +13,7 @@ from fuseplan.graph.calls import Tensor, as_one_call
 from fuseplan.graph.node import EMPTY, Attribute, Kind, Node, Op, ancestors, calling, current_call
 from fuseplan.graph.ops import reductions
 from fuseplan.graph.ops.contractions import CONV, DGRAD, MATMUL, WGRAD
+from fuseplan.graph.ops.experts import GROUPED, GROUPED_WGRAD
 from fuseplan.graph.ops.indexing import CHECK_INDEX, GATHER, UPDATE, Selection
 from fuseplan.graph.ops.sources import full
 from fuseplan.graph.ops.views import (
@@ -79,6 +80,9 @@ class Batcher:
             return self._attention(node)
         if op in GROUP_AXES:
             return self._convolution(node)
+        if op in (GROUPED, GROUPED_WGRAD):
+            each = (Node(op, x, node.shape, node.dtype, attrs) for x in self._examples(node))
+            return self._stacked([*each], node)
         if op is RESHAPE:
             return reshape(self._made[node.inputs[0]], shape).node
         if op is BROADCAST:
@@ -146,6 +150,17 @@ class Batcher:
             parts = self._attentions[node] = [
                 x.node(node.attrs["result"], node.dtype) for x in each
             ]
+        return self._stacked(parts, node)
+
+    def _examples(self, node: Node) -> list[tuple[Node, ...]]:
+        """Its operands for each example, where it has no form for a batch."""
+        made = self._made
+        return [
+            tuple(Tensor(made[x])[n].node if x in made else x for x in node.inputs)
+            for n in range(self._size)
+        ]
+
+    def _stacked(self, parts: Sequence[Node], node: Node) -> Node:
         joined = parts[0] if len(parts) == 1 else concatenate(parts)
         return reshape(joined, (self._size, *node.shape)).node
 
@@ -155,12 +170,7 @@ class Batcher:
         single = (one.formulas["scale"], one.arrays.get("sinks"))
         varies = any(x is not None and x.node in made for x in single)
         if varies or any(name in one.arrays for name in SHARED_BY_SEQUENCES):
-            return [
-                Attending.of(
-                    node, [Tensor(made[x])[n].node if x in made else x for x in node.inputs]
-                )
-                for n in range(self._size)
-            ]
+            return [Attending.of(node, inputs) for inputs in self._examples(node)]
 
         def folded(x: Tensor) -> Tensor:
             _, *rest = padded = (1,) * (4 - x.ndim) + x.shape

@@ -304,7 +304,10 @@ class Tensor:
     __bool__ = __float__ = __int__ = _has_no_value
 
     def __iter__(self) -> Iterator[Tensor]:
-        self._has_no_value()
+        if not self.ndim:
+            self._has_no_value()
+        rows: tuple[Tensor, ...] = Registry.ops["unstack"].function(self)
+        return iter(rows)
 
     def __getitem__(self, index: object) -> Tensor:
         indices, pattern = _parted(index)

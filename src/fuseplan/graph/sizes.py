@@ -26,6 +26,8 @@ OPERATORS = {
     "*": operator.mul,
     "//": operator.floordiv,
     "%": operator.mod,
+    "max": symbolic.maximum,
+    "min": symbolic.minimum,
 }
 
 

@@ -209,7 +209,7 @@ class Head(nn.Module):
         self.w = nn.Parameter(torch.randn(16, 8))
 
     def forward(self, x):
-        return layer(x, self.w).sum(1)
+        return fp.cumsum(layer(x, self.w), 0).sum(1)
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -221,11 +221,11 @@ def test_an_exported_program_holds_the_function(device, strict):
         torch.export.export(model, (example,), dynamic_shapes=sizes, strict=strict), file
     )
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
-    for rows in (1, 16):
+    for rows in (1, 20):
         x = operands(device, rows)[0]
         assert_close(
             with_gradients(loaded, x),
-            with_gradients(lambda x: theirs(x, model.w).sum(1), x),
+            with_gradients(lambda x: theirs(x, model.w).cumsum(0).sum(1), x),
             rtol=1e-4,
             atol=1e-4,
         )

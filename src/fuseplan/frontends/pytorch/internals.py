@@ -3,6 +3,7 @@
 Those of the call path are in `runtime.arrays.torch_internals`.
 """
 
+import dataclasses
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
@@ -20,6 +21,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import _disable_current_modes as without_modes
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import TreeSpec, tree_flatten_with_path, tree_leaves
 
 __all__ = [
     "ComptimeContext",
@@ -34,12 +36,15 @@ __all__ = [
     "is_functionalized",
     "is_mutating",
     "is_traceable_wrapper_subclass",
+    "leaf_paths",
     "suggest_memory_format",
+    "tree_leaves",
     "version_of",
     "without_modes",
 ]
 
 FMA = inductor_prims.fma.overloadpacket  # which Dynamo makes of addcmul_ and its like
+SYM_SQRT = torch._sym_sqrt
 
 # How often a tensor has been written in place.
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
@@ -78,6 +83,12 @@ def guarded_object(context: ComptimeContext, name: str) -> object:
     return (
         variable.as_python_constant() if variable.is_python_constant() and not is_object else None
     )
+
+
+def leaf_paths(spec: TreeSpec) -> list[list[object]]:
+    """The keys, fields and positions that lead to each leaf."""
+    pairs, _ = tree_flatten_with_path(spec.unflatten(range(spec.num_leaves)))
+    return [[dataclasses.astuple(entry)[0] for entry in path] for path, _ in pairs]
 
 
 def is_mutating(node: torch.fx.Node) -> bool:

@@ -37,6 +37,7 @@ Lowering = Callable[..., Lowered]
 Lowerings: TypeAlias = dict[Hashable, Lowering]  # by ATen op, with all its overloads
 Sizes: TypeAlias = Sequence[int]
 V = TypeVar("V", Tensor, Value)
+COMPOSITES: dict[Lowering, Lowering] = {}  # what each of them wraps
 SIXTH = float(np.float32(1 / 6))  # PyTorch's, even for float64
 
 
@@ -55,6 +56,7 @@ def composite(lower: Lowering) -> Lowering:
         found = as_one_call(name, (*args, *kwargs.values()), results)
         return found[0] if is_single[0] else found
 
+    COMPOSITES[as_call] = lower
     return as_call
 
 

@@ -8,11 +8,14 @@ from fuseplan import symbolic
 from fuseplan.frontends.dynamic import LARGEST
 from fuseplan.frontends.graph import Graph
 from fuseplan.graph.calls import Tensor
+from fuseplan.graph.node import current_call
 from fuseplan.graph.sizes import Dim
 from fuseplan.layout import Shape
 
 UNKNOWN = 64  # stands for a size that depends on data
 SMALLEST_LIMIT = 1 << 28  # A guard with such a constant is a limit, which each call checks anyway.
+# How these work depends on the sizes, but the shapes of their results never do.
+SHAPE_KEEPING = frozenset({"add_at", "argsort", "cumprod", "cumsum", "gradient", "sort", "topk"})
 VARYING = frozenset({Dim("a size of PyTorch's", max=1)})  # it makes `shape` give size objects
 
 
@@ -33,6 +36,12 @@ class Mirror(symbolic.Assumptions):
         self._theirs: dict[str, torch.SymInt] = {}
         super().__init__(self._hints)
 
+    def require(self, size: symbolic.SymInt, relation: str) -> None:
+        call = current_call.get()
+        is_limit = abs(size.terms.get((), 0)) >= SMALLEST_LIMIT
+        if not is_limit and not (call and call.op in SHAPE_KEEPING):
+            super().require(size, relation)
+
     def declare(self, graph: Graph, name: str, x: torch.Tensor) -> Tensor:
         tensor = graph.input(name, [*map(self._ours, x.shape)], x.dtype)
         return Tensor(tensor.node, dims=VARYING) if is_symbolic([x]) else tensor
@@ -48,13 +57,8 @@ class Mirror(symbolic.Assumptions):
 
     def theirs(self, shapes: Sequence[Shape] = ()) -> list[tuple[int | torch.SymInt, ...]]:
         """These shapes in PyTorch's terms. Our guards become its own on the way."""
-        guards = self.guards.values()
-        needed = tuple(x for x in guards if abs(x.size.terms.get((), 0)) < SMALLEST_LIMIT)
-        evaluate = symbolic.compiled(tuple(size for shape in shapes for size in shape), needed)
-        try:
-            found = evaluate(self._theirs)
-        except (AttributeError, TypeError):  # PyTorch has no such operation, as on bits
-            found = evaluate({name: int(size) for name, size in self._theirs.items()})
+        wanted = tuple(size for shape in shapes for size in shape)
+        found = self.evaluator(wanted)(self._theirs)
         assert found is not None, "the guards hold at the sizes that made them"
         sizes = iter(found)
         return [tuple(next(sizes) for _ in shape) for shape in shapes]

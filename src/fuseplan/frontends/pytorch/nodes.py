@@ -22,6 +22,7 @@ from fuseplan.frontends.pytorch.lowering import (
     OTHERS,
     POINTWISE,
     VIEWS,
+    Lowering,
     Lowerings,
     aten,
 )
@@ -72,14 +73,16 @@ def is_source(node: Node) -> bool:
     return op_of(node) in SOURCES
 
 
-def lower(node: Node, find: Callable[[Node], Translated]) -> Translated:
+def lower(
+    node: Node, find: Callable[[Node], Translated], lowerings: Lowerings = LOWERINGS
+) -> Translated:
     """A node's results as our tensors, given those of its inputs. A GraphError if it has none."""
     if node.target is operator.getitem:
         return find(node.args[0])[node.args[1]]
     if module := _subgraph(node):
         return functools.partial(_applied, module)
     try:
-        return _lowered(node, find)
+        return _lowered(node, find, lowerings[op_of(node)])
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         # An overload with other parameters, or values that its lowering has no form for.
         raise fp.GraphError(f"fuseplan has no such form of it: {error}") from error
@@ -95,7 +98,7 @@ def _applied(module: GraphModule, *args: Translated) -> Translated:
     return map_arg(output.args[0], values.__getitem__)
 
 
-def _lowered(node: Node, find: Callable[[Node], Translated]) -> Translated:
+def _lowered(node: Node, find: Callable[[Node], Translated], lowering: Lowering) -> Translated:
     def operand(other: Node) -> Translated:
         value = find(other)  # a size that is computed with must not end up in the binary
         computes = op_of(node) in POINTWISE or (is_source(node) and other in node.args)
@@ -106,7 +109,7 @@ def _lowered(node: Node, find: Callable[[Node], Translated]) -> Translated:
     if kwargs.get("pin_memory"):
         raise fp.GraphError("its result is in pinned memory.")
     kwargs = {"dtype": expected.dtype} if is_source(node) else kwargs
-    results: Translated = LOWERINGS[op_of(node)](*args, **kwargs)
+    results: Translated = lowering(*args, **kwargs)
     if not isinstance(expected, list | tuple):
         return _like(results, expected)
     return [_like(result, example) for result, example in zip(results, expected, strict=False)]

@@ -6,6 +6,7 @@ derivatives and its batched form are calls of the same op.
 
 import contextlib
 import functools
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -22,7 +23,6 @@ from fuseplan.frontends.hosted import HostedCall
 from fuseplan.frontends.op_lists import OpList, spread
 from fuseplan.frontends.pytorch.mirror import Mirror, example_size, is_symbolic
 from fuseplan.frontends.results import Results, check_target
-from fuseplan.graph.autocast import NARROWED
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.node import Attribute, fail
 from fuseplan.graph.registry import Returned
@@ -33,7 +33,7 @@ Tensors: TypeAlias = Sequence[torch.Tensor]
 Optionals: TypeAlias = Sequence[torch.Tensor | None]
 
 NAME = "fuseplan::fused"
-CONTRACTIONS = {*NARROWED, "conv_dgrad", "conv_wgrad", "attention_backward"}
+CONTRACTIONS = re.compile("matmul|conv|einsum|attention")  # in the names of ops
 
 _parsed = functools.lru_cache(1024)(OpList)
 
@@ -203,7 +203,7 @@ def _lowered(text: str, inputs: Sequence[Tensor], scalars: Sequence[float]) -> l
 
 def contracts(node: torch.fx.Node) -> bool:
     """Whether a node of a captured graph calls a fused function that has a contraction."""
-    return node.target is OP and not CONTRACTIONS.isdisjoint(_parsed(node.args[0]).ops)
+    return node.target is OP and any(map(CONTRACTIONS.search, _parsed(node.args[0]).ops))
 
 
 torch.library.define(

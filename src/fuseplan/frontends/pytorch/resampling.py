@@ -29,6 +29,8 @@ SMOOTH = {
     "bicubic2d": "cubic",
 }
 
+_resampled = composite(resampled)
+
 
 def _factors(small: Sizes, large: Sizes, scales: Sequence[float | None] = ()) -> list[int] | None:
     found = [int(big // max(size, 1)) for size, big in zip(small, large, strict=True)]
@@ -80,12 +82,12 @@ def _adaptive(rank: int) -> Lowerings:
     def forward(x: Tensor, size: Sizes) -> Lowered:
         if window := _factors(size, x.shape[-rank:]):
             return batched(lambda x: fp.avg_pool(x, window), rank, x)
-        return composite(resampled)(x, axes(x, size))
+        return _resampled(x, axes(x, size))
 
     def backward(dy: Tensor, x: Tensor) -> Lowered:
         if window := _factors(dy.shape[-rank:], x.shape[-rank:]):
             return batched(lambda dy, x: fp.avg_pool_backward(dy, x.shape, window), rank, dy, x)
-        return composite(resampled)(dy, axes(x, dy.shape[-rank:]), True)
+        return _resampled(dy, axes(x, dy.shape[-rank:]), True)
 
     def largest(x: Tensor, size: Sizes) -> Lowered:
         """A window's last element stands in for those that it lacks."""

@@ -82,7 +82,8 @@ def _running(combiner: str, operand: Operand, axis: int | None, dtype: DTypeLike
     x = x.reshape(-1) if axis is None or not x.ndim else x
     wanted = (x.dtype if x.dtype.is_float else INT64) if dtype is None else checks.dtype(dtype)
     wide = retype(x, wanted.compute if wanted.is_float else INT64)
-    return retype(scan(combiner, wide, checks.axis(axis or 0, x.shape)), wanted)
+    found = scan(combiner, wide, checks.axis(axis or 0, x.shape))
+    return retype(found.reshape(x.shape), wanted)  # a varying size keeps its plain expression
 
 
 @public()

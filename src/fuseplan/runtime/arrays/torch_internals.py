@@ -67,7 +67,8 @@ def forward_mode_enabled() -> AbstractContextManager[None]:
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
-    return is_in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
+    is_live = is_in_forward_mode() and torch._C._is_fwd_grad_enabled()
+    return is_live and forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
