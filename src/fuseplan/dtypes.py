@@ -14,7 +14,7 @@ DTypeLike: TypeAlias = object  # a name or any framework's dtype, which have no 
 
 
 class DType(StrEnum):
-    """An element type. It compares equal to its name."""
+    """An element type. It compares equal to its name, and to NumPy's type of that name."""
 
     BOOL = "bool"
     UINT8 = "uint8"
@@ -44,6 +44,15 @@ class DType(StrEnum):
 
     def __repr__(self) -> str:
         return repr(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        is_class = type(other) is type and issubclass(other, np.generic)
+        return str.__eq__(self, other.__name__ if is_class else other)  # type: ignore[attr-defined]
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
     @property
     def compute(self) -> "DType":

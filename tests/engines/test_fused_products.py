@@ -5,6 +5,7 @@ Without a GPU, each case is planned, and must come to the kernel that it is for.
 """
 
 import itertools
+import random
 import re
 
 import numpy as np
@@ -314,6 +315,57 @@ def test_they_compile(target, name):
     function, arrays, _ = make()
     (kernel,) = marked(trace(function, *arrays)[0], mark, target)[0].build().kernels
     assert "mma" in kernel.source
+
+
+def drawn_gate(seed):
+    """A graph with a gate, or with what only looks like one; and its inputs."""
+    pick, graph, values = random.Random(seed).choice, fp.Graph(), {}
+    lead, k, n = pick([(70,), (3, 50), (2,), (300,)]), pick([24, 72, 45]), pick([16, 40, 136, 7])
+    has_dim = len(lead) == 1 and pick([False, True])
+
+    def given(*shape, dtype="bfloat16", is_turned=False):
+        name = f"x{len(values)}"
+        values[name] = small(shape[::-1] if is_turned else shape, dtype, len(values))
+        sizes = values[name].shape
+        sizes = (fp.Dim("m", max=400), *sizes[1:]) if has_dim and shape[:-1] == lead else sizes
+        x = graph.input(name, sizes, dtype)
+        return x.T if is_turned else x
+
+    def product(columns, is_turned):
+        y = fp.matmul(x, given(k, columns, is_turned=is_turned), "float32")
+        shape = pick([(columns,), (*lead, 1), (*lead, columns), None])
+        return y + given(*shape) if shape else y
+
+    x, is_turned, cut = given(*lead, k), pick([False, True]), pick(["none", "halves", "pairs"])
+    if cut == "none":
+        y, b = product(n, is_turned), product(n, pick([is_turned, is_turned, False]))
+        a = y
+    else:
+        y = product(2 * n + pick([0, 0, 0, 8]), is_turned)
+        parts = {"halves": (y[..., :n], y[..., n : 2 * n]), "pairs": (y[..., ::2], y[..., 1::2])}
+        a, b = parts[cut][:: pick([1, -1])]
+    gate = fp.relu(a) * pick([b, b, b, b[..., ::-1]])
+    graph.output("gate", pick([gate, gate, gate.mT, abs(gate).max(), gate + given(gate.shape[-1])]))
+    if pick([False, True]):
+        graph.output("saved", y)
+    return graph, values
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_drawn_gates(device, seed):
+    graph, values = drawn_gate(seed)
+    assert graph.passes("sm_90")["steps"]
+    if device == "cpu" and seed % 4:
+        return
+    expected, forms = fp.reference(graph, values), {}
+    for candidate in candidates_of(graph, device):
+        forms.setdefault((*re.findall("accumulators|amax", candidate.name),), candidate)
+    arrays = {name: exact(x).to(device, torch.bfloat16) for name, x in values.items()}
+    for candidate in forms.values():
+        results = candidate.build()(**arrays)
+        results = results if isinstance(results, tuple) else [results]
+        for result, wanted in zip(results, expected.values(), strict=True):
+            assert_within(result.cpu().numpy(), wanted, label=candidate.name)
 
 
 def test_fp8_sums_stay_in_the_tensor_cores_only_if_allowed():

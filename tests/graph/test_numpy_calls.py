@@ -148,3 +148,8 @@ def test_the_ops_follow_a_dim():
     plan = fp.Graph.from_json(g.to_json()).build("cpu")
     for rows in (1, 3, 4):
         assert_same(plan(x=Y[:rows]), function(Y[:rows]))
+
+
+def test_a_tensors_type_equals_numpys():
+    layer = fp.fuse(lambda x: x + (x.dtype == np.float32) + 2 * (x.dtype != np.float64))
+    assert layer(np.zeros(1, "float32")) == 3 and layer(np.zeros(1)) == 0

@@ -242,7 +242,9 @@ def _with_prologue(
     """If the work gives an operand whose elements are each used once, and nothing else."""
     stored, *others = work.body.outputs
     is_dense = same_elements(work.shape, stored.strides, dense_strides(work.shape))
-    if others or not is_dense or stored.offset or len(passed[stored.buffer]) > 1:
+    if others or not work.body.inputs:
+        return None
+    if not is_dense or stored.offset or len(passed[stored.buffer]) > 1:
         return None
     for name, uses in (("a", product.n), ("b", product.m)):
         operand, shape = product.operand(name)

@@ -478,7 +478,13 @@ class Contraction(NamedTuple):
         return self.b, (*self.batch, *sizes, self.channels)
 
     def with_operand(self, name: str, access: Access) -> Contraction:
-        return self._replace(a=access) if name == "a" else self._replace(b=access)
+        """In each pair that shares it."""
+        old = self.a if name == "a" else self.b
+        (a, b), *further = (
+            (access if (name, x) == ("a", old) else x, access if (name, y) == ("b", old) else y)
+            for x, y in self.pairs
+        )
+        return self._replace(a=a, b=b, further=tuple(further))
 
     def traffic(self) -> int:
         loaded = (x for x in map(self.operand, "ab") if not self.prologue(x[0]))
