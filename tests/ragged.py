@@ -79,6 +79,12 @@ CASES = [
     (layer(padding=2, stride=2), LAST, [(2, 3, 37, 35), (24, 3, 5, 5), (24, 1, 1)]),
     (layer(padding=1, groups=12), LAST, [(2, 48, 7, 9), (48, 4, 3, 3), (48, 1, 1)]),
     (layer(padding=1, groups=21), LAST, [(2, 21, 7, 9), (21, 1, 3, 3), (21, 1, 1)]),
+    (layer(padding=1, groups=24), LAST, [(2, 24, 7, 9), (24, 1, 3, 3), (24, 1, 1)]),
+    (
+        lambda x, dy: fp.conv_wgrad(x, dy, (24, 1, 3, 3), groups=24),
+        LAST,
+        [(3, 24, 13, 11), (3, 24, 11, 9)],
+    ),
     (
         lambda dy, w: fp.conv_dgrad(dy, w, (2, 24, 13, 11), 2, 1),
         LAST,

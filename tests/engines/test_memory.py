@@ -81,8 +81,9 @@ MEASURING = """
         if device.kind == "cpu":
             return np.array([host, 0, fp.stats().compiles])
         from cuda.bindings import driver as cu
-        from fuseplan.runtime.cuda import driver, launcher
+        from fuseplan.runtime.cuda import driver, launcher, streams
         driver.finish(0)
+        streams.release_finished()  # or the last call's result would wait for the next call
         pool = driver.check(cu.cuDeviceGetDefaultMemPool(0))
         key = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
         held = int(driver.check(cu.cuMemPoolGetAttribute(pool, key)))

@@ -104,6 +104,17 @@ def test_packing_costs_a_call_no_step_and_no_workspace():
         assert (len(draft.steps), {step.purpose for step in draft.setup}) == (1, {"packing"})
 
 
+def test_a_product_of_constants_one_of_which_is_an_output(device):
+    def layer(x, a, b):
+        doubled = 2 * a
+        return doubled, x + doubled @ b
+
+    x, a, b = np.ones((3, 4, 4), "float32")
+    g = with_constants(layer, x, a, b)
+    found = run(g.build(device), g, {"x": x}, device)
+    assert (found["y0"] == 2).all() and (found["y1"] == 9).all()
+
+
 def test_constants_among_inputs_outputs_and_scalars(device):
     def ours(x, c):
         unit = c / fp.norm(c, axis=0)

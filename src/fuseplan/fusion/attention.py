@@ -12,7 +12,7 @@ from fuseplan.fusion.anchors import AttentionAnchor, Computed
 from fuseplan.fusion.decompositions import ProblemsOf, apart
 from fuseplan.fusion.groups import Group, Provenance, Value, made_by, row_major
 from fuseplan.fusion.problems import Attention
-from fuseplan.fusion.prologues import Operand, after_storing
+from fuseplan.fusion.prologues import Operand, Prologues, after_storing
 from fuseplan.fusion.terms import Term, body_of, formulas_of, walk
 from fuseplan.graph.attention.decomposition import decomposed
 from fuseplan.graph.attention.nodes import BYPRODUCT, Attending
@@ -63,7 +63,7 @@ class Attender:
         is_fp8 = all(x.op is RETYPE and x.inputs[0].dtype in (E4M3, E5M2) for x in nodes)
         if not is_fp8 or "dy" in attending.arrays or not attending.dtype.is_half:
             return {}
-        found = {x: self._fuser.prologues.of(x, user) for x in dict.fromkeys(nodes)}
+        found = {x: Prologues(self._fuser).of(x, user) for x in dict.fromkeys(nodes)}
         return {x: each for x, each in found.items() if each} if all(found.values()) else {}
 
     def _loaded(self, node: Node, widened: Operand | None) -> Value:

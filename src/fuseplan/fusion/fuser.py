@@ -24,6 +24,7 @@ from fuseplan.fusion.reuse import Reuse
 from fuseplan.fusion.scales import with_scaled_sums
 from fuseplan.fusion.schedule import Schedule
 from fuseplan.fusion.terms import Term, Terms, tidy, walk
+from fuseplan.fusion.widening import Widening
 from fuseplan.graph.attention.patterns import with_attention
 from fuseplan.graph.graph import Graph, Port
 from fuseplan.graph.node import (
@@ -111,8 +112,8 @@ class Fuser:
         return users_of(self.nodes, self.roots)
 
     @cached_property
-    def prologues(self) -> Prologues:
-        return Prologues(self)
+    def widening(self) -> Widening:
+        return Widening(self.nodes)
 
     def run(self) -> Schedule:
         assembler = Assembler(self)
@@ -378,7 +379,7 @@ class Fuser:
 
     def _operand(self, node: Node, x: Node, is_constant: bool) -> Operand:
         may_compute = self._is_whole_graph and not is_constant and len(x.shape) > 1
-        if may_compute and (computed := self.prologues.of(x, node)):
+        if may_compute and (computed := Prologues(self).of(x, node)):
             return computed
         if is_convolution(node):  # if it has yet to be stored, it gets the fastest layout
             return Operand.loaded(self.stored(x, natural_order(node)))
@@ -393,6 +394,8 @@ class Fuser:
         values, accesses, computed = zip(
             *(self._operand(node, x, is_constant) for x in node.inputs), strict=True
         )
+        # A constant that is also an output is read from there.
+        is_constant = is_constant and self.runs_once(node.shape, [*values])
         anchor = ContractionAnchor(
             node,
             accesses[0],

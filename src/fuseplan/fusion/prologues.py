@@ -26,7 +26,6 @@ from fuseplan.fusion.problems import (
     temporary,
 )
 from fuseplan.fusion.terms import body_of, formulas_of, tables, walk
-from fuseplan.fusion.widening import Widening
 from fuseplan.graph.node import Kind, Node
 from fuseplan.graph.ops.contractions import CONV, is_convolution
 from fuseplan.graph.ops.experts import GROUPED
@@ -50,7 +49,7 @@ class Operand(NamedTuple):
 class Prologues:
     def __init__(self, fuser: Fuser) -> None:
         self._fuser, self._schedule, self._terms = fuser, fuser.schedule, fuser.terms
-        self._widening = Widening(fuser.nodes)
+        self._widening = fuser.widening
 
     def of(self, node: Node, user: Node) -> Operand | None:
         """None for an operand that is better loaded."""

@@ -110,7 +110,7 @@ def _logarithm(base: int, x: Tensor) -> Returned:
     wide = fp.cast(x, "float64")
     ratio = fp.log(wide) / math.log(base)
     whole = fp.round(ratio)
-    is_power = (float(base) ** whole == wide) & fp.isfinite(ratio)
+    is_power = abs(ratio - whole) <= 2**-51 * abs(whole)  # a GPU's pow would not tell exactly
     exact = fp.where(is_power, whole + (ratio - fp.stop_gradient(ratio)), ratio)
     return exact.astype(fp.log(x).dtype)
 

@@ -60,7 +60,7 @@ class Wgmma(Engine):
         for tile in tiles:
             notes = _notes(problem, tile)
             for splits in estimate.split_counts(tile):
-                if problem.k > splits * tile.cluster_k * epilogue.LONGEST_SUM:
+                if problem.k > splits * epilogue.LONGEST_SUM:
                     continue
                 seconds = estimate.seconds(tile, splits)
                 size = epilogue.partial_bytes(problem, splits)

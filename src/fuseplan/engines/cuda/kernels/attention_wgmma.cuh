@@ -149,6 +149,9 @@ DEV void start_adding(float (&accum)[COLUMNS / 2], const Packed& weights, Operan
   }
 }
 
+// Of a stage, in a consumer. BY_KEYS, each warp reads the statistics by itself.
+constexpr int READERS = BY_KEYS ? 4 : 1;
+
 // A stage that a consumer reads, once it is full.
 template <class Operand> struct Taken : Operand {
   Pipeline<STAGES> place;
@@ -162,7 +165,8 @@ template <class Operand> struct Taken : Operand {
   DEV void wait() const { place.consumer_wait(); }
 
   DEV void release() const {
-    if (threadIdx.x % 128 == 0) place.empty().arrive();
+    if (BY_KEYS) __syncwarp();
+    if (threadIdx.x % (128 / READERS) == 0) place.empty().arrive();
   }
 };
 
@@ -306,7 +310,7 @@ void kernel(const __grid_constant__ Params p) {
   Pipelines pipes;
   if (threadIdx.x == 0) {
     pipes.own.init(CONSUMERS);
-    pipes.streamed.init(CONSUMERS);
+    pipes.streamed.init(READERS * CONSUMERS);
     UNROLL for (int i = 0; i < 2 + OWN_OPERANDS; ++i) prefetch_tensormap(p.maps[i]);
   }
   publish_barriers();

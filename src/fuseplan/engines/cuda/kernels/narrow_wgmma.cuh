@@ -134,8 +134,8 @@ DEV void consume(const Params& p, const char* stages, Pipeline<STAGES> pipeline,
       pipeline.consumer_wait();
       const u32 x = shared_address(stage) + W_BYTES;
       add_stage(p, stage + own_top * ROW_BYTES, x, top, k, factors, totals);
-      // The last wgmma has ended, so all four warps have read their weights.
-      if (threadIdx.x % 128 == 0) pipeline.empty().arrive();
+      __syncwarp();
+      if (threadIdx.x % 32 == 0) pipeline.empty().arrive();
     }
     run_epilogue<TOKENS>(p, rows, tile.token, totals, fetched, staging);
   });
@@ -147,7 +147,7 @@ void kernel(const __grid_constant__ Params p) {
   char* const staging = stages + STAGES * STAGE_BYTES;
   const Pipeline<STAGES> pipeline{shared_address(staging + 4 * CONSUMERS * STAGING_BYTES)};
   if (threadIdx.x == 0) {
-    pipeline.init(CONSUMERS);
+    pipeline.init(4 * CONSUMERS);  // each warp reads its weights by itself
   } else if (threadIdx.x == 128 * CONSUMERS) {  // weights can travel while the last kernel ends
     const WorkTile tile(p, blockIdx.x);
     prefetch_tensormap(p.x);
