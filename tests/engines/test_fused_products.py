@@ -127,6 +127,23 @@ def gathered_tokens():
     return layer, [x, tokens, a, b, ends], np.maximum(first, 0) * second
 
 
+@case(r"map \+ .*map \+ .*accumulators=2")  # the second stores a mask
+def masked_tokens():
+    def layer(ops, product, x, tokens, experts, w):
+        is_unused = (experts[tokens] > 1)[:, None]
+        y = product(ops.where(is_unused, 0, x[tokens]), w) + 1
+        return gated(ops.where(is_unused, 0, y), ops) * experts[tokens][:, None]
+
+    def ours(ends, *arrays):
+        return layer(fp, lambda x, w: fp.grouped_matmul(x, w.mT, ends, dtype="float32"), *arrays)
+
+    x, ends = small((500, 200), "bfloat16"), np.array(ENDS["even"], "int32")
+    tokens, experts = np.random.default_rng(0).integers(-500, 500, 9100), small((500,))
+    arrays = x, tokens, experts, small((len(ends), 528, 200), "bfloat16")
+    expected = layer(np, lambda x, w: by_group(*wide(x, w.swapaxes(1, 2)), ends), *arrays)
+    return ours, [ends, *arrays], expected
+
+
 @case("amax=1", ("delayed",), ("quantize",), ("NaN",))
 def amax(kind):
     def layer(a, b, bias):
@@ -292,6 +309,7 @@ def test_it_is_one_kernel_on_hopper(name):
         "two_products-300-True",
         "halves_of_a_product-2",
         "fp8_experts-rows",
+        "masked_tokens",
         "amax-quantize",
         "fp8_convolution",
     ],
@@ -344,7 +362,8 @@ def drawn_gate(seed):
         y = product(2 * n + pick([0, 0, 0, 8]), is_turned)
         parts = {"halves": (y[..., :n], y[..., n : 2 * n]), "pairs": (y[..., ::2], y[..., 1::2])}
         a, b = parts[cut][:: pick([1, -1])]
-    gate = fp.relu(a) * pick([b, b, b, b[..., ::-1]])
+    picked = (y if pick([False, True]) else given(*y.shape[-1:]))[..., fp.arange(a.shape[-1]) // 2]
+    gate = fp.relu(a) * pick([b, b, b, b[..., ::-1], b * picked])
     graph.output("gate", pick([gate, gate, gate.mT, abs(gate).max(), gate + given(gate.shape[-1])]))
     if pick([False, True]):
         graph.output("saved", y)

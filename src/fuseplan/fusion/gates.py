@@ -42,8 +42,10 @@ def of_halves(product: Contraction, work: Problem, unused: Container[int]) -> Co
     """If the work pairs each column of the product's left half with one of its right, or each even
     column with the next."""
     stored, *others = product.body.outputs
-    if others or not isinstance(work, Pointwise) or work.features or product.n % 2:
+    if others or not isinstance(work, Pointwise) or "scatter" in work.features or product.n % 2:
         return None
+    if any(isinstance(x, Access) and x.buffer == stored.buffer for x in work.body.scalars):
+        return None  # it gathers from the product
     half = product._replace(columns=product.n // 2, origin=None)
     body = _over_result(work, half)
     if body is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fuseplan.dtypes import DType
 from fuseplan.fusion import amax, describe, gates
-from fuseplan.fusion.alternatives import Alternative
+from fuseplan.fusion.alternatives import DECOMPOSED, Alternative
 from fuseplan.fusion.column_sums import with_column_sums
 from fuseplan.fusion.groups import MAX_TERMS
 from fuseplan.fusion.problems import (
@@ -46,12 +46,21 @@ class Pending(NamedTuple):
         return None if others else main
 
     @property
-    def product(self) -> Contraction | None:
-        """All of its work as one contraction that loads both operands, and only stores."""
-        for main, *others in (alternative.problems for alternative in reversed(self.alternatives)):
-            if isinstance(main, Contraction) and not others and not main.prologues:
-                return None if main.statistics or main.has_phases else main
+    def loading(self) -> Alternative | None:
+        """The form that ends in a contraction which loads both operands, and only stores."""
+        for each in reversed(self.alternatives):
+            if isinstance(main := each.main, Contraction) and not each.after and not main.prologues:
+                is_plain = not (main.statistics or main.has_phases or DECOMPOSED in each.knobs)
+                return each if is_plain else None
         return None
+
+    @property
+    def product(self) -> Contraction | None:
+        """That contraction, if it is all of its work."""
+        form = self.loading
+        return (
+            form.main if form and not form.before and isinstance(form.main, Contraction) else None
+        )
 
 
 class Merger:
@@ -114,16 +123,17 @@ class Merger:
         return _without(_joined(first, then, [*_followed(first, reduction), together]), internal)
 
     def _as_gate(self, first: Pending, then: Pending) -> Pending | None:
-        product, second = first.product, then.product
+        form, second = first.loading, then.product
         passed = {buffer: then.reads[buffer] for buffer in first.writes if buffer in then.reads}
-        if not product or not passed or not gates.may_be_half(product):
+        if not form or not passed or self._overwrites(first, then):
             return None
-        if self._overwrites(first, then):
+        if not isinstance(product := form.main, Contraction) or not gates.may_be_half(product):
             return None
         internal = tuple(buffer for buffer in passed if buffer in self._private)
         forms = [[x.knobs for x in task.alternatives] for task in (first, then)]
         if (
             second
+            and not form.before
             and gates.may_be_half(second)
             and forms[0] == forms[1]
             and gates.are_alike(product, second)
@@ -138,7 +148,7 @@ class Merger:
             return None
         if not whole or _instructions(whole) > MAX_TERMS:
             return None
-        together = Alternative(whole._replace(origin=None), knobs=(("accumulators", 2),))
+        together = form._replace(main=whole._replace(origin=None), knobs=(("accumulators", 2),))
         return _without(_joined(first, then, [*apart, together]), internal)
 
     def _overwrites(self, first: Pending, then: Pending) -> bool:

@@ -124,7 +124,7 @@ def _order(operand: Factored) -> tuple[int, ...]:
     shape, (*batch, rows, columns) = flat(operand.axes), range(len(operand.axes))
     lead = max(operand.loads, key=lambda load: distinct_bytes(load, shape))
     runs_down = any(lead.strides[place] == 1 for place in operand.places(rows))
-    runs_down = runs_down and operand.term.op != "gather"  # whose largest load is the indices
+    runs_down = runs_down and not tables(walk([operand.term]))  # or that load is the indices
     return (*batch, columns, rows) if runs_down else (*batch, rows, columns)
 
 

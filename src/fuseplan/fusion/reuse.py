@@ -48,8 +48,9 @@ class Reuse:
             self._copies[node] = fuser.stored(node)
             fuser.values[node] = value
 
-    def _repeats_waves(self, node: Node, operand: Node) -> bool:
-        """Whether it broadcasts sines or the like, which cost more than a kernel of their own."""
+    def _repeats_work(self, node: Node, operand: Node) -> bool:
+        """Whether it broadcasts what costs more than a kernel of its own: sines or the like, or a
+        gather that others need too."""
         value = self._fuser.values.get(operand)
         if value is None or value.group or node.op.kind is not Kind.POINTWISE:
             return False
@@ -57,13 +58,16 @@ class Reuse:
         is_spread = (
             0 < LEAST_REPEATS * present_count(operand.shape) <= count and operand.shape != ()
         )
-        is_much = count >= LEAST_COUNT or len(self._fuser.users[operand]) > 1
-        return is_spread and is_much and any(term.op in WAVES for term in walk([value.term]))
+        is_large, is_shared = count >= LEAST_COUNT, len(self._fuser.users[operand]) > 1
+        if not is_spread or not (is_large or is_shared):
+            return False
+        costly = (*WAVES, "gather") if is_large and is_shared else WAVES
+        return any(term.op in costly for term in walk([value.term]))
 
     def prepare(self, node: Node) -> None:
         """When it is about to be."""
         for operand in node.inputs:
-            if self._repeats_waves(node, operand):
+            if self._repeats_work(node, operand):
                 self._fuser.stored(operand)
             copy = self._copies.get(operand)
             if copy and copy.after < len(self._schedule.groups) - 1:

@@ -83,7 +83,7 @@ def _rank(
         if DECOMPOSED in alternative.knobs and isinstance(engines[0], Vendor):
             continue
         choices, reasons = _choices(number, alternative, engines, target, filters, room)
-        if _stores_wide_operands(alternative, alternatives[-1].main):
+        if _stores_wide_operands(alternative, alternatives):
             choices = [
                 replace(x, parts=(x.parts[0]._replace(is_lavish=True), *x.parts[1:]))
                 for x in choices
@@ -95,11 +95,11 @@ def _rank(
     return Ranking(sorted(named.values(), key=_rank_of), left_out)
 
 
-def _stores_wide_operands(alternative: Alternative, whole: Problem) -> bool:
+def _stores_wide_operands(alternative: Alternative, others: Alternatives) -> bool:
     """Whether its temporaries outweigh all that a problem with prologues would touch."""
-    if not isinstance(whole, Contraction) or not whole.prologues:
-        return False
-    return sum(alternative.temporaries) > max(whole.traffic(), SMALL)
+    mains = (other.main for other in others)
+    touched = [x.traffic() for x in mains if isinstance(x, Contraction) and x.prologues]
+    return bool(touched) and sum(alternative.temporaries) > max(touched[-1], SMALL)
 
 
 def _rank_of(way: Choice | Part) -> tuple[bool, float]:

@@ -186,6 +186,12 @@ template <class Rows, int WIDTH> struct Fragment {
       values = unstage<X>(&fetched[start / 16]);
     } else if constexpr (is_staged<X>()) {
       values = unstage<X>(read_vectors(x).items);
+    } else if constexpr (X::MODE == BROADCAST) {  // so what is made of a row's value is made once
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const Index row = has_rows<X>() ? rows(lane() / 4 + 8 * half) : 0;
+        const auto value = read_one(address(x, math::max<Index>(row, 0), 0));
+        UNROLL for (int i = 0; i < COUNT / 2; ++i) values[i / 2 * 4 + 2 * half + i % 2] = value;
+      }
     } else {
       each_pair<has_rows<X>()>(x, [&](int first, const auto* address, int count) {
         read_run<2, has_pairs<X>()>(address, x.step(RANK - 1), count, &values[first]);
