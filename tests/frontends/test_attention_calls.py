@@ -95,6 +95,46 @@ def test_written_by_hand(device, form, lead):
         assert_close(y, expected, "bfloat16", name)
 
 
+def test_heads_that_are_repeated_by_hand_are_not_copied(device):
+    def attend(q, k, v):
+        spread = (np.broadcast_to(x[:, :, None], (2, 2, 3, 70, 32)) for x in (k, v))
+        k, v = (x.reshape(2, 6, 70, 32) for x in spread)
+        return fp.softmax(q @ k.swapaxes(2, 3) / 8) @ v
+
+    arrays = operands("float16", 2, 6, 2, 40, 70, 32)
+    expected, _ = attention(*map(exact, arrays), scale=1 / 8)
+    for name, (y,) in each_result(device, attend, *arrays, kernels=1):
+        assert_close(y, expected, "float16", name)
+
+
+@pytest.mark.parametrize("is_shifted", [False, True])
+@pytest.mark.parametrize(
+    "shape, kept, is_found",
+    [
+        ((3, 1, 1), slice(-1), True),
+        ((), slice(-1), True),
+        ((2, 1, 1, 1), slice(-1), False),
+        ((3, 40, 1), slice(-1), False),
+        ((3, 1, 1), slice(1, None), False),
+    ],
+)
+def test_sinks_written_by_hand(device, shape, kept, is_found, is_shifted):
+    def attend(q, k, v, mask, sinks):
+        scores = np.where(mask, q @ k.swapaxes(2, 3) / 4, -math.inf)
+        logits = np.concatenate([scores, np.broadcast_to(sinks, (2, 3, 40, 1))], -1)
+        logits = logits - logits.max(-1, keepdims=True) if is_shifted else logits
+        grown = np.exp(logits - logits.max(-1, keepdims=True))
+        return (grown / grown.sum(-1, keepdims=True))[..., kept] @ v
+
+    q, k, v = (normal((2, 3, n, 32), "float16", seed) for seed, n in enumerate((40, 200, 200)))
+    mask = (normal((40, 200)) > 0) & (np.arange(40)[:, None] > 0)
+    arrays = q, k, v, mask, normal(shape, "float16", scale=4)
+    expected = exact(attend(*(exact(x).numpy() for x in arrays)))
+    assert (".attention" in trace(attend, *arrays)[0].candidates("sm_90")[0].name) == is_found
+    for name, (y,) in each_result(device, attend, *arrays):
+        assert_close(y, expected, "float16", name)
+
+
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_120"])
 def test_the_kernels_compile(arch):
     pytest.importorskip("cuda.bindings")

@@ -62,6 +62,14 @@ def test_views_of_intermediates(device):
     )
 
 
+def test_joining_an_empty_part_copies_nothing(device):
+    def ours(x):
+        return fp.concatenate([fp.exp(x), x[:, 9:]], axis=1).sum(1)
+
+    x = normal((5, 9))
+    check(device, ours, (x,), exact(x).exp().sum(1), ulps=4, kernels=1)
+
+
 def test_producers_write_their_parts_of_a_concatenation(device):
     x, w = channels_last(normal((2, 8, 9, 9))), channels_last(normal((16, 8, 3, 3), scale=0.1))
 

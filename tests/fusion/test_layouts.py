@@ -60,6 +60,17 @@ def rotated(library, x, w, rates, positions):
     return x
 
 
+def test_a_long_formula_is_not_repeated_for_each_head(device):
+    def biased(x, places):
+        distance = places[:, None] - places
+        for step in range(12):
+            distance = np.abs(distance - step) / 2
+        return np.broadcast_to(distance, x.shape) + x
+
+    arrays = normal((64, 64, 64)), normal((64,))
+    check(device, biased, arrays, biased(*arrays), slack=1e-5, kernels=2)
+
+
 def test_a_table_of_sines_is_computed_once_in_its_readers_order(device):
     arrays = normal((24, 128)), normal((128, 128), scale=0.1), normal((16,)), normal((24,))
     graph, _ = trace(lambda *given: rotated(fp, *given), *arrays)

@@ -37,7 +37,10 @@ class Assembler:
         """None for a node that stays in parts."""
         if node.op is not CONCATENATE:
             return self._repeat(node)
-        parts = Parts(node.attrs["axis"], [self._fuser.values[x] for x in node.inputs])
+        values = [self._fuser.values[x] for x in node.inputs if 0 not in x.shape]
+        if len(values) == 1:
+            return made_by(node, values[0])
+        parts = Parts(node.attrs["axis"], values)
         is_even = all(not x.group and x.shape == parts.values[0].shape for x in parts.values)
         if is_even and not self._schedule.is_constant(*parts.values) and self._ends_stored(node):
             return self._continued(node, parts)

@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from fuseplan.dtypes import BOOL
 from fuseplan.fusion.groups import Value
 from fuseplan.fusion.problems import distinct_bytes
 from fuseplan.fusion.terms import loads, walk
 from fuseplan.graph.node import Kind, Node
+from fuseplan.graph.ops.views import BROADCAST
 from fuseplan.layout import present_count
 
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
 
 WAVES = ("sin", "cos", "tan")
 LEAST_REPEATS = 4
+LONG_FORMULA, MOST_CACHED = 32, 1 << 22  # terms; and elements, which then stay in the L2 cache
 LEAST_COUNT = 1 << 18  # of one reader's elements; fewer take less time than a launch
 
 
@@ -49,20 +52,25 @@ class Reuse:
             fuser.values[node] = value
 
     def _repeats_work(self, node: Node, operand: Node) -> bool:
-        """Whether it broadcasts what costs more than a kernel of its own: sines or the like, or a
-        gather that others need too."""
+        """Whether it broadcasts what costs more than a kernel of its own."""
         value = self._fuser.values.get(operand)
-        if value is None or value.group or node.op.kind is not Kind.POINTWISE:
+        if value is None or value.group or not operand.shape:
             return False
-        count = present_count(node.shape)
-        is_spread = (
-            0 < LEAST_REPEATS * present_count(operand.shape) <= count and operand.shape != ()
-        )
+        if node.op.kind is not Kind.POINTWISE and node.op is not BROADCAST:
+            return False
+        count, own = present_count(node.shape), present_count(operand.shape)
+        if not 0 < LEAST_REPEATS * own <= count:
+            return False
+        ops = [term.op for term in walk([value.term])]
         is_large, is_shared = count >= LEAST_COUNT, len(self._fuser.users[operand]) > 1
-        if not is_spread or not (is_large or is_shared):
+        is_mask = operand.dtype is BOOL  # it stays a formula, in which attention finds its bounds
+        if is_large and len(ops) > LONG_FORMULA and own <= MOST_CACHED and not is_mask:
+            return True
+        if node.op is BROADCAST:
             return False
-        costly = (*WAVES, "gather") if is_large and is_shared else WAVES
-        return any(term.op in costly for term in walk([value.term]))
+        if is_large and is_shared and "gather" in ops:
+            return True
+        return (is_large or is_shared) and any(op in WAVES for op in ops)
 
     def prepare(self, node: Node) -> None:
         """When it is about to be."""

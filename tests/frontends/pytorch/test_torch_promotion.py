@@ -1,5 +1,7 @@
 """Under torch.compile, numbers and narrow types convert as they do in eager mode."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -48,6 +50,13 @@ def test_the_gradient_of_a_16_bit_maximum_finds_its_element(device, dtype):
     x = torch.randn(64, 50, device=device).to(dtype).requires_grad_()
     gradients = (torch.autograd.grad(f(x).sum(), x) for f in (compiled(function), function))
     torch.testing.assert_close(*gradients, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [*HALVES, torch.float32, torch.float64])
+def test_floats_become_the_same_integers_where_they_do_not_fit(device, dtype):
+    edges = [2.0**bits + step for bits in (31, 63) for step in (-(2**39), -128, -1, -0.5, 0, 1)]
+    x = torch.tensor([0, 0.9, 2.5, 1e30, math.inf, math.nan, *edges], dtype=torch.float64)
+    assert_as_eager(lambda x: (x.int(), (x * 3).long()), torch.cat([x, -x]).to(device, dtype))
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)

@@ -21,6 +21,7 @@ from fuseplan.frontends.pytorch.promotion import (
     promoted,
     rounded,
     stepped,
+    truncated,
     type_of,
 )
 from fuseplan.graph import derivatives
@@ -155,8 +156,16 @@ def _hardtanh(x: Tensor, min_val: Value = -1, max_val: Value = 1) -> Tensor:
     return _clamp(x, *(bounds if x.dtype.is_float else (converted(b, x.dtype) for b in bounds)))
 
 
-def _to_copy(x: Tensor, dtype: torch.dtype | None = None, **placement: object) -> Tensor:
-    return converted(x, as_dtype(dtype or x.dtype, "_to_copy"))
+CASTS = (aten._to_copy, torch.ops.prims.convert_element_type)
+
+
+def _to_copy(
+    x: Tensor, dtype: torch.dtype | None = None, *, device: torch.device, **placement: object
+) -> Tensor:
+    wanted = as_dtype(dtype or x.dtype, "_to_copy")
+    if x.dtype.is_float and dtype in (torch.int32, torch.int64):
+        return truncated(x, wanted, device)
+    return converted(x, wanted)
 
 
 def _copy(x: Tensor, source: Value, non_blocking: bool = False) -> Tensor:
@@ -242,7 +251,7 @@ POINTWISE: Lowerings = {
     aten.log10: lambda x: _logarithm(x, 10),
     aten.atanh: lambda x: (fp.log1p(x) - fp.log1p(-_floating(x))) / 2,
     aten.lift_fresh_copy: lambda x: x,
-    **dict.fromkeys((aten._to_copy, torch.ops.prims.convert_element_type), _to_copy),
+    **dict.fromkeys(CASTS, _to_copy),
     aten.elu: _elu,
     aten.gelu: fp.gelu,
     aten.gelu_backward: fp.gelu_backward,

@@ -17,6 +17,7 @@ from fuseplan.frontends.pytorch.indexing import INDEXED_VIEWS, INDEXING
 from fuseplan.frontends.pytorch.internals import is_mutating
 from fuseplan.frontends.pytorch.losses import LOSSES
 from fuseplan.frontends.pytorch.lowering import (
+    CASTS,
     CONVOLUTIONS,
     MATMULS,
     OTHERS,
@@ -109,6 +110,7 @@ def _lowered(node: Node, find: Callable[[Node], Translated], lowering: Lowering)
     if kwargs.get("pin_memory"):
         raise fp.GraphError("its result is in pinned memory.")
     kwargs = {"dtype": expected.dtype} if is_source(node) else kwargs
+    kwargs = {**kwargs, "device": expected.device} if op_of(node) in CASTS else kwargs
     results: Translated = lowering(*args, **kwargs)
     if not isinstance(expected, list | tuple):
         return _like(results, expected)

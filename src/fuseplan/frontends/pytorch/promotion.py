@@ -63,6 +63,22 @@ def converted(x: Value, dtype: DType) -> Value:
     return fp.cast(x, dtype)
 
 
+def truncated(x: Tensor, dtype: DType, device: torch.device) -> Tensor:
+    """A float as an int32 or an int64, with what PyTorch gives there for one that does not fit."""
+    undefined, above, below = _misfits(x.dtype, dtype, device)
+    wide, limit = fp.cast(rounded(x), x.dtype.compute), -float(dtype.limits[0])
+    y = fp.where(wide >= limit, above, fp.where(wide < -limit, below, fp.cast(wide, dtype)))
+    return fp.where(fp.isnan(wide), undefined, y)
+
+
+@functools.cache
+def _misfits(source: DType, dtype: DType, device: torch.device) -> list[int]:
+    """C++ leaves them to the processor, so PyTorch is asked."""
+    with internals.without_modes():
+        x = torch.tensor([math.nan, math.inf, -math.inf], device=device)
+        return x.to(getattr(torch, str(source))).to(getattr(torch, str(dtype))).tolist()
+
+
 @functools.cache
 def _saturates() -> bool:
     """Earlier releases of PyTorch give NaN for what float8_e4m3fn cannot hold."""

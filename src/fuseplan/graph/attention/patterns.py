@@ -6,6 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from fuseplan.dtypes import BOOL, DType
 from fuseplan.graph.attention import mods
@@ -16,7 +17,7 @@ from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import NUMBER, Kind, Node, Users, ancestors, calling, users_of
 from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.conversion import CAST, RETYPE, retype
-from fuseplan.graph.ops.views import BROADCAST, RESHAPE, broadcast_to
+from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE, TRANSPOSE, broadcast_to
 from fuseplan.layout import Shape
 
 LARGEST_HEAD = 256  # no engine takes more, so the user's own ops had best stay
@@ -94,9 +95,10 @@ def without_repeats(attending: Attending) -> Attending:
     return dataclasses.replace(attending, arrays=arrays) if k.shape[1] == v.shape[1] else attending
 
 
-def _folds(node: Node, combiner: str, x: Node) -> bool:
+def _folds(node: Node, combiner: str, x: Node, dtype: DType | None = None) -> bool:
     wanted = {"combiner": combiner, "axes": (len(x.shape) - 1,)}
-    return _operands(node, "reduce") == [x] and wanted.items() <= node.attrs.items()
+    folded = [_bare(each, dtype) for each in _operands(node, "reduce") if each.shape == x.shape]
+    return folded == [_bare(x, dtype)] and wanted.items() <= node.attrs.items()
 
 
 def _softmax_operand(p: Node) -> Node | None:
@@ -109,6 +111,43 @@ def _softmax_operand(p: Node) -> Node | None:
     (shifted,) = _operands(grown, "exp") or (p,)
     x, largest = _operands(shifted, "subtract") or (p, p)
     return x if _folds(total, "sum", grown) and _folds(largest, "max", x) else None
+
+
+def _without_last(x: Node) -> Node | None:
+    """What it is cut from, if it lacks just that one's last column."""
+    if x.op is not SLICE or x.inputs[0].shape != (*x.shape[:-1], x.shape[-1] + 1):
+        return None
+    is_in_order = all((span.start, span.step) == (0, 1) for span in x.attrs["spans"])
+    return x.inputs[0] if is_in_order else None
+
+
+def _by_heads(column: Node) -> Node | None:
+    """What it is broadcast from, if all sequences and queries share that."""
+    source = _bare(column)
+    source = source.inputs[0] if source.op is BROADCAST else source
+    shape = (1,) * (len(column.shape) - len(source.shape)) + source.shape
+    return source if (shape[0], *shape[-2:]) == (1, 1, 1) else None
+
+
+class Softmax(NamedTuple):
+    scores: Node
+    sinks: Node | None  # a further column, which is dropped from the probabilities
+    others: int  # how many of its nodes are not pointwise
+
+    @staticmethod
+    def at(p: Node, dtype: DType) -> "Softmax | None":
+        whole = _without_last(_bare(p, dtype))
+        if (x := _softmax_operand(_bare(whole or p, dtype))) is None:
+            return None
+        unshifted, largest = _operands(_bare(x, dtype), "subtract") or (x, x)
+        x, reductions = (unshifted, 3) if _folds(largest, "max", unshifted, dtype) else (x, 2)
+        if not whole:
+            return Softmax(x, None, reductions)
+        x = _bare(x, dtype)
+        if x.op is not CONCATENATE or x.attrs["axis"] != len(x.shape) - 1 or len(x.inputs) != 2:
+            return None
+        sinks = _by_heads(x.inputs[1])
+        return Softmax(x.inputs[0], sinks, reductions + 2) if sinks else None
 
 
 def _products_under(x: Node) -> list[Node]:
@@ -128,25 +167,27 @@ class Match:
     first: Node  # the matmul that gives the scores
     steps: list[Node]  # all that lies between the two matmuls
     scores: Node  # the softmax's operand
+    sinks: Node | None
     second: Node
 
     @staticmethod
     def at(second: Node, users: Users) -> "Match | None":
         p, v = second.inputs
-        x = _softmax_operand(_bare(p, v.dtype)) if v.dtype.is_float else None
-        if x is None or x.dtype.compute is not v.dtype.compute:
+        softmax = Softmax.at(p, v.dtype) if v.dtype.is_float else None
+        if softmax is None or softmax.scores.dtype.compute is not v.dtype.compute:
             return None
+        x = softmax.scores
         for first in _products_under(x):
-            q, steps = first.inputs[0], Match._between(first, second, users)
+            q, steps = first.inputs[0], Match._between(first, softmax, second, users)
             sizes = (q.shape[-1], v.shape[-1])
             fits = 0 not in (*p.shape, *sizes) and max(sizes) <= LARGEST_HEAD
             fits = fits and math.prod(p.shape[:-2]) == math.prod(second.shape[:-2])
             if fits and steps and q.dtype is v.dtype and max(x.shape[-2:]) <= LONGEST:
-                return Match(first, steps, x, second)
+                return Match(first, steps, x, softmax.sinks, second)
         return None
 
     @staticmethod
-    def _between(first: Node, second: Node, users: Users) -> list[Node]:
+    def _between(first: Node, softmax: Softmax, second: Node, users: Users) -> list[Node]:
         """Empty if anything else reads one of them."""
         found, seen = [first], {first, second}
         for node in found:
@@ -157,8 +198,8 @@ class Match:
                 seen.add(user)
         steps = sorted(found[1:], key=lambda node: node.serial)
         others = [x for x in steps if x.op.kind is not Kind.POINTWISE and not _regroups(x)]
-        is_softmax_alone = [x.op.name for x in others] == ["reduce"] * 2
-        return steps if is_softmax_alone and second.inputs[1] not in seen else []
+        is_alone = len(others) == softmax.others
+        return steps if is_alone and seen.isdisjoint((second.inputs[1], softmax.sinks)) else []
 
     def node(self, made: Mapping[Node, Node]) -> Node:
         """`made` has what has taken the place of each earlier node."""
@@ -167,7 +208,8 @@ class Match:
             space = (math.prod(batch[:1]), math.prod(batch[1:]), *lengths)
             calls = tuple(node.call for node in (self.first, *self.steps) if node.call)
             attending = self._with_scores(self._arrays(made, space), made, space)
-            y = dataclasses.replace(attending, calls=calls).node("y", self.second.dtype)
+            attending = without_repeats(dataclasses.replace(attending, calls=calls))
+            y = attending.node("y", self.second.dtype)
             return Tensor(y).reshape(self.second.shape).node
 
     def _arrays(self, made: Mapping[Node, Node], space: Shape) -> dict[str, Tensor]:
@@ -182,11 +224,15 @@ class Match:
             key_heads = math.prod(first[1:shared])
         ones = (1,) * (len(first) - shared)
         keys = (space[0], key_heads)
-        return {
+        arrays = {
             "q": _regrouped(q, first, space[:2]),
-            "k": _regrouped(k, first[:shared] + ones, keys).mT,
+            "k": _transposed(_regrouped(k, first[:shared] + ones, keys)),
             "v": _regrouped(v, second[: len(second) - len(ones)] + ones, keys),
         }
+        if self.sinks:
+            sinks = broadcast_to(made[self.sinks], (1, *self.scores.shape[1:-2], 1, 1))
+            arrays["sinks"] = retype(sinks, q.dtype.compute).reshape(1, space[1], 1, 1)
+        return arrays
 
     def _with_scores(
         self, arrays: dict[str, Tensor], made: Mapping[Node, Node], space: Shape
@@ -255,6 +301,12 @@ def _regrouped(x: Node, batch: Shape, wanted: Sequence[int]) -> Tensor:
     while _regroups(x):
         x = x.inputs[0]
     return Tensor(x).reshape(*wanted, *x.shape[-2:])
+
+
+def _transposed(x: Tensor) -> Tensor:
+    """The same as `x.mT`, but it undoes one."""
+    is_turned = x.node.op is TRANSPOSE and x.node.attrs["axes"] == (0, 1, 3, 2)
+    return Tensor(x.node.inputs[0]) if is_turned else x.mT
 
 
 def _without_masks(scores: Node, varying: set[Node]) -> tuple[Node, list[Tensor]]:
