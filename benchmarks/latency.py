@@ -236,7 +236,7 @@ def hosts(device):
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     import jax
 
-    size, links = (2048, 32) if device == "cuda" else (256, 32)
+    size, links = (2048, 256) if device == "cuda" else (256, 32)
     layer, where = fp.fuse(lambda x, w, b: fp.gelu(x @ w + b)), jax.devices(device)[0]
     shapes = (size, size), (size, size), (size,)
     tensors = [(torch.randn(s) / size**0.5).to(device, TYPES[device]) for s in shapes]

@@ -73,10 +73,7 @@ class Reduce(Engine):
         if not programs.can_split(programs.row_sweeps(problem)):
             for each in _clustered_shapes(problem, target):
                 knobs = {"cluster": each.cluster, "lanes": each.lanes}
-                # A small share leaves a block mostly at barriers. A large one leaves the L1 cache.
-                share = float(each.length) / (each.cluster * each.lanes)
-                slowdown = 1 + each.lanes / THREADS / share + 0.6 * max(0, 1 - CACHED_SHARE / share)
-                seconds = unsplit(each, slowdown) + CLUSTER_TIME
+                seconds = unsplit(each, _cluster_slowdown(each, sweeps)) + CLUSTER_TIME
                 found.append(Config(knobs, seconds, is_steady=False))
             return found
         lanes = min(shape.lanes, THREADS)
@@ -219,6 +216,14 @@ def _clustered_shapes(problem: Reduction, target: Target) -> list[Shape]:
     if target.capability != 90 or not problem.along_rows or problem.length <= 512 * MOST_KEPT:
         return []
     return [_clustered(problem, *each) for each in CLUSTERS]
+
+
+def _cluster_slowdown(shape: Shape, sweeps: int) -> float:
+    """A small share leaves a block mostly at barriers. A large one leaves the L1 cache, and sooner
+    if many small blocks also write their rows."""
+    share = float(shape.length) / (shape.cluster * shape.lanes)
+    cached = CACHED_SHARE * (0.8 if sweeps > 2 and shape.lanes == THREADS else 1)
+    return 1 + shape.cluster / 4 / share + 0.6 * (share > cached)
 
 
 def _summing_shape(problem: Reduction) -> Shape | None:

@@ -27,6 +27,7 @@ from fuseplan.layout import ceil_div
 from fuseplan.runtime.steps import Step, Target
 
 SWIZZLE_GROUP = 8  # rows of tiles that are finished together
+EXPERTS = 4  # times as many for groups, each of which would else read its weights again
 ENDS = {"m": 1, "k": 2}
 PREFETCHED_ROWS = 256  # of the operands; any more would hold up the first loads
 
@@ -136,7 +137,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
     products = len(problem.pairs)
     keeps_b = splits == 1 and tile.keeps_b(problem, form, target)
     keeps_column = keeps_b or problem.statistics is not None
-    group = 1 if keeps_column else SWIZZLE_GROUP
+    group = 1 if keeps_column else SWIZZLE_GROUP * (EXPERTS if problem.ends else 1)
     launch = Launch(
         KIND=form.kind.value,
         SPATIAL=len(form.windows),

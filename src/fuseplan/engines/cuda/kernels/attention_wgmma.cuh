@@ -5,6 +5,8 @@
 // start their matmuls, so that one's softmax hides behind another's matmuls.
 
 constexpr int OWN_OPERANDS = ADDS_DS ? 2 : 1;
+// The threads that arrive at a stage's barriers. BY_KEYS, each writes or reads statistics there.
+constexpr int WRITERS = BY_KEYS ? 32 : 1, READERS = BY_KEYS ? 4 : 1;
 
 // ROWS of an operand in shared memory, in slabs of 128 bytes. A channel is WIDTH bytes.
 template <int ROWS, int CHANNELS, int WIDTH = 2> struct Slabs {
@@ -86,6 +88,7 @@ DEV void stream(const Params& p, Pipelines& pipes, int operand, int head, Array<
   const int lane = threadIdx.x % 32;
   __syncwarp();
   if (lane == 0) pipes.streamed.full().arrive_and_expect_tx(Operand::BYTES);
+  else if (lane < WRITERS) pipes.streamed.full().arrive();
   __syncwarp();
   if (lane < STEP / BOX) {
     const Operand part{pipes.address() + lane * BOX * ROW_BYTES};
@@ -148,9 +151,6 @@ DEV void start_adding(float (&accum)[COLUMNS / 2], const Packed& weights, Operan
     wgmma(accum, weights[k].items, streamed.along_rows(k));
   }
 }
-
-// Of a stage, in a consumer. BY_KEYS, each warp reads the statistics by itself.
-constexpr int READERS = BY_KEYS ? 4 : 1;
 
 // A stage that a consumer reads, once it is full.
 template <class Operand> struct Taken : Operand {
@@ -310,7 +310,7 @@ void kernel(const __grid_constant__ Params p) {
   Pipelines pipes;
   if (threadIdx.x == 0) {
     pipes.own.init(CONSUMERS);
-    pipes.streamed.init(READERS * CONSUMERS);
+    pipes.streamed.init(READERS * CONSUMERS, WRITERS);
     UNROLL for (int i = 0; i < 2 + OWN_OPERANDS; ++i) prefetch_tensormap(p.maps[i]);
   }
   publish_barriers();
