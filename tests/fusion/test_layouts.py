@@ -71,6 +71,19 @@ def test_a_long_formula_is_not_repeated_for_each_head(device):
     check(device, biased, arrays, biased(*arrays), slack=1e-5, kernels=2)
 
 
+def test_a_relative_bias_is_stored_along_the_keys():
+    def layers(x, table, buckets, mask):
+        bias = np.transpose(table[buckets], (2, 0, 1))
+        for _ in range(2):
+            x = fp.attention(x, x, x, bias=fp.where(mask, bias, -1e4))
+        return x
+
+    x, table = normal((8, 4, 96, 16), "float16"), normal((32, 4), "float16")
+    graph, _ = trace(layers, x, table, np.zeros((96, 96), "int32"), np.ones((8, 1, 1, 96), bool))
+    tasks = graph.candidates("sm_90")[0]._planner.work.tasks
+    assert {x.strides[-1] for x in tasks[-1].alternatives[-1].main.scoring.inputs} == {1}
+
+
 def test_a_table_of_sines_is_computed_once_in_its_readers_order(device):
     arrays = normal((24, 128)), normal((128, 128), scale=0.1), normal((16,)), normal((24,))
     graph, _ = trace(lambda *given: rotated(fp, *given), *arrays)

@@ -105,6 +105,8 @@ class Layouts:
                 yield from ((x, range(len(x.shape))[-2:], TRANSPOSING) for x in node.inputs)
             elif node.op is ATTENTION:
                 yield from ((x, [3], CONVOLVING) for x in (node, *node.inputs[:3]))
+                at_scores = node.inputs[len(node.attrs["arrays"]) :]
+                yield from ((x, [len(x.shape) - 1], TRANSPOSING) for x in at_scores if x.shape)
         for reduction in self._swept_again(nodes):
             source = reduction.inputs[0]
             shape, long = self._shapes[source], _long_axes(self._shapes[source])

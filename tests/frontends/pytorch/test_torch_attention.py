@@ -92,6 +92,24 @@ def test_a_bias_has_a_gradient(device):
     check(F.scaled_dot_product_attention, q, k, v, q.new_empty(4, 70, 96).normal_())
 
 
+@pytest.mark.parametrize("kind", ["a relative bias", "three axes", "keys by columns"])
+def test_operands_that_pytorch_has_no_kernel_for(device, kind):
+    q, k, v = operands(device)
+    places = torch.arange(70, device=device)
+    table = torch.randn(70, 4, device=device, dtype=q.dtype)
+
+    def attend(q, k, v):
+        if kind == "three axes":
+            return F.scaled_dot_product_attention(q[0], k[1], v[1], places[:, None] >= places)
+        if kind == "keys by columns":
+            return F.scaled_dot_product_attention(q, k.mT.contiguous().mT, v)
+        bias = table.to(q.dtype)[(places[:, None] - places).abs()].permute(2, 0, 1)[None]
+        return F.scaled_dot_product_attention(q, k, v, bias)
+
+    check(attend, q, k, v)
+    assert not left_to_pytorch() and any("attention" in name for name in engines())
+
+
 def test_repeated_heads_are_not_copied(device):
     def repeated(q, k, v, mask):
         k, v = (x[:, :, None].expand(2, 2, 3, 70, 32).reshape(2, 6, 70, 32) for x in (k, v))

@@ -59,6 +59,17 @@ def test_floats_become_the_same_integers_where_they_do_not_fit(device, dtype):
     assert_as_eager(lambda x: (x.int(), (x * 3).long()), torch.cat([x, -x]).to(device, dtype))
 
 
+def test_numbers_that_are_made_on_the_cpu(device):
+    def function(x):
+        scale = torch.sqrt(torch.tensor(x.shape[-1], dtype=torch.float) * 2)
+        return torch.where(x < 2, torch.tensor(7).type_as(x), x / scale.to(x.dtype)) * scale
+
+    x = torch.arange(8.0, device=device, requires_grad=True)
+    assert_as_eager(function, x)
+    gradients = [torch.autograd.grad(f(x).sum(), x) for f in (compiled(function), function)]
+    assert torch.equal(*gradients[0], *gradients[1]) and not left_to_pytorch()
+
+
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integers_wrap(device, dtype):
     def function(x, big, zero):

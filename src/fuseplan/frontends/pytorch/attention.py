@@ -93,7 +93,7 @@ BACKWARD = _defined(
 ATTENTION: Lowerings = {FORWARD: _forward, BACKWARD: _backward}
 
 
-def _with_infinite_mask(
+def _respelled(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,
@@ -101,14 +101,25 @@ def _with_infinite_mask(
     *args: object,
     **kwargs: object,
 ) -> torch.Tensor:
-    """For cuDNN, PyTorch would fill a boolean mask with -65504, which lets no tile be skipped."""
+    """PyTorch would spell out all of attention for operands with three axes, or with
+    gaps in the last. For cuDNN it would fill a boolean mask with -65504, which skips no tile."""
+    query, key, value, attn_mask = map(_without_gaps, (query, key, value, attn_mask))
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         removed = torch.scalar_tensor(-math.inf, dtype=query.dtype, device=query.device)
         attn_mask = torch.where(attn_mask, 0.0, removed)
-    return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    if not all(x.ndim == 3 and is_plain(x) for x in (query, key, value)):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    mask = attn_mask if attn_mask is None or attn_mask.ndim != 3 else attn_mask[None]
+    batched = query[None], key[None], value[None], mask
+    return F.scaled_dot_product_attention(*batched, *args, **kwargs).squeeze(0)
 
 
-SPELLINGS = {F.scaled_dot_product_attention: _with_infinite_mask}
+def _without_gaps(x: Attribute) -> Attribute:
+    has_gaps = x is not None and is_plain(x) and x.ndim and hint(x.stride(-1)) > 1
+    return x.contiguous() if has_gaps else x
+
+
+SPELLINGS = {F.scaled_dot_product_attention: _respelled}
 
 
 def _is_better_left(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> bool:

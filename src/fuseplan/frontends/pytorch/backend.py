@@ -11,6 +11,7 @@ from fuseplan import settings
 from fuseplan.frontends.pytorch import (
     attention,
     decompositions,
+    host_numbers,
     internals,
     nodes,
     randomness,
@@ -80,6 +81,7 @@ def _compile(
         frozen -= {node.args[0] for node in module.graph.nodes if internals.is_mutating(node)}
         frozen = set(filter(is_static, frozen))
     saved = facts.num_forward if facts else len(module.graph.output_node().args[0])
+    host_numbers.fold(module)
     upsampling.restore(module)
     randomness.draw_at_once(module.graph)
     partition = Partition(module, frozen, saved, role == "backward", options)

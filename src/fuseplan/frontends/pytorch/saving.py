@@ -8,7 +8,7 @@ from functorch.compile import min_cut_rematerialization_partition
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
-from fuseplan.frontends.pytorch import attention, nodes
+from fuseplan.frontends.pytorch import attention, host_numbers, nodes
 from fuseplan.frontends.pytorch.lowering import aten
 from fuseplan.frontends.pytorch.randomness import KEEPS
 from fuseplan.graph.node import Attribute
@@ -44,6 +44,7 @@ def _from_logits(node: Node, differences: int = 2) -> list[Node]:
 
 
 def partition(joint: GraphModule, inputs: Sequence[torch.Tensor], **options: Attribute) -> object:
+    host_numbers.fold(joint)
     for node in joint.graph.nodes:
         if node.target is aten.detach.default:  # PyTorch would save whatever is detached
             node.target = aten.alias.default
