@@ -134,6 +134,34 @@ def test_a_gather_in_each_kind_of_kernel(device, dtype):
     check_exactly(device, lambda *given: function(fp, *given), (x, w, i), expected)
 
 
+VECTORS = {
+    "rows": (lambda t, i: t[i] + t[i // 2], True),
+    "a norm": (lambda t, i: t[i] - t[i].max(-1, keepdims=True), True),
+    "a sum of rows": (lambda t, i: t[i].sum(1), True),
+    "two indices": (lambda t, i: t.reshape(10, 5, 64)[i // 5, i % 3, 16:48], True),
+    "reversed rows": (lambda t, i: t[::-1][i], True),
+    "off a vector": (lambda t, i: t[i][..., 1:33], False),
+    "an odd pitch": (lambda t, i: t.reshape(64, 50)[i][..., :48], False),
+    "columns": (lambda t, i: t[:, i[:64, 0]], False),
+    "every other": (lambda t, i: t[i][..., ::2], False),
+    "a row for each column": (lambda t, i: t[:, None][i[:64, 0], 0, :].T + t[0, :, None], False),
+}
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "int64"])
+@pytest.mark.parametrize("kind", VECTORS)
+def test_a_gather_reads_whole_vectors_where_it_can(device, kind, dtype):
+    function, has_vectors = VECTORS[kind]
+    table, ids = (iota(50, 64) % 23).astype(numpy_type(dtype)), ints((300, 4), 50)
+    expected = function(table.astype(np.int64), ids)
+    check_exactly(device, function, (table, ids), expected, every=True)
+    if dtype == "bfloat16":
+        graph, _ = trace(function, table, ids)
+        planner = graph.candidates("sm_90")[0]._planner
+        sources = planner.draft(planner.best()).sources
+        assert any("= read_from<" in source for source in sources) == has_vectors
+
+
 @pytest.mark.quick
 def test_the_last_of_many_repeats_wins(device):
     x, i, values = iota(7, 3), ints(50_000, 7), iota(50_000, 3)

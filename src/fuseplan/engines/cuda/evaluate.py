@@ -60,7 +60,8 @@ class Loop:
             elif step.op == "gather":
                 table, at = (self.code.value(self.values[arg]) for arg in step.args)
                 pointer = f"reinterpret_cast<const {STORED_TYPES[step.dtype]}*>({table})"
-                name = self.code.define(dtype, f"read_one({pointer} + {at})")
+                one, vector = f"one({pointer} + {at})", f"from<{step.value}>({pointer}, {at}, i)"
+                name = self.code.define(dtype, f"read_{vector if step.value else one}")
             elif step.op == "scatter":
                 continue  # `store` takes its operands
             else:

@@ -4,7 +4,7 @@ import math
 
 from fuseplan.engines import programs
 from fuseplan.engines.contract import Config, Engine
-from fuseplan.engines.cuda import costs, evaluate
+from fuseplan.engines.cuda import costs, evaluate, gathers
 from fuseplan.engines.cuda.source import ALONE, NOTES, Launch, bundled, mode_of, widest_vector
 from fuseplan.engines.programs import Mode
 from fuseplan.fusion.problems import POSITION, Access, Bundle, Pointwise, Problem
@@ -52,6 +52,7 @@ class Map(Engine):
             if modes[number] is Mode.STRIDED and mode_of(access, -2, rows) is Mode.CONTIGUOUS:
                 modes[number] = Mode.TRANSPOSED
 
+        body, modes = gathers.in_vectors(body, modes, -1, width if rows == 1 else 1)
         patches = [*shape[:-1], ceil_div(shape[-1], width)]
         if rows > 1:
             patches[-2] = ceil_div(shape[-2], rows * stack)

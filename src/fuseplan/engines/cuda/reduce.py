@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from fuseplan.engines import programs
 from fuseplan.engines.contract import SPLITS, Config, Engine
-from fuseplan.engines.cuda import costs, evaluate
+from fuseplan.engines.cuda import costs, evaluate, gathers
 from fuseplan.engines.cuda.source import NOTES, Launch, cluster_dims, mode_of, widest_vector
 from fuseplan.engines.programs import Mode
 from fuseplan.fusion.problems import POSITION, Access, Body, Contraction, Problem, Reduction
@@ -330,6 +330,8 @@ def _step(
             Mode.CONTIGUOUS if _lies_like(lead, x) else Mode.STRIDED if x.strides[-1] else mode
             for x, mode in zip(body.accesses, modes, strict=True)
         ]
+    elif not sums:
+        body, modes = gathers.in_vectors(body, modes, axis, shape.width)
     launch.body(body, space, modes)
     matrices = _matrices(problem) if prefetches else []
     size = sum(body.inputs[n].dtype.size for n in matrices) * problem.length

@@ -91,6 +91,12 @@ template <class T> DEV Wide<T> read_one(const T* address) {
   else return widen(*address);
 }
 
+// The i-th element of the vector that holds an index. See gathers.py.
+template <int N, class T> DEV Wide<T> read_from(const T* table, i64 index, int i) {
+  const auto bits = *reinterpret_cast<const Bits<T, N>*>(table + (index & -N));
+  return bits.get(i);
+}
+
 // Reads `count` of N elements, `step` apart; the others become 0. IS_VECTOR promises a step of 1.
 template <int N, bool IS_VECTOR, class T>
 DEV void read_run(const T* first, Index step, int count, Wide<T>* values) {
