@@ -247,5 +247,10 @@ def _rough_exp2(x: Expr) -> Expr:
     return primitive("approximate_exp2", x)
 
 
+def moderate_quotient(x: Expr, y: Expr) -> Expr:
+    """x / y, for a y near 1. An exact division would take a branch on a GPU."""
+    return x * _rough_reciprocal(y) if y.is_rough else x / y
+
+
 def _rough_reciprocal(x: Expr) -> Expr:
     return primitive("approximate_reciprocal", x)

@@ -8,7 +8,7 @@ from fuseplan.engines.cuda.reduce import reduction_step
 from fuseplan.engines.cuda.source import Launch, mode_of
 from fuseplan.engines.implicit_gemm import epilogue_over_mn
 from fuseplan.engines.programs import Mode
-from fuseplan.fusion.problems import Access, Attention, Body, Contraction
+from fuseplan.fusion.problems import POSITION, Access, Attention, Body, Contraction
 from fuseplan.fusion.rewrite import split_contraction
 from fuseplan.layout import common_power_of_two
 from fuseplan.runtime.steps import Step, Target
@@ -20,6 +20,8 @@ LONGEST_SUM = 1 << 18
 
 # Roughly, the instructions that an op costs an element beyond the first.
 SLOW_OPS = {"gelu": 8, "elu": 7, "tanh": 7, "sigmoid": 7, "silu": 7, "exp": 3, "divide": 8}
+SLOW_OPS |= {"gelu_backward": 19, "silu_backward": 13, "sigmoid_backward": 8, "tanh_backward": 8}
+SLOW_OPS |= {"elu_backward": 5, "uniform": 30, "gather": 4}
 TRANSPOSED_COST, STRIDED_COST = 8, 60  # the same for an operand whose columns lie apart
 UNALIGNED_COST = 5  # and for rows that are no whole vectors
 
@@ -58,10 +60,19 @@ def add_epilogue(
     launch.body(body, (*m_axes, problem.n), modes)
 
 
-def add_fragments(launch: Launch, problem: Contraction, warp_n: int) -> None:
+def add_fragments(launch: Launch, problem: Contraction, warp_n: int, most: int = 64) -> None:
     """The constant of fragment.cuh. Statistics need fragments of one width."""
-    width = math.gcd(warp_n, 64) if problem.statistics else widest_fragment(warp_n)
+    width = math.gcd(warp_n, 64) if problem.statistics else min(most, widest_fragment(warp_n))
     launch.constants["EPILOGUE_WIDTH"] = width
+
+
+def words_held(body: Body) -> int:
+    """The 16-bit words that an epilogue holds for each element, besides one result."""
+    by_column = [x for x in body.inputs if x.strides[-1]]
+    large = [x for x in by_column if x.buffer != POSITION and any(x.strides[:-1])]
+    gathers = "gather" in body.features and any(x.buffer == POSITION for x in by_column)
+    results = sum(bool(x.strides[-1]) for x in body.outputs)
+    return sum(max(1, x.dtype.size // 2) for x in large) + 2 * max(0, results - 1) + 4 * gathers
 
 
 def widest_fragment(warp_n: int) -> int:

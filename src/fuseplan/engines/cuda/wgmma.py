@@ -134,7 +134,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
     form = form_of(problem)
     assert isinstance(form, WgmmaForm) and not form.copies
     stages, threads = tile.stages(form, target), hopper.threads(tile.consumers)
-    products = len(problem.pairs)
+    products, words = len(problem.pairs), epilogue.words_held(body)
     keeps_b = splits == 1 and tile.keeps_b(problem, form, target)
     keeps_column = keeps_b or problem.statistics is not None
     group = 1 if keeps_column else SWIZZLE_GROUP * (EXPERTS if problem.ends else 1)
@@ -157,6 +157,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         PRODUCTS=products,
         ACCUMULATORS_APART=tile.n // products // 2,
         PROMOTED=tile.promoted,
+        HAS_ROOM=tile.has_room(words),
     )
     a_share, b_share = tile.m // tile.cluster_n, tile.n // products // tile.cluster
     maps = [tensor_maps(problem._replace(b=b), form, a_share, b_share) for _, b in problem.pairs]
@@ -215,7 +216,8 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
     else:
         run = channels if is_gradient else problem.m
         epilogue.add_epilogue(launch, problem, body, order, splits, run=run)
-    epilogue.add_fragments(launch, problem, tile.n // products // tile.cluster_k)
+    widest = tile.fragment_width(words)
+    epilogue.add_fragments(launch, problem, tile.n // products // tile.cluster_k, widest)
     summarizing = summary.add_summary(launch, problem, workspace)
     parts = (
         cluster_dims(tile.cluster_size),

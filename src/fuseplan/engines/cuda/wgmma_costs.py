@@ -11,6 +11,7 @@ from fuseplan.runtime.steps import Target
 
 # While sums are promoted, the tensor cores idle for as long as so many columns would take.
 PROMOTING, PROMOTING_ALONE = 12, 320
+SPILLING = 3  # times as long as an epilogue would take
 GATE = 0.96  # of a gate's estimate, as measured beside the same products apart
 
 
@@ -29,6 +30,7 @@ class Estimate:
         self.reading = rates.reading * per_byte * (a + b * len(problem.pairs) * self.used / groups)
         self.writing = rates.writing * per_byte * float(problem.body.traffic(problem.shape))
         self.finishing = epilogue.instructions(problem) / len(problem.pairs)
+        self.words = epilogue.words_held(problem.body)
         self.has_residual = any(any(x.strides[:-1]) for x in problem.body.inputs)
         self.m, self.k_tiles = float(form.m), float(form.k_tiles)
         if self.axis == "k":
@@ -126,6 +128,7 @@ class Estimate:
         elements = tile.m * tile.n / tile.cluster_k / 128
         # With most registers taken by accumulators, it has few left to overlap its work.
         crowding = 1 + rates.crowding * (tile.accumulators > 128)
+        crowding *= SPILLING if splits == 1 and tile.spills(self.words) else 1
         return float(elements * work * crowding + rates.tile)
 
 

@@ -12,6 +12,7 @@ from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import Target
 
 MOST_STAGES = 8
+REGISTERS = {1: 200, 2: 232, 3: 160}  # of a thread, by the number of consumers
 MOST_HELD = {1: 160, 2: 192, 3: 128}  # sums in a thread's registers, by the number of consumers
 
 
@@ -100,6 +101,23 @@ class WgmmaTile(NamedTuple):
     def accumulators(self) -> int:
         """That each thread of a consumer holds."""
         return self.m * self.n // 128 // (1 if self.ping_pong else self.consumers)
+
+    @property
+    def free_registers(self) -> int:
+        return REGISTERS[self.consumers] - self.accumulators
+
+    def has_room(self, words: int) -> bool:
+        """For an epilogue's operands to wait in registers, from before the main loop. See
+        `epilogue.words_held`."""
+        held = (self.accumulators * words + self.promoted) / 2
+        return self.accumulators <= 64 or held + 40 <= self.free_registers
+
+    def fragment_width(self, words: int) -> int:
+        return 32 if words and self.free_registers < 64 else 64
+
+    def spills(self, words: int) -> bool:
+        """As the compiler's reports have it. Shared memory leaves no L1 cache for what spills."""
+        return self.free_registers < 24 + 12 * words and self.accumulators > 64
 
     def stage_bytes(self, form: WgmmaForm) -> int:
         return (self.m + (self.n if form.b_k_major else round_up(self.n, 64))) * hopper.ROW_BYTES

@@ -97,7 +97,7 @@ def _sigmoid(x: Floats) -> Floats:
 
 def _sigmoid_slope(x: Expr) -> Expr:
     small = functions.exp(-abs(x))
-    return small / fma(small, small + 2, 1)
+    return functions.moderate_quotient(small, fma(small, small + 2, 1))
 
 
 @pointwise(_sigmoid)

@@ -79,14 +79,20 @@ template <class Rows, int WIDTH> struct Fragment {
     return x.base + offset + (start + shift) * step;
   }
 
-  // Calls visit(first value, address, how many of the two exist) for each of this thread's pairs.
-  template <bool BY_ROW, class X, class Visit> DEV void each_pair(const X& x, Visit visit) const {
+  template <class X> static constexpr int UNIT = has_pairs<X>() ? 2 : 1;
+
+  // Calls visit(first value, address) for each UNIT of this thread's that exists. Its address and
+  // its check each differ by a constant from the row's first, so that it takes no branch.
+  template <bool BY_ROW, class X, class Visit> DEV void each_unit(const X& x, Visit visit) const {
+    const Index step = has_runs<X>() ? 1 : x.step(RANK - 1), shift = lane() % 4 * 2;
     UNROLL for (int half = 0; half < 2; ++half) {
       const Index row = BY_ROW ? rows(lane() / 4 + 8 * half) : 0;
-      UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
-        const int shift = 8 * vector + lane() % 4 * 2;
-        const int count = has_column(shift) + has_column(shift + !has_pairs<X>());
-        visit(4 * vector + 2 * half, address(x, row, shift), row >= 0 ? count : 0);
+      const Index left = row >= 0 ? Index(p.n) - first_column - shift : 0;
+      auto* const first = address(x, row, shift - start);
+      UNROLL for (int i = 0; i < COUNT / 2; i += UNIT<X>) {
+        const int column = start + i / 2 * 8 + i % 2;
+        const bool exists = column < left || is_same<typename X::Stored, position>;
+        if (exists) visit(i / 2 * 4 + 2 * half + i % 2, first + column * step);
       }
     }
   }
@@ -173,7 +179,7 @@ template <class Rows, int WIDTH> struct Fragment {
   }
 
   template <class X, class Fetched> DEV Values<X> load(const X& x, const Fetched& fetched) const {
-    Values<X> values;
+    Values<X> values = {};
     if constexpr (is_bias<X>()) {
       UNROLL for (int vector = 0; vector < VECTORS; ++vector) {
         const int shift = start + 8 * vector;
@@ -193,8 +199,8 @@ template <class Rows, int WIDTH> struct Fragment {
         UNROLL for (int i = 0; i < COUNT / 2; ++i) values[i / 2 * 4 + 2 * half + i % 2] = value;
       }
     } else {
-      each_pair<has_rows<X>()>(x, [&](int first, const auto* address, int count) {
-        read_run<2, has_pairs<X>()>(address, x.step(RANK - 1), count, &values[first]);
+      each_unit<has_rows<X>()>(x, [&](int first, const auto* address) {
+        read_run<UNIT<X>, has_pairs<X>()>(address, 1, UNIT<X>, &values[first]);
       });
     }
     return values;
@@ -220,8 +226,8 @@ template <class Rows, int WIDTH> struct Fragment {
         store_staged<Either<has_pairs<X>(), u32, u16>>(x);
       }
     } else {
-      each_pair<true>(x, [&](int first, auto* address, int count) {
-        write_run<2, has_pairs<X>()>(address, x.step(RANK - 1), count, &values[first]);
+      each_unit<true>(x, [&](int first, auto* address) {
+        write_run<UNIT<X>, has_pairs<X>()>(address, 1, UNIT<X>, &values[first]);
       });
     }
   }
@@ -230,10 +236,8 @@ template <class Rows, int WIDTH> struct Fragment {
   // show. The blocks share out 32 slots, each a cache line.
   template <class X> DEV void keep_largest(const X& x, const Values<X>& values) const {
     u32 largest = 0;
-    each_pair<true>(x, [&](int first, auto*, int count) {
-      UNROLL for (int i = 0; i < 2; ++i) {
-        if (i < count) largest = math::max(largest, __float_as_uint(fabsf(values[first + i])));
-      }
+    each_unit<true>(x, [&](int i, auto*) {
+      largest = math::max(largest, __float_as_uint(fabsf(values[i])));
     });
     largest = __reduce_max_sync(~0u, largest);
     if (lane() == 0) atomicMax(reinterpret_cast<u32*>(x.base) + blockIdx.x % 32 * 32, largest);

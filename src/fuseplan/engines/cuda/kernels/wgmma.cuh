@@ -296,7 +296,6 @@ DEV void sum_over_cluster(Accum& accum, char* stages, Rows rows) {
 
 DEV void consume(const Params& p, int consumer, char* stages, Pipeline<STAGES> pipeline,
                  char* staging) {
-  constexpr bool HAS_ROOM = SLABS * TILE_N <= 128;
   const int first_row = PING_PONG ? 0 : consumer * SLABS * 64;
   const Index stride = clusters() * (PING_PONG ? CONSUMERS : 1);
   const Index first = first_tile() + (PING_PONG ? consumer * clusters() : 0);
