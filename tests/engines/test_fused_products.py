@@ -28,6 +28,9 @@ from support import (
 )
 
 import fuseplan as fp
+from fuseplan.engines.cuda.wgmma_tiles import WgmmaTile
+from fuseplan.runtime import devices
+from fuseplan.runtime.cuda import compiler
 
 REDUCED = ["reduced_precision_reduction"]
 CASES = {}
@@ -294,6 +297,45 @@ def test_each_structure_of_its_kernel(gpu, name):
         assert_within(
             result, expected, rounding(np.asarray(expected), result.dtype), candidate.name
         )
+
+
+def large_tiles(dtype, device):
+    """They have least room for an epilogue's operands, and each makes do in its own way."""
+
+    def layer(x, w, residual):
+        y = fp.matmul(x, w.T, "float32")
+        return (y + residual).astype(dtype), *[y * residual] * (dtype == "float32")
+
+    arrays = small((5001, 72), "bfloat16"), small((760, 72), "bfloat16"), small((5001, 760), dtype)
+    graph, values = trace(layer, *arrays)
+    found = {}
+    for each in candidates_of(graph, device, engines=["cuda.wgmma"]):
+        knobs = {name: int(n) for name, n in re.findall(r"_([a-z_]+)=(\d+)", each.name)}
+        tile = WgmmaTile.from_knobs(knobs)
+        if tile.accumulators > 64:
+            found.setdefault((tile.accumulators, tile.ping_pong, tile.consumers), each)
+    return graph, values, list(found.values())
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_residual_beside_many_accumulators(gpu, dtype):
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("it needs Hopper")
+    graph, values, candidates = large_tiles(dtype, "cuda")
+    x, w, residual = wide(*values.values())
+    expected = x @ w.T + residual, x @ w.T * residual
+    for candidate in candidates:
+        results = run(candidate.build(), graph, values, "cuda").values()
+        for result, wanted in zip(results, expected, strict=False):
+            assert_within(result, wanted, rounding(wanted, dtype), candidate.name)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_chosen_tile_does_not_spill(dtype):
+    pytest.importorskip("cuda.bindings")
+    (kernel,) = large_tiles(dtype, "sm_90")[2][0].build().kernels
+    _, report = compiler.compile_with_report(kernel.source, devices.resolve("sm_90")[0])
+    assert " 0 bytes spill stores" in report
 
 
 @pytest.mark.parametrize("name", CASES)
