@@ -11,7 +11,8 @@ from fuseplan.runtime.steps import Target
 
 # While sums are promoted, the tensor cores idle for as long as so many columns would take.
 PROMOTING, PROMOTING_ALONE = 12, 320
-SPILLING = 3  # times as long as an epilogue would take
+# An epilogue takes so many times as long if its operands wait in the L2 cache, or if it spills.
+WAITING, SPILLING = 1.3, 3
 GATE = 0.96  # of a gate's estimate, as measured beside the same products apart
 
 
@@ -128,7 +129,8 @@ class Estimate:
         elements = tile.m * tile.n / tile.cluster_k / 128
         # With most registers taken by accumulators, it has few left to overlap its work.
         crowding = 1 + rates.crowding * (tile.accumulators > 128)
-        crowding *= SPILLING if splits == 1 and tile.spills(self.words) else 1
+        if splits == 1 and self.words and not tile.has_room(self.words):
+            crowding *= SPILLING if tile.spills(self.words) else WAITING
         return float(elements * work * crowding + rates.tile)
 
 
