@@ -95,6 +95,20 @@ def test_written_by_hand(device, form, lead):
         assert_close(y, expected, "bfloat16", name)
 
 
+def test_a_bias_from_a_large_table_is_gathered_first(device):
+    def attend(q, k, v, table, places):
+        bias = np.take_along_axis(table, np.broadcast_to(places, (2, 3, 400, 500)), -1)
+        return fp.attention(q, k, v, bias=bias)
+
+    qkv, table = operands("float16", 2, 3, 3, 400, 500, 32), normal((2, 3, 400, 256), "float16")
+    places = (np.arange(400)[:, None] - np.arange(500)) % 256
+    expected, _ = attention(*map(exact, qkv), bias=exact(table[..., np.c_[:400], places]))
+    for name, (y,) in each_result(device, attend, *qkv, table, places, kernels=3):
+        assert_close(y, expected, "float16", name)
+    groups = trace(attend, *qkv, table, places)[0].passes(device)["groups"]
+    assert "over (1, 1, 400, 500)" in groups  # each index is checked once
+
+
 def test_heads_that_are_repeated_by_hand_are_not_copied(device):
     def attend(q, k, v):
         spread = (np.broadcast_to(x[:, :, None], (2, 2, 3, 70, 32)) for x in (k, v))

@@ -134,6 +134,15 @@ def test_a_gather_in_each_kind_of_kernel(device, dtype):
     check_exactly(device, lambda *given: function(fp, *given), (x, w, i), expected)
 
 
+def test_every_place_of_a_computed_index_is_checked(device):
+    def ours(x):
+        return fp.take_along_axis(x, fp.broadcast_to(fp.arange(6), (3, 6)), 1)
+
+    with pytest.raises(fp.IndexRangeError, match="5"):
+        fp.fuse(ours)(torch.ones(3, 5, device=device))
+        fp.check_indices()
+
+
 VECTORS = {
     "rows": (lambda t, i: t[i] + t[i // 2], True),
     "a norm": (lambda t, i: t[i] - t[i].max(-1, keepdims=True), True),

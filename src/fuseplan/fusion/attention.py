@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fuseplan.dtypes import E4M3, E5M2
-from fuseplan.fusion import fp8
+from fuseplan.fusion import fp8, index_terms
 from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.anchors import AttentionAnchor, Computed
 from fuseplan.fusion.decompositions import ProblemsOf, apart
@@ -18,12 +18,14 @@ from fuseplan.graph.attention.decomposition import decomposed
 from fuseplan.graph.attention.nodes import BYPRODUCT, Attending
 from fuseplan.graph.node import Node
 from fuseplan.graph.ops.conversion import RETYPE
-from fuseplan.layout import present_count
+from fuseplan.layout import Shape, present_count
+from fuseplan.symbolic import dims_in
 
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
 
 MOST_STORED = 1 << 26  # elements of a mask
+FEWEST_STORED = 1 << 20  # elements of a bias; fewer are not worth a launch
 LSE = "lse"  # the `value` of its accumulator, which is only ever stored as it is
 
 
@@ -57,6 +59,14 @@ class Attender:
         is_costly = any(term.op == "gather" for term in walk([self._fuser.values[mask].term]))
         return is_small and is_costly and len([*users]) > 1
 
+    def _is_scattered(self, operand: Node, space: Shape) -> bool:
+        """Whether it is gathered from a table about as large as the scores. Storing it then takes
+        little more memory, and attention has too few warps to hide such loads."""
+        terms, scores = walk([self._fuser.values[operand].term]), present_count(space)
+        if scores < FEWEST_STORED or dims_in(space):
+            return False
+        return any(x.op == "gather" and 2 * index_terms.table_size(x) >= scores for x in terms)
+
     def _widened(self, user: Node, attending: Attending) -> dict[Node, Operand]:
         """q, k and v, if all three are FP8 values as they are."""
         nodes = [attending.arrays[name].node for name in "qkv"]
@@ -78,6 +88,9 @@ class Attender:
         stored = {x: self._loaded(x, widened.get(x)) for x in node.inputs[:count]}
         if (keeps := attending.formulas.get("keeps")) is not None and self._is_shared(keeps.node):
             stored[keeps.node] = fuser.stored(keeps.node)
+        for x in attending.captured:
+            if self._is_scattered(x.node, space):
+                stored[x.node] = fuser.stored(x.node)
         values = {x: fuser.free(x) for x in node.inputs[count:]} | stored
 
         def over_scores(x: Node) -> Term:

@@ -7,7 +7,7 @@ from fuseplan.fusion.problems import FAULT, POSITION, Access, Given
 from fuseplan.fusion.terms import Term, Terms, tidy, walk
 from fuseplan.graph.ops.indexing import PICKED, Selection
 from fuseplan.layout import Shape, reach
-from fuseplan.symbolic import are_identical
+from fuseplan.symbolic import are_identical, value_of
 
 
 def gathered(
@@ -53,6 +53,11 @@ def reports(
     words = (index, given if wraps else _given(terms, -1 - size), _given(terms, label))
     stores = (terms.make("scatter", INT64, (w, terms.number(0, INT64), is_wrong)) for w in words)
     return [(store, Access(FAULT, INT64, at, (0,) * rank)) for at, store in enumerate(stores)]
+
+
+def table_size(gather: Term) -> int:
+    """In elements, at the present sizes."""
+    return value_of(gather.args[1].args[1].value.value) + 1
 
 
 def _load(
