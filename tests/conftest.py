@@ -1,3 +1,4 @@
+import gc
 import importlib
 import json
 import os
@@ -14,6 +15,8 @@ if "FUSEPLAN_CACHE_DIR" not in os.environ:
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The workers fill every core, so a spinning thread only holds up another.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# With PyTorch, JAX and transformers loaded, each full collection takes most of a second.
+gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):

@@ -205,6 +205,13 @@ def test_paged_decoding(device, page):
 
 
 @directions
+@pytest.mark.parametrize("size", [1, 5])
+def test_few_rows_whose_channels_are_one_number(device, size, direction):
+    qkv = operands(usual_type(device), 2, 2, 2, 3, 4, 1)
+    CHECKS[direction](device, [np.broadcast_to(x, (*x.shape[:3], size)) for x in qkv])
+
+
+@directions
 def test_any_strides(device, direction):
     q, k, v = operands(usual_type(device), 2, 2, 2, 70, 140, 48)
     k = np.broadcast_to(np.ascontiguousarray(k[:1].swapaxes(2, 3)).swapaxes(2, 3), k.shape)

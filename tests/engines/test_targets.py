@@ -1,6 +1,7 @@
 """Kernels for processors that this machine may not have: compiled for all, and run where it can."""
 
 import io
+import re
 
 import numpy as np
 import pytest
@@ -81,7 +82,8 @@ def test_index_terms_compile(arch):
     pytest.importorskip("cuda.bindings")
     found = first_of_each_engine(trace(indexing, *operands("float16"))[0].candidates(arch))
     kernels = [kernel for candidate in found for kernel in candidate.build().kernels]
-    engines = {kernel.engine for kernel in kernels if "read_one(reinterpret_cast" in kernel.source}
+    gather = re.compile(r"read_(one|from<\d+>)\(reinterpret_cast")
+    engines = {kernel.engine for kernel in kernels if gather.search(kernel.source)}
     assert engines >= {"cuda.simt", "cuda.map", "cuda.reduce", "cuda.window"}
     assert arch == "sm_75" or engines >= {"cuda.mma", "cuda.wgmma"}
 

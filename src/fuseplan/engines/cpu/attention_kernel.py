@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from fuseplan.engines.cpu.attention_scores import Block, Matrix, Scores, Scratch
 from fuseplan.engines.cpu.attention_tiles import KEYS, Knobs, Stretch, Tile, each_tile
 from fuseplan.engines.cpu.expressions import as_expr
-from fuseplan.engines.cpu.ir import Value, Variable
-from fuseplan.engines.cpu.kernel import Kernel, Spec
+from fuseplan.engines.cpu.ir import Integer, Value, Variable
+from fuseplan.engines.cpu.kernel import Kernel, Operand, Spec
 from fuseplan.engines.cpu.products import Accumulators, RegisterTile
 from fuseplan.layout import ceil_div, round_up
 from fuseplan.scalar.expr import constant, fma, where
@@ -87,10 +87,18 @@ class MainLoop:
                     weights = scores.weights if which else scores.gradients
                     self._add(block, weights, streamed[which], totals)
 
+    def _channels(self, x: Operand, at: Sequence[Integer], count: Value | None) -> Value:
+        """Lanes past the last are zeros, even where an operand is broadcast along its channels."""
+        values = self.kernel.read(x, x.offset(at), 3, count)
+        if count is None or x.spec.strides[3] != 0:
+            return values
+        exists = as_expr(self.kernel.mask(count))
+        return self.kernel.vectors.value(where(exists, as_expr(values), 0))
+
     def _own_vector(self, tile: Tile, which: int, row: Value, channel: Value) -> Value:
         """A row past the last repeats that."""
         x, at = self.own_operands[which], tile.own_row(self.f.min(row, tile.own.end - 1))
-        return self.kernel.read(x, x.offset([*at, channel]), 3, self.knobs.sizes[which] - channel)
+        return self._channels(x, [*at, channel], self.knobs.sizes[which] - channel)
 
     def _panel(self, which: int, top: Value) -> Matrix:
         """Its channels by its rows."""
@@ -115,7 +123,7 @@ class MainLoop:
             ):
                 for channel in range(0, size, lanes):
                     count = f.constant(size - channel) if size - channel < lanes else None
-                    values = self.kernel.read(x, x.offset([*at, channel]), 3, count)
+                    values = self._channels(x, [*at, channel], count)
                     f.store(values, to.at(position - step.begin, channel))
 
     def multiply(self, block: Block, which: int, streamed: Matrix, to: Matrix) -> None:
