@@ -1,4 +1,3 @@
-import gc
 import importlib
 import json
 import os
@@ -15,8 +14,6 @@ if "FUSEPLAN_CACHE_DIR" not in os.environ:
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # The workers fill every core, so a spinning thread only holds up another.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-# With PyTorch, JAX and transformers loaded, each full collection takes most of a second.
-gc.set_threshold(50_000)
 
 
 def pytest_addoption(parser):

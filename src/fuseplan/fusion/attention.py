@@ -19,7 +19,7 @@ from fuseplan.graph.attention.nodes import BYPRODUCT, Attending
 from fuseplan.graph.node import Node
 from fuseplan.graph.ops.conversion import RETYPE
 from fuseplan.layout import Shape, present_count
-from fuseplan.symbolic import dims_in
+from fuseplan.symbolic import dims_in, value_of
 
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
@@ -59,13 +59,14 @@ class Attender:
         is_costly = any(term.op == "gather" for term in walk([self._fuser.values[mask].term]))
         return is_small and is_costly and len([*users]) > 1
 
-    def _is_scattered(self, operand: Node, space: Shape) -> bool:
+    def _has_large_table(self, operand: Node, space: Shape) -> bool:
         """Whether it is gathered from a table about as large as the scores. Storing it then takes
         little more memory, and attention has too few warps to hide such loads."""
-        terms, scores = walk([self._fuser.values[operand].term]), present_count(space)
+        scores = present_count(space)
         if scores < FEWEST_STORED or dims_in(space):
             return False
-        return any(x.op == "gather" and 2 * index_terms.table_size(x) >= scores for x in terms)
+        gathers = (x for x in walk([self._fuser.values[operand].term]) if x.op == "gather")
+        return any(2 * (value_of(index_terms.last_index(x)) + 1) >= scores for x in gathers)
 
     def _widened(self, user: Node, attending: Attending) -> dict[Node, Operand]:
         """q, k and v, if all three are FP8 values as they are."""
@@ -89,7 +90,7 @@ class Attender:
         if (keeps := attending.formulas.get("keeps")) is not None and self._is_shared(keeps.node):
             stored[keeps.node] = fuser.stored(keeps.node)
         for x in attending.captured:
-            if self._is_scattered(x.node, space):
+            if self._has_large_table(x.node, space):
                 stored[x.node] = fuser.stored(x.node)
         values = {x: fuser.free(x) for x in node.inputs[count:]} | stored
 

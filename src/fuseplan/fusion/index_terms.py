@@ -7,7 +7,7 @@ from fuseplan.fusion.problems import FAULT, POSITION, Access, Given
 from fuseplan.fusion.terms import Term, Terms, tidy, walk
 from fuseplan.graph.ops.indexing import PICKED, Selection
 from fuseplan.layout import Shape, reach
-from fuseplan.symbolic import are_identical, value_of
+from fuseplan.symbolic import are_identical
 
 
 def gathered(
@@ -55,9 +55,10 @@ def reports(
     return [(store, Access(FAULT, INT64, at, (0,) * rank)) for at, store in enumerate(stores)]
 
 
-def table_size(gather: Term) -> int:
-    """In elements, at the present sizes."""
-    return value_of(gather.args[1].args[1].value.value) + 1
+def last_index(gather: Term) -> int:
+    """Of its table, to which `_load` clamps it."""
+    last: Given = gather.args[1].args[1].value
+    return last.value
 
 
 def _load(

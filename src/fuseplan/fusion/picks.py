@@ -1,5 +1,6 @@
 """The alternative in which a matmul reads the rows of `a` from where a gather would take them."""
 
+from fuseplan.fusion.index_terms import last_index
 from fuseplan.fusion.problems import POSITION, Contraction, Given, Picks
 from fuseplan.fusion.terms import Terms, formulas_of, results_of, walk
 
@@ -26,5 +27,5 @@ def as_picked(problem: Contraction) -> Contraction | None:
         return None
     strides = (*[0] * len(problem.batch), pitch.value, along_k.strides[-1])
     offsets = formulas_of([row], approximate=False).remap(lambda x: x.moved(x.strides[-2:-1]))
-    picks = Picks(offsets, reach=clamped.args[1].value.value)
+    picks = Picks(offsets, reach=last_index(root))
     return problem._replace(a=table.value.moved(strides, along_k.offset), prologues=(), picks=picks)

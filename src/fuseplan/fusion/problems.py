@@ -68,8 +68,9 @@ class Instruction(NamedTuple):
     contraction's sum; `value` numbers any but the first) and "reduce" (`value` names the combiner).
 
     Two take an index term, which counts elements. "gather" loads from a scalar address, at an
-    index. "scatter" is a result: a value, an index that moves its store, and whether to store.
-    Its `value` is None, or "max" to keep the larger.
+    index; an engine may set its `value` to the width of a vector that it reads whole. "scatter" is
+    a result: a value, an index that moves its store, and whether to store. Its `value` is None,
+    or "max" to keep the larger.
     """
 
     op: str

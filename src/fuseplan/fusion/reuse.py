@@ -61,8 +61,10 @@ class Reuse:
         count, own = present_count(node.shape), present_count(operand.shape)
         if not 0 < LEAST_REPEATS * own <= count:
             return False
-        ops = [term.op for term in walk([value.term])]
         is_large, is_shared = count >= LEAST_COUNT, len(self._fuser.users[operand]) > 1
+        if not is_large and not is_shared:
+            return False
+        ops = [term.op for term in walk([value.term])]
         is_mask = operand.dtype is BOOL  # it stays a formula, in which attention finds its bounds
         if is_large and len(ops) > LONG_FORMULA and own <= MOST_CACHED and not is_mask:
             return True
@@ -70,7 +72,7 @@ class Reuse:
             return False
         if is_large and is_shared and "gather" in ops:
             return True
-        return (is_large or is_shared) and any(op in WAVES for op in ops)
+        return any(op in WAVES for op in ops)
 
     def prepare(self, node: Node) -> None:
         """When it is about to be."""

@@ -79,11 +79,12 @@ def _rank(
 ) -> Ranking:
     named: dict[str, Choice] = {}
     left_out: dict[str, str] = {}
+    most_temporaries = _most_temporaries(alternatives)
     for number, alternative in enumerate(alternatives):
         if DECOMPOSED in alternative.knobs and isinstance(engines[0], Vendor):
             continue
         choices, reasons = _choices(number, alternative, engines, target, filters, room)
-        if _stores_wide_operands(alternative, alternatives):
+        if most_temporaries is not None and sum(alternative.temporaries) > most_temporaries:
             choices = [
                 replace(x, parts=(x.parts[0]._replace(is_lavish=True), *x.parts[1:]))
                 for x in choices
@@ -95,11 +96,12 @@ def _rank(
     return Ranking(sorted(named.values(), key=_rank_of), left_out)
 
 
-def _stores_wide_operands(alternative: Alternative, others: Alternatives) -> bool:
-    """Whether its temporaries outweigh all that a problem with prologues would touch."""
-    mains = (other.main for other in others)
-    touched = [x.traffic() for x in mains if isinstance(x, Contraction) and x.prologues]
-    return bool(touched) and sum(alternative.temporaries) > max(touched[-1], SMALL)
+def _most_temporaries(alternatives: Alternatives) -> int | None:
+    """Wide operands that are stored should not outweigh all that prologues would touch."""
+    for each in reversed(alternatives):
+        if isinstance(each.main, Contraction) and each.main.prologues:
+            return max(each.main.traffic(), SMALL)
+    return None
 
 
 def _rank_of(way: Choice | Part) -> tuple[bool, float]:

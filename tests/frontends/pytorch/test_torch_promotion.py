@@ -6,6 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compiled, fresh, left_to_pytorch  # noqa: F401
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from fuseplan.frontends.pytorch import host_numbers
+from fuseplan.frontends.pytorch.examples import examples
 
 HALVES = [torch.float16, torch.bfloat16]
 INTEGERS = [torch.uint8, torch.int8, torch.int32]
@@ -68,6 +72,16 @@ def test_numbers_that_are_made_on_the_cpu(device):
     assert_as_eager(function, x)
     gradients = [torch.autograd.grad(f(x).sum(), x) for f in (compiled(function), function)]
     assert torch.equal(*gradients[0], *gradients[1]) and not left_to_pytorch()
+
+
+def test_a_number_from_the_cpu_is_made_on_the_device_that_uses_it():
+    """The meta device stands for a GPU, so that this runs without one."""
+    trace = make_fx(lambda x: x / torch.full((), 64.0).sqrt(), tracing_mode="fake")
+    module = trace(torch.empty(3, device="meta"))
+    host_numbers.fold(module)
+    (made,) = module.graph.find_nodes(op="call_function", target=torch.ops.aten.full.default)
+    assert made.args == ([], 8.0)
+    assert all(x.is_meta for node in module.graph.nodes for x in examples(node))
 
 
 @pytest.mark.parametrize("dtype", INTEGERS)

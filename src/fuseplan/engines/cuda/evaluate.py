@@ -60,8 +60,10 @@ class Loop:
             elif step.op == "gather":
                 table, at = (self.code.value(self.values[arg]) for arg in step.args)
                 pointer = f"reinterpret_cast<const {STORED_TYPES[step.dtype]}*>({table})"
-                one, vector = f"one({pointer} + {at})", f"from<{step.value}>({pointer}, {at}, i)"
-                name = self.code.define(dtype, f"read_{vector if step.value else one}")
+                if step.value:
+                    name = self.code.define(dtype, f"read_from<{step.value}>({pointer}, {at}, i)")
+                else:
+                    name = self.code.define(dtype, f"read_one({pointer} + {at})")
             elif step.op == "scatter":
                 continue  # `store` takes its operands
             else:

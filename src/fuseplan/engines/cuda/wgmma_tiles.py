@@ -117,7 +117,7 @@ class WgmmaTile(NamedTuple):
 
     def spills(self, words: int) -> bool:
         """As the compiler's reports have it. Shared memory leaves no L1 cache for what spills."""
-        return self.free_registers < 24 + 12 * words and self.accumulators > 64
+        return self.free_registers < 24 + 12 * words
 
     def stage_bytes(self, form: WgmmaForm) -> int:
         return (self.m + (self.n if form.b_k_major else round_up(self.n, 64))) * hopper.ROW_BYTES

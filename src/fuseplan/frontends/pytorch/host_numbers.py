@@ -9,12 +9,14 @@ import torch
 from torch.fx import GraphModule, Node, map_arg
 
 from fuseplan.frontends.pytorch import internals, nodes
+from fuseplan.frontends.pytorch.examples import examples
 from fuseplan.frontends.pytorch.lowering import POINTWISE, aten
 
 
 def fold(module: GraphModule) -> None:
     graph, known = module.graph, dict[Node, torch.Tensor]()
-    replaced = False
+    if all(example.is_cpu for node in graph.nodes for example in examples(node)):
+        return
     for node in list(graph.nodes):
         example = node.meta.get("val")
         if not isinstance(example, torch.Tensor):
@@ -25,8 +27,7 @@ def fold(module: GraphModule) -> None:
         elif nodes.op_of(node) in POINTWISE:
             for operand in (x for x in node.all_input_nodes if x in known):
                 node.replace_input_with(operand, _made_beside(node, known[operand]))
-                replaced = True
-    for node in reversed(known) if replaced else ():
+    for node in reversed(known):
         if not node.users:
             graph.erase_node(node)
 
