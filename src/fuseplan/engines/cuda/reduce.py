@@ -1,44 +1,37 @@
 """cuda.reduce: reductions, norms and softmax, along rows or across them as the memory lies."""
 
-from typing import NamedTuple
-
 from fuseplan.engines import programs
 from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cuda import costs, evaluate, gathers
-from fuseplan.engines.cuda.source import NOTES, Launch, cluster_dims, mode_of, widest_vector
+from fuseplan.engines.cuda.reduce_shapes import (
+    BUSY_THREADS,
+    IN_FLIGHT,
+    MOST_KEPT,
+    SUMMING_THREADS,
+    THREADS,
+    Shape,
+    clustered,
+    lies_like,
+    plain_shape,
+    shape_of,
+    span_of,
+    state_bytes,
+    stored_body,
+    summing_shape,
+    vector_axis,
+)
+from fuseplan.engines.cuda.source import NOTES, Launch, cluster_dims, mode_of
 from fuseplan.engines.programs import Mode
-from fuseplan.fusion.problems import POSITION, Access, Body, Contraction, Problem, Reduction
+from fuseplan.fusion.problems import Contraction, Problem, Reduction
 from fuseplan.fusion.rewrite import as_reduction, in_two_stages, split_reduction
-from fuseplan.layout import ceil_div, common_power_of_two, next_power_of_two, round_up
+from fuseplan.layout import ceil_div, next_power_of_two
 from fuseplan.runtime.steps import Address, Step, Target
 
-THREADS = 256
-IN_FLIGHT = 4  # vectors that a thread loads at once
-MOST_KEPT = 32  # elements of a row that one thread holds in registers, for each operand
 LONG_SHARE = 2048  # positions of a row for one thread; more are summed in three levels
-MOST_SHARED = 48 << 10
-BUSY_THREADS = 1024  # on each multiprocessor: enough loads in flight to fill the memory bus
-SHORTEST_RAGGED = 1024  # elements of a row
 MOST_PREFETCHED = 16 << 20  # bytes, which the L2 cache keeps
 CLUSTERS = ((2, 256), (4, 256), (8, 256), (4, 512), (8, 512))  # blocks, and the lanes of each
 CACHED_SHARE = 8  # vectors of a row that the L1 cache keeps for each lane
 CLUSTER_TIME = 1e-6  # seconds that its barriers cost
-# With column sums: the threads of a multiprocessor, and the values that each then has room for.
-SUMMING_THREADS, MOST_HELD = 512, 80
-
-
-class Shape(NamedTuple):
-    """How threads cover a problem. See reduce.cuh."""
-
-    width: int
-    rows: int  # in vectors, if those lie across rows
-    length: int  # in vectors, if those lie along rows
-    lanes: int
-    threads: int
-    chunks: int
-    in_flight: int = 0  # if not the usual number
-    cluster: int = 1
-    lead: int | None = None  # if rows are no whole vectors: the input that is read in aligned ones
 
 
 class Reduce(Engine):
@@ -57,7 +50,7 @@ class Reduce(Engine):
             rates = costs.RATES[self.name]
             floor *= rates.along if problem.along_rows else rates.across
             floor = max(floor, _unpacking_time(given, target))
-        shape, plain = _shape(problem, 1, target), _plain_shape(problem)
+        shape, plain = shape_of(problem, 1, target), plain_shape(problem)
 
         def unsplit(shape: Shape, slowdown: float) -> float:
             busy = shape.rows * shape.lanes * shape.cluster / (BUSY_THREADS * target.cores)
@@ -92,10 +85,10 @@ class Reduce(Engine):
         if problem.sums:
             return _summing_steps(problem, target, workspace)
         if "cluster" in config.knobs:
-            shape = _clustered(problem, config.knobs["cluster"], config.knobs["lanes"])
+            shape = clustered(problem, config.knobs["cluster"], config.knobs["lanes"])
             return [_step(problem, shape, 1, shape.length > LONG_SHARE * shape.lanes)]
         if "lanes" in config.knobs:
-            return [_step(problem, _plain_shape(problem), splits=1, is_long=True)]
+            return [_step(problem, plain_shape(problem), splits=1, is_long=True)]
         splits = config.knobs[SPLITS]
         if splits == 1:
             return [reduction_step(problem, target, prefetches=problem is not given)]
@@ -110,112 +103,16 @@ def _unpacking_time(product: Problem, target: Target) -> float:
     return each * float(product.products) / (128 * target.cores * costs.CLOCK)
 
 
-def _span(length: int, splits: int) -> int:
-    """Long splits are whole rounds of a block's loads, so that each starts on a cache line."""
-    span = ceil_div(length, splits)
-    return round_up(span, THREADS * IN_FLIGHT) if span > THREADS * IN_FLIGHT else span
-
-
 def _whole_splits(length: int, wanted: int) -> int:
     """None of them empty."""
-    return ceil_div(length, _span(length, wanted))
-
-
-def _vector_axis(problem: Reduction) -> int:
-    return len(problem.kept) - 1 + (len(problem.reduced) if problem.along_rows else 0)
-
-
-def _stored(problem: Reduction) -> Body:
-    """Without the outputs that are summed."""
-    body = problem.body
-    return body._replace(outputs=body.outputs[: -problem.sums.parts]) if problem.sums else body
-
-
-def _state_bytes(problem: Reduction) -> int:
-    """No less than the largest State that is generated."""
-    steps = problem.body.program.instructions
-    return sum(8 * len(step.args) for step in steps if step.op == "reduce")
-
-
-def _plain_shape(problem: Reduction) -> Shape:
-    """The same at any size: a warp along each row, or eight lanes across rows."""
-    axis = _vector_axis(problem)
-    width = common_power_of_two(
-        widest_vector(_stored(problem), axis), (problem.kept + problem.reduced)[axis]
-    )
-    if problem.along_rows:
-        length = problem.length // width
-        return Shape(width, problem.rows, length, lanes=32, threads=THREADS, chunks=0)
-    lanes = 8 if THREADS * width * _state_bytes(problem) <= MOST_SHARED else 1
-    return Shape(width, problem.rows // width, problem.length, lanes, THREADS, chunks=0)
-
-
-def _lies_like(first: Access, other: Access) -> bool:
-    is_alike = (first.strides, first.dtype.size) == (other.strides, other.dtype.size)
-    return is_alike and other.base_alignment >= 16 and (first.offset - other.offset) % 8 == 0
-
-
-def _widest_shape(problem: Reduction) -> Shape:
-    """Long rows of any length take whole vectors, if all that is large is misaligned alike."""
-    plain, body = _plain_shape(problem), problem.body
-    width = widest_vector(body, -1)
-    is_one_run = problem.along_rows and len(problem.reduced) == 1 and not problem.sums
-    if not is_one_run or plain.width == width or problem.length < SHORTEST_RAGGED:
-        return plain
-    large = [
-        x for x in body.accesses if x.buffer != POSITION and x.strides[-1] and any(x.strides[:-1])
-    ]
-    if not large or large[0] not in body.inputs or programs.can_split(programs.row_sweeps(problem)):
-        return plain
-    if large[0].strides[-1] != 1 or not all(_lies_like(large[0], x) for x in large):
-        return plain
-    return plain._replace(
-        width=width, length=problem.length // width, lead=body.inputs.index(large[0])
-    )
-
-
-def _shape(problem: Reduction, splits: int, target: Target) -> Shape:
-    plain = _widest_shape(problem)
-    width, rows, length = plain[:3]
-    wanted = BUSY_THREADS * target.cores
-
-    if not problem.along_rows:
-        wanted *= 2 if width == 1 else 1  # narrow loads need more threads to fill the bus
-        # A row of threads spans at least 128 bytes. The rest of a block shares out the length.
-        most = THREADS // min(next_power_of_two(rows // splits), 32 if width == 1 else 8)
-        lanes = min(
-            most, next_power_of_two(wanted // rows), next_power_of_two(length // splits // 8)
-        )
-        is_light = len(problem.body.inputs) == 1 and width * _state_bytes(problem) <= 32
-        if is_light and splits == 1 and 4 <= lanes <= 16 and length >= 256:
-            # Several waves of short blocks end more evenly than one wave of long ones.
-            return plain._replace(lanes=32, threads=2 * THREADS, in_flight=2 * IN_FLIGHT)
-        return plain if plain.lanes == 1 else plain._replace(lanes=lanes)
-
-    span = ceil_div(length, splits)
-    # Four vectors a lane keep enough loads in flight; few rows need more lanes to fill the GPU.
-    lanes = next_power_of_two(ceil_div(span, 4 if rows * span >= 4 * wanted else 1))
-    sweeps = len(programs.row_sweeps(problem).sweeps)
-    lanes = min(lanes, THREADS if sweeps == 1 and (splits > 1 or rows >= target.cores) else 1024)
-    chunks = next_power_of_two(ceil_div(span, lanes))
-    if lanes == 1024 and chunks * width > MOST_KEPT // 2:  # so many threads get few registers each
-        lanes, chunks = (512, 2 * chunks) if 2 * chunks * width <= MOST_KEPT else (1024, 0)
-    stays = sweeps > 1 and chunks * width <= MOST_KEPT
-    return plain._replace(lanes=lanes, threads=max(lanes, THREADS), chunks=chunks if stays else 0)
-
-
-def _clustered(problem: Reduction, cluster: int, lanes: int) -> Shape:
-    plain = _widest_shape(problem)
-    chunks = next_power_of_two(ceil_div(plain.length, cluster * lanes))
-    chunks = chunks if chunks * plain.width <= MOST_KEPT else 0
-    return plain._replace(lanes=lanes, threads=lanes, chunks=chunks, cluster=cluster)
+    return ceil_div(length, span_of(length, wanted))
 
 
 def _clustered_shapes(problem: Reduction, target: Target) -> list[Shape]:
     """For rows that one block cannot keep."""
     if target.capability != 90 or not problem.along_rows or problem.length <= 512 * MOST_KEPT:
         return []
-    return [_clustered(problem, *each) for each in CLUSTERS]
+    return [clustered(problem, *each) for each in CLUSTERS]
 
 
 def _cluster_slowdown(shape: Shape, sweeps: int) -> float:
@@ -226,21 +123,6 @@ def _cluster_slowdown(shape: Shape, sweeps: int) -> float:
     return 1 + shape.cluster / 4 / share + 0.6 * (share > cached)
 
 
-def _summing_shape(problem: Reduction) -> Shape | None:
-    """Each thread keeps its share of a row, and the sums of those columns."""
-    assert problem.sums is not None
-    plain = _plain_shape(problem)
-    held = problem.sums.parts + sum(
-        x.strides[-1] != 0 and any(x.strides[:-1]) for x in problem.body.inputs
-    )
-    most = max(1, min(4, MOST_HELD // (held * plain.width)))
-    lanes = next_power_of_two(ceil_div(plain.length, most))
-    if lanes > SUMMING_THREADS:
-        return None
-    chunks = int(ceil_div(plain.length, lanes))
-    return plain._replace(lanes=lanes, threads=max(lanes, THREADS), chunks=chunks)
-
-
 def _summing_blocks(shape: Shape, target: Target) -> int:
     """As many as fit, unless their sums would be a large part of the traffic."""
     wanted = ceil_div(shape.rows, max(8, shape.threads // shape.lanes))
@@ -249,7 +131,7 @@ def _summing_blocks(shape: Shape, target: Target) -> int:
 
 def _summing_configs(problem: Reduction, floor: float, target: Target) -> list[Config] | str:
     assert problem.sums is not None
-    shape = _summing_shape(problem)
+    shape = summing_shape(problem)
     if shape is None:
         return "its rows are too long for a block to keep their columns' sums"
     blocks = _summing_blocks(shape, target)
@@ -262,7 +144,7 @@ def _summing_configs(problem: Reduction, floor: float, target: Target) -> list[C
 
 
 def _summing_steps(problem: Reduction, target: Target, workspace: int) -> list[Step]:
-    shape = _summing_shape(problem)
+    shape = summing_shape(problem)
     assert shape is not None and problem.sums is not None
     blocks = _summing_blocks(shape, target)
     first = _step(problem, shape, splits=1, is_long=False, workspace=workspace)
@@ -273,8 +155,8 @@ def reduction_step(
     problem: Reduction, target: Target, splits: int = 1, prefetches: bool = False
 ) -> Step:
     """With several splits, the first kept axis numbers them."""
-    shape = _shape(problem, splits, target)
-    is_long = _span(shape.length, splits) > LONG_SHARE * shape.lanes
+    shape = shape_of(problem, splits, target)
+    is_long = span_of(shape.length, splits) > LONG_SHARE * shape.lanes
     return _step(problem, shape, splits, is_long, prefetches=prefetches)
 
 
@@ -302,8 +184,8 @@ def _step(
     workspace: int = 0,
     prefetches: bool = False,
 ) -> Step:
-    sums, body = problem.sums.parts if problem.sums else 0, _stored(problem)
-    axis, space = _vector_axis(problem), problem.kept + problem.reduced
+    sums, body = problem.sums.parts if problem.sums else 0, stored_body(problem)
+    axis, space = vector_axis(problem), problem.kept + problem.reduced
     vectors = [size // shape.width if a == axis else size for a, size in enumerate(space)]
     launch = Launch(
         THREADS=shape.threads,
@@ -321,13 +203,13 @@ def _step(
     )
     if sums:
         launch.field("float*", "summaries", Address(workspace))
-    launch.numbers(rows=shape.rows, length=shape.length, span=_span(shape.length, splits))
+    launch.numbers(rows=shape.rows, length=shape.length, span=span_of(shape.length, splits))
     launch.divisors(kept=vectors[: len(problem.kept)], reduced=vectors[len(problem.kept) :])
     modes = [mode_of(access, axis, shape.width) for access in body.accesses]
     if shape.lead is not None:
         lead = body.inputs[shape.lead]
         modes = [
-            Mode.CONTIGUOUS if _lies_like(lead, x) else Mode.STRIDED if x.strides[-1] else mode
+            Mode.CONTIGUOUS if lies_like(lead, x) else Mode.STRIDED if x.strides[-1] else mode
             for x, mode in zip(body.accesses, modes, strict=True)
         ]
     elif not sums:
@@ -339,7 +221,7 @@ def _step(
     launch.numbers(elements=problem.length, early_blocks=early)
 
     entries = shape.threads // 32 if problem.along_rows else shape.threads * shape.width
-    shared = entries * _state_bytes(problem) if shape.lanes > 1 else 0
+    shared = entries * state_bytes(problem) if shape.lanes > 1 else 0
     shared = max(shared, 4 * shape.threads * shape.chunks * shape.width if sums else 0)
     program = evaluate.folding(body.program, programs.row_sweeps(problem), sums)
     blocks = ceil_div(shape.rows, shape.threads // shape.lanes) * shape.cluster

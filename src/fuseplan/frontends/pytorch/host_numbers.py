@@ -10,7 +10,8 @@ from torch.fx import GraphModule, Node, map_arg
 
 from fuseplan.frontends.pytorch import internals, nodes
 from fuseplan.frontends.pytorch.examples import examples
-from fuseplan.frontends.pytorch.lowering import POINTWISE, aten
+from fuseplan.frontends.pytorch.lowering import aten
+from fuseplan.frontends.pytorch.pointwise import POINTWISE
 
 
 def fold(module: GraphModule) -> None:

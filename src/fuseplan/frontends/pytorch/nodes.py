@@ -11,29 +11,24 @@ from torch.fx import GraphModule, Node, map_arg
 import fuseplan as fp
 from fuseplan.dtypes import as_dtype
 from fuseplan.frontends.pytorch.attention import ATTENTION
+from fuseplan.frontends.pytorch.contractions import CONVOLUTIONS, MATMULS
 from fuseplan.frontends.pytorch.examples import examples, hint, is_filler, is_plain
 from fuseplan.frontends.pytorch.flex import FLEX
 from fuseplan.frontends.pytorch.indexing import INDEXED_VIEWS, INDEXING
 from fuseplan.frontends.pytorch.internals import is_mutating
 from fuseplan.frontends.pytorch.losses import LOSSES
-from fuseplan.frontends.pytorch.lowering import (
-    CASTS,
-    CONVOLUTIONS,
-    MATMULS,
-    OTHERS,
-    POINTWISE,
-    VIEWS,
-    Lowering,
-    Lowerings,
-    aten,
-)
+from fuseplan.frontends.pytorch.lowering import Lowering, Lowerings, aten
 from fuseplan.frontends.pytorch.narrow import NARROW
 from fuseplan.frontends.pytorch.norms import NORMS
+from fuseplan.frontends.pytorch.pointwise import CASTS, POINTWISE
+from fuseplan.frontends.pytorch.pooling import POOLING
 from fuseplan.frontends.pytorch.promotion import converted
 from fuseplan.frontends.pytorch.randomness import RANDOMNESS
+from fuseplan.frontends.pytorch.reductions import REDUCTIONS
 from fuseplan.frontends.pytorch.registered import FUSED
 from fuseplan.frontends.pytorch.resampling import RESAMPLING
 from fuseplan.frontends.pytorch.sources import SOURCES
+from fuseplan.frontends.pytorch.views import JOINS, VIEWS
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.sizes import Size
 from fuseplan.symbolic import SymInt
@@ -41,11 +36,9 @@ from fuseplan.symbolic import SymInt
 # What a node is in our terms: a tensor, a size or a list of tensors, as its op has it.
 Translated: TypeAlias = Any
 
-LOWERINGS: Lowerings = VIEWS | POINTWISE | CONVOLUTIONS | MATMULS | NARROW | NORMS | OTHERS
-LOWERINGS |= (
-    SOURCES | INDEXING | INDEXED_VIEWS | RESAMPLING | LOSSES | RANDOMNESS | ATTENTION | FLEX
-)
-LOWERINGS |= FUSED
+LOWERINGS: Lowerings = SOURCES | RANDOMNESS | VIEWS | JOINS | INDEXED_VIEWS | INDEXING | POINTWISE
+LOWERINGS |= REDUCTIONS | NORMS | LOSSES | POOLING | RESAMPLING
+LOWERINGS |= CONVOLUTIONS | MATMULS | NARROW | ATTENTION | FLEX | FUSED
 
 
 def op_of(node: Node) -> torch.fx.node.Target:

@@ -8,10 +8,11 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fuseplan.frontends.pytorch import layouts, nodes, registered
+from fuseplan.frontends.pytorch.contractions import CONVOLUTIONS, MATMULS
 from fuseplan.frontends.pytorch.examples import examples, is_filler
 from fuseplan.frontends.pytorch.frozen import Weights
 from fuseplan.frontends.pytorch.internals import is_mutating
-from fuseplan.frontends.pytorch.lowering import CONVOLUTIONS, MATMULS, aten
+from fuseplan.frontends.pytorch.lowering import aten
 from fuseplan.frontends.pytorch.randomness import draws_seeds
 from fuseplan.frontends.pytorch.region import Options, Precision, Region
 
