@@ -63,6 +63,16 @@ def test_floats_become_the_same_integers_where_they_do_not_fit(device, dtype):
     assert_as_eager(lambda x: (x.int(), (x * 3).long()), torch.cat([x, -x]).to(device, dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_floats_become_integers_before_an_op_that_gives_those(device, dtype):
+    def function(x):
+        folds = (f(x, 1, dtype=dtype) for f in (torch.cumsum, torch.cumprod, torch.sum, torch.prod))
+        return *folds, torch.empty_like(x, dtype=dtype).copy_(x[0])
+
+    x = torch.tensor([[1.9, 2.9, -3.9, 4.5], [0.5, math.nan, 2, 1], [1, 1e30, 1, 1]], device=device)
+    assert_as_eager(function, x)
+
+
 def test_numbers_that_are_made_on_the_cpu(device):
     def function(x):
         scale = torch.sqrt(torch.tensor(x.shape[-1], dtype=torch.float) * 2)

@@ -32,6 +32,18 @@ def test_decoding_with_a_static_cache(device):
     assert not left_to_pytorch() and len(plan.kernels) < 45
 
 
+def test_experts_in_float32(device):
+    """transformers has an op of its own for them."""
+    config = T.MixtralConfig(num_attention_heads=4, num_key_value_heads=2, **SIZES)
+    model = T.MixtralForCausalLM(config).to(device).eval()
+    tokens = torch.randint(99, (2, 9), device=device)
+    losses = [f(tokens, labels=tokens, use_cache=False).loss for f in (compiled(model), model)]
+    gradients = [torch.autograd.grad(loss, [*model.parameters()]) for loss in losses]
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*gradients)
+    assert not left_to_pytorch() and len(plans()) == 2
+
+
 def test_projections_of_one_input_are_one_product(device):
     class Attention(nn.Module):
         def __init__(self):

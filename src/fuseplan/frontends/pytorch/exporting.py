@@ -115,7 +115,7 @@ def _check(program: ExportedProgram) -> None:
     missing = Counter(
         _name(node)
         for node in calls
-        if not (nodes.op_of(node) in STORABLE or node.target is operator.getitem)
+        if not (nodes.lowering_of(node, STORABLE) or node.target is operator.getitem)
         and not (_is_on_sizes(node) or _name(node).startswith(CHECKS))
     )
     if missing:

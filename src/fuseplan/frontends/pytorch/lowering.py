@@ -18,7 +18,8 @@ from fuseplan.graph.node import Attribute
 aten = torch.ops.aten
 Lowered: TypeAlias = Value | Sequence[Value | None]
 Lowering = Callable[..., Lowered]
-Lowerings: TypeAlias = dict[Hashable, Lowering]  # by ATen op, with all its overloads
+# By ATen op, with all its overloads; or by name, for the op of a library that may not be imported.
+Lowerings: TypeAlias = dict[Hashable, Lowering]
 Sizes: TypeAlias = Sequence[int]
 COMPOSITES: dict[Lowering, Lowering] = {}  # what each of them wraps
 

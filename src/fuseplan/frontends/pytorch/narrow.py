@@ -123,9 +123,17 @@ def _histc(x: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor
     return fp.sum(places == fp.arange(bins)[:, None], 1)
 
 
+GROUPED: Lowerings = {
+    aten._grouped_mm: _grouped_mm,
+    # What transformers compiles its experts to, in any type but bfloat16.
+    "transformers.grouped_mm_fallback": _grouped_mm,
+    "transformers.grouped_mm_fallback_backward": lambda x, w, offs, dy: (
+        fp.grouped_matmul(dy, w.mT, offs),
+        fp.grouped_matmul_wgrad(x, dy, offs),
+    ),
+}
 NARROW: Lowerings = {
     aten.histc: _histc,
-    aten._grouped_mm: _grouped_mm,
     aten._scaled_mm: _scaled_mm,
     aten._int_mm: fp.matmul,
     aten._weight_int8pack_mm: _int8_mm,

@@ -18,11 +18,11 @@ from fuseplan.frontends.pytorch.indexing import INDEXED_VIEWS, INDEXING
 from fuseplan.frontends.pytorch.internals import is_mutating
 from fuseplan.frontends.pytorch.losses import LOSSES
 from fuseplan.frontends.pytorch.lowering import Lowering, Lowerings, aten
-from fuseplan.frontends.pytorch.narrow import NARROW
+from fuseplan.frontends.pytorch.narrow import GROUPED, NARROW
 from fuseplan.frontends.pytorch.norms import NORMS
 from fuseplan.frontends.pytorch.pointwise import CASTS, POINTWISE
 from fuseplan.frontends.pytorch.pooling import POOLING
-from fuseplan.frontends.pytorch.promotion import converted
+from fuseplan.frontends.pytorch.promotion import converted, truncated
 from fuseplan.frontends.pytorch.randomness import RANDOMNESS
 from fuseplan.frontends.pytorch.reductions import REDUCTIONS
 from fuseplan.frontends.pytorch.registered import FUSED
@@ -38,11 +38,18 @@ Translated: TypeAlias = Any
 
 LOWERINGS: Lowerings = SOURCES | RANDOMNESS | VIEWS | JOINS | INDEXED_VIEWS | INDEXING | POINTWISE
 LOWERINGS |= REDUCTIONS | NORMS | LOSSES | POOLING | RESAMPLING
-LOWERINGS |= CONVOLUTIONS | MATMULS | NARROW | ATTENTION | FLEX | FUSED
+LOWERINGS |= CONVOLUTIONS | MATMULS | NARROW | GROUPED | ATTENTION | FLEX | FUSED
+# The place of an operand that is first converted to the result's type.
+CONVERTING = dict.fromkeys((*CASTS, aten.sum, aten.prod, aten.cumsum, aten.cumprod), 0)
+CONVERTING |= dict.fromkeys((aten.copy, aten.copy_), 1)
 
 
 def op_of(node: Node) -> torch.fx.node.Target:
     return getattr(node.target, "overloadpacket", node.target)
+
+
+def lowering_of(node: Node, lowerings: Lowerings = LOWERINGS) -> Lowering | None:
+    return lowerings.get(op_of(node)) or lowerings.get(str(op_of(node)))
 
 
 def _subgraph(node: Node) -> GraphModule | None:
@@ -75,8 +82,10 @@ def lower(
         return find(node.args[0])[node.args[1]]
     if module := _subgraph(node):
         return functools.partial(_applied, module)
+    if not (lowering := lowering_of(node, lowerings)):
+        raise fp.GraphError(f"fuseplan has no op {op_of(node)}.")
     try:
-        return _lowered(node, find, lowerings[op_of(node)])
+        return _lowered(node, find, lowering)
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         # An overload with other parameters, or values that its lowering has no form for.
         raise fp.GraphError(f"fuseplan has no such form of it: {error}") from error
@@ -86,8 +95,6 @@ def _applied(module: GraphModule, *args: Translated) -> Translated:
     values = dict(zip(module.graph.find_nodes(op="placeholder"), args, strict=True))
     *steps, output = (node for node in module.graph.nodes if node not in values)
     for node in steps:
-        if op_of(node) not in LOWERINGS and node.target is not operator.getitem:
-            raise fp.GraphError(f"fuseplan has no op {op_of(node)}.")
         values[node] = lower(node, values.__getitem__)
     return map_arg(output.args[0], values.__getitem__)
 
@@ -103,7 +110,8 @@ def _lowered(node: Node, find: Callable[[Node], Translated], lowering: Lowering)
     if kwargs.get("pin_memory"):
         raise fp.GraphError("its result is in pinned memory.")
     kwargs = {"dtype": expected.dtype} if is_source(node) else kwargs
-    kwargs = {**kwargs, "device": expected.device} if op_of(node) in CASTS else kwargs
+    if (place := CONVERTING.get(op_of(node))) is not None:
+        args = (*args[:place], truncated(args[place], expected), *args[place + 1 :])
     results: Translated = lowering(*args, **kwargs)
     if not isinstance(expected, list | tuple):
         return _like(results, expected)
@@ -136,7 +144,7 @@ def objection(node: Node) -> str | None:
     """
     if _subgraph(node):
         return None
-    if op_of(node) not in LOWERINGS:
+    if not lowering_of(node):
         return "fuseplan has no such op"
     if is_mutating(node) and not overwrites(node):
         return "it changes an operand"

@@ -13,6 +13,7 @@ from fuseplan.frontends.pytorch.examples import examples, is_filler
 from fuseplan.frontends.pytorch.frozen import Weights
 from fuseplan.frontends.pytorch.internals import is_mutating
 from fuseplan.frontends.pytorch.lowering import aten
+from fuseplan.frontends.pytorch.narrow import GROUPED
 from fuseplan.frontends.pytorch.randomness import draws_seeds
 from fuseplan.frontends.pytorch.region import Options, Precision, Region
 
@@ -189,7 +190,7 @@ def _precision(node: Node) -> Precision | None:
     switch: Precision = (
         torch.backends.cudnn.conv if op in CONVOLUTIONS else torch.backends.cuda.matmul
     )
-    contracts = op in CONVOLUTIONS or op in MATMULS or op is aten._grouped_mm
+    contracts = nodes.lowering_of(node, CONVOLUTIONS | MATMULS | GROUPED)
     return switch if contracts or registered.contracts(node) else None
 
 

@@ -18,7 +18,6 @@ from fuseplan.frontends.pytorch.promotion import (
     promoted,
     rounded,
     stepped,
-    truncated,
     type_of,
 )
 from fuseplan.graph import derivatives
@@ -69,13 +68,8 @@ def _hardtanh(x: Tensor, min_val: Value = -1, max_val: Value = 1) -> Tensor:
 CASTS = (aten._to_copy, torch.ops.prims.convert_element_type)
 
 
-def _to_copy(
-    x: Tensor, dtype: torch.dtype | None = None, *, device: torch.device, **placement: object
-) -> Tensor:
-    wanted = as_dtype(dtype or x.dtype, "_to_copy")
-    if x.dtype.is_float and dtype in (torch.int32, torch.int64):
-        return truncated(x, wanted, device)
-    return converted(x, wanted)
+def _to_copy(x: Tensor, dtype: torch.dtype | None = None, **placement: object) -> Tensor:
+    return converted(x, as_dtype(dtype or x.dtype, "_to_copy"))
 
 
 def _copy(x: Tensor, source: Value, non_blocking: bool = False) -> Tensor:

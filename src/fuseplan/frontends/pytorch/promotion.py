@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 import fuseplan as fp
-from fuseplan.dtypes import BOOL, E4M3, DType, promote
+from fuseplan.dtypes import BOOL, E4M3, DType, as_dtype, promote
 from fuseplan.frontends.pytorch import internals
 from fuseplan.graph.calls import Tensor, node_of
 from fuseplan.graph.node import INPUT, Kind, fail
@@ -63,9 +63,14 @@ def converted(x: Value, dtype: DType) -> Value:
     return fp.cast(x, dtype)
 
 
-def truncated(x: Tensor, dtype: DType, device: torch.device) -> Tensor:
-    """A float as an int32 or an int64, with what PyTorch gives there for one that does not fit."""
-    undefined, above, below = _misfits(x.dtype, dtype, device)
+def truncated(x: Value, like: torch.Tensor) -> Value:
+    """Floats as the int32 or int64 of `like`, with what PyTorch gives on its device for those that
+    do not fit. All else stays as it is."""
+    is_wide = like.dtype in (torch.int32, torch.int64)
+    if not (isinstance(x, Tensor) and x.dtype.is_float and is_wide):
+        return x
+    dtype = as_dtype(like.dtype, "dtype")
+    undefined, above, below = _misfits(x.dtype, dtype, like.device)
     wide, limit = fp.cast(rounded(x), x.dtype.compute), -float(dtype.limits[0])
     y = fp.where(wide >= limit, above, fp.where(wide < -limit, below, fp.cast(wide, dtype)))
     return fp.where(fp.isnan(wide), undefined, y)
