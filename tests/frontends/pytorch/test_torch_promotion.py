@@ -73,6 +73,16 @@ def test_floats_become_integers_before_an_op_that_gives_those(device, dtype):
     assert_as_eager(function, x)
 
 
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_a_division_that_truncates(device, dtype):
+    def function(x, y):
+        return [torch.div(a, b, rounding_mode="trunc") for a, b in ((x, y), (x, -3), (7, y))]
+
+    limits = torch.iinfo(dtype)
+    x = torch.tensor([limits.min, -7, -6, -1, 0, 1, 6, 7, limits.max], dtype=dtype, device=device)
+    assert_as_eager(function, x[:, None], x[[0, 1, 2, 5, 6, 8]])
+
+
 def test_numbers_that_are_made_on_the_cpu(device):
     def function(x):
         scale = torch.sqrt(torch.tensor(x.shape[-1], dtype=torch.float) * 2)

@@ -32,16 +32,50 @@ def test_decoding_with_a_static_cache(device):
     assert not left_to_pytorch() and len(plan.kernels) < 45
 
 
-def test_experts_in_float32(device):
-    """transformers has an op of its own for them."""
+@pytest.mark.parametrize("learns", [False, True])
+def test_experts_in_float32(device, learns):
+    """transformers has ops of its own for them."""
     config = T.MixtralConfig(num_attention_heads=4, num_key_value_heads=2, **SIZES)
-    model = T.MixtralForCausalLM(config).to(device).eval()
+    model = T.MixtralForCausalLM(config).to(device).eval().requires_grad_(learns)
+    if learns and not hasattr(torch.ops.transformers, "grouped_mm_fallback_backward"):
+        pytest.skip("no backend can compile this release's backward pass")
     tokens = torch.randint(99, (2, 9), device=device)
-    losses = [f(tokens, labels=tokens, use_cache=False).loss for f in (compiled(model), model)]
-    gradients = [torch.autograd.grad(loss, [*model.parameters()]) for loss in losses]
-    torch.testing.assert_close(*losses)
-    torch.testing.assert_close(*gradients)
-    assert not left_to_pytorch() and len(plans()) == 2
+
+    def step(function):
+        loss = function(tokens, labels=tokens, use_cache=False).loss
+        return loss, torch.autograd.grad(loss, [*model.parameters()]) if learns else ()
+
+    torch.testing.assert_close(step(compiled(model)), step(model))
+    assert not left_to_pytorch() and len(plans()) == 1 + learns
+
+
+def rotated(x, turns):
+    return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns).flatten(-2)
+
+
+TURNS = {
+    "made": lambda table, at: (torch.polar(at[:, None] / 4, table.real[:5]) * 1.5).unsqueeze(-2),
+    "sliced": lambda table, at: table[2:7].view(1, 5, 1, -1),
+    "picked": lambda table, at: table[at][:, None].expand(-1, 3, -1),
+    "selected": lambda table, at: table.T.select(-1, 1),
+    "conjugated": lambda table, at: table[:5, None].conj(),
+}
+
+
+@pytest.mark.parametrize(("turns", "dynamic"), [*((each, False) for each in TURNS), ("made", True)])
+def test_a_rotary_embedding_in_complex_numbers(device, turns, dynamic):
+    def layers(x, w, table, at):
+        each = TURNS[turns](table, at)
+        return rotated(rotated(x @ w, each) @ w, each)
+
+    x, w = torch.randn(2, 5, 3, 8, device=device), torch.randn(8, 8, device=device) / 3
+    table = torch.randn(9, 4, dtype=torch.complex64, device=device)
+    args = x.requires_grad_(), w, table, torch.tensor([3, 0, 8, 8, 1], device=device)
+    ours = compiled(layers, dynamic)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(*args), layers(*args))
+    assert len(plans()) == 1 and "mul" not in left_to_pytorch()
+    torch.testing.assert_close(*(torch.autograd.grad(f(*args).sum(), x) for f in (ours, layers)))
 
 
 def test_projections_of_one_input_are_one_product(device):

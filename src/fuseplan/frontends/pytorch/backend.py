@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from fuseplan import settings
 from fuseplan.frontends.pytorch import (
     attention,
+    complex_pairs,
     decompositions,
     host_numbers,
     internals,
@@ -83,6 +84,7 @@ def _compile(
     saved = facts.num_forward if facts else len(module.graph.output_node().args[0])
     host_numbers.fold(module)
     upsampling.restore(module)
+    complex_pairs.rewrite(module.graph)
     randomness.draw_at_once(module.graph)
     partition = Partition(module, frozen, saved, role == "backward", options)
     _compiled.append((role, partition))

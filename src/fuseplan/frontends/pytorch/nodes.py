@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node, map_arg
 import fuseplan as fp
 from fuseplan.dtypes import as_dtype
 from fuseplan.frontends.pytorch.attention import ATTENTION
+from fuseplan.frontends.pytorch.complex_pairs import COMPLEX
 from fuseplan.frontends.pytorch.contractions import CONVOLUTIONS, MATMULS
 from fuseplan.frontends.pytorch.examples import examples, hint, is_filler, is_plain
 from fuseplan.frontends.pytorch.flex import FLEX
@@ -37,7 +38,7 @@ from fuseplan.symbolic import SymInt
 Translated: TypeAlias = Any
 
 LOWERINGS: Lowerings = SOURCES | RANDOMNESS | VIEWS | JOINS | INDEXED_VIEWS | INDEXING | POINTWISE
-LOWERINGS |= REDUCTIONS | NORMS | LOSSES | POOLING | RESAMPLING
+LOWERINGS |= COMPLEX | REDUCTIONS | NORMS | LOSSES | POOLING | RESAMPLING
 LOWERINGS |= CONVOLUTIONS | MATMULS | NARROW | GROUPED | ATTENTION | FLEX | FUSED
 # The place of an operand that is first converted to the result's type.
 CONVERTING = dict.fromkeys((*CASTS, aten.sum, aten.prod, aten.cumsum, aten.cumprod), 0)

@@ -35,7 +35,9 @@ def scaled(x: V, factor: Value) -> V:
 
 def _divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "trunc":
-        raise fail("there is no division that truncates.")
+        if type_of(a, b).is_float:
+            raise fail("it truncates the quotients of integers only.")
+        return stepped(lambda a, b: (a - fp.fmod(a, b)) // b)(a, b)
     if not rounding_mode:
         return fp.divide(*(promoted(a, b) if type_of(a, b).is_float else (a, b)))
     is_number = not getattr(b, "ndim", 0) and type_of(a, b).is_float  # which is not rounded
