@@ -209,6 +209,17 @@ def test_equal_layers_share_the_plan_of_each_length():
         assert second is third is not last
 
 
+def test_the_size_of_a_result_ends_no_region(device):
+    def function(x, w):
+        return F.linear(F.conv1d(x, w, stride=3).mT, w[:, 0].T).relu()
+
+    model, w = compiled(function, dynamic=True), torch.randn(6, 5, 7, device=device).double()
+    for length in (40, 41, 57, 100):
+        x = torch.randn(2, 5, length, device=device).double()
+        torch.testing.assert_close(model(x, w), function(x, w))
+    assert len(plans()) == len(backend._compiled) and not left_to_pytorch()
+
+
 def test_autocast(device):
     model, x = models.resnet().to(device), torch.randn(16, 3, 16, 16, device=device)
     with torch.autocast(device, torch.bfloat16):

@@ -17,6 +17,7 @@ from fuseplan.frontends.pytorch import (
     nodes,
     randomness,
     saving,
+    symbols,
     upsampling,
 )
 from fuseplan.frontends.pytorch.autograd import once_differentiable
@@ -85,6 +86,7 @@ def _compile(
     host_numbers.fold(module)
     upsampling.restore(module)
     complex_pairs.rewrite(module.graph)
+    symbols.compute_sizes(module.graph)
     randomness.draw_at_once(module.graph)
     partition = Partition(module, frozen, saved, role == "backward", options)
     _compiled.append((role, partition))

@@ -1,14 +1,16 @@
 """The sizes that Dynamo left symbolic in a region's inputs, as our Dims."""
 
-import math
+import functools
+import operator
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node, Proxy
 
 from fuseplan.frontends.dynamic import Extent, Pattern, pattern_of
+from fuseplan.graph.node import Attribute
 from fuseplan.runtime.arrays.meta import ArrayMeta
 from fuseplan.symbolic import Sizes
 
@@ -16,10 +18,14 @@ if TYPE_CHECKING:
     import sympy
 
 FEWEST_TWINS = 4  # fewer may be equal by chance, which would cost a second plan
+# By the names of the classes in PyTorch's expressions.
+OPERATIONS = {"Add": operator.add, "Mul": operator.mul}
+OPERATIONS |= dict.fromkeys(("Mod", "PythonMod"), operator.mod)
+OPERATIONS |= dict.fromkeys(("FloorDiv", "CleanDiv"), operator.floordiv)
 
 
 class Symbols:
-    """A size is named by its expression. One that is a polynomial in others is no Dim by itself."""
+    """A size is named by its expression. One that follows from others is no Dim by itself."""
 
     def __init__(self, inputs: Sequence[Node]) -> None:
         self._examples = [node.meta.get("val") for node in inputs]
@@ -29,7 +35,7 @@ class Symbols:
         self._derived = {
             name: each
             for name, each in expressions.items()
-            if not each.is_Symbol and each.free_symbols <= known and _is_polynomial(each)
+            if not each.is_Symbol and each.free_symbols <= known and _is_arithmetic(each)
         }
         tensors = filter(torch.is_tensor, self._examples)
         self.vary = bool(expressions) or any(_name(n) for x in tensors for n in x.stride())
@@ -65,6 +71,22 @@ class Symbols:
         return {**dims, **{name: _value(each, dims) for name, each in self._derived.items()}}
 
 
+def compute_sizes(graph: Graph) -> None:
+    """From the graph's own, in place of reading them off a result, which would end its region."""
+    inputs = graph.find_nodes(op="placeholder")
+    given = {name: Proxy(node) for node in inputs if (name := _name(node.meta.get("val")))}
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sym_size.int):
+        expression = node.meta["val"].node.expr if _name(node.meta["val"]) else None
+        if node.args[0].op == "placeholder" or expression is None:
+            continue
+        if _is_arithmetic(expression) and given.keys() >= {*map(str, expression.free_symbols)}:
+            with graph.inserting_before(node):
+                size = _value(expression, given).node
+            size.meta.setdefault("val", node.meta["val"])
+            node.replace_all_uses_with(size)
+            graph.erase_node(node)
+
+
 def _twins(examples: Sequence[object]) -> dict[str, str]:
     """Dynamo gives each layer's cache a length of its own. For each such size, the first like it:
     while the two are equal they are one Dim, so that equal layers are planned once."""
@@ -87,18 +109,19 @@ def _name(size: object) -> str | None:
     return str(size) if is_symbolic else None
 
 
-def _is_polynomial(expression: "sympy.Expr") -> bool:
+def _is_arithmetic(expression: "sympy.Expr") -> bool:
     if expression.is_Pow:
         return bool(expression.base.is_Symbol and expression.exp.is_Integer and expression.exp > 0)
-    if expression.is_Add or expression.is_Mul:
-        return all(map(_is_polynomial, expression.args))
+    if type(expression).__name__ in OPERATIONS:
+        return all(map(_is_arithmetic, expression.args))
     return bool(expression.is_Symbol or expression.is_Integer)
 
 
-def _value(expression: "sympy.Expr", dims: Sizes) -> int:
+def _value(expression: "sympy.Expr", dims: Mapping[str, Attribute]) -> Attribute:
+    """`dims` are numbers, our symbols, or proxies that write nodes."""
     if not expression.args:
         return dims[str(expression)] if expression.is_Symbol else int(expression)
     operands = [_value(each, dims) for each in expression.args]
     if expression.is_Pow:
-        return math.prod(operands[:1] * operands[1])
-    return sum(operands) if expression.is_Add else math.prod(operands)
+        return functools.reduce(operator.mul, operands[:1] * operands[1])
+    return functools.reduce(OPERATIONS[type(expression).__name__], operands)
