@@ -3,6 +3,9 @@
 A tile has own operands, and two that stream. The first of each side give the scores, and the second
 ones dP. The probabilities then multiply the second that streams, and dS the first. Each step is
 copied to scratch memory, so strides, pages and narrow types end there.
+
+Register tiles overshoot, but never into what another kernel left in scratch memory: its offsets and
+pointers would be subnormal floats, which take a hundred times as long to multiply.
 """
 
 import functools
@@ -18,6 +21,7 @@ from fuseplan.layout import ceil_div, round_up
 from fuseplan.scalar.expr import constant, fma, where
 
 ROWS_ADDED = 6  # at once; a panel is a multiple
+MOST_MULTIPLIED = 8  # positions at once
 
 
 def write(spec: Spec[Knobs]) -> Kernel:
@@ -125,9 +129,12 @@ class MainLoop:
                     count = f.constant(size - channel) if size - channel < lanes else None
                     values = self._channels(x, [*at, channel], count)
                     f.store(values, to.at(position - step.begin, channel))
+        for to in () if self.knobs.few else self.streamed[: 1 + self.needs_ds]:
+            with f.loop(0, (MOST_MULTIPLIED - 1) * to.pitch, lanes) as spare:
+                to.put(step.end - step.begin, spare, constant(0, self.dtype))
 
     def multiply(self, block: Block, which: int, streamed: Matrix, to: Matrix) -> None:
-        """Streamed times own, transposed. Positions past the last repeat that."""
+        """Streamed times own, transposed."""
         f, lanes, panel = self.f, self.lanes, self._panel(which, block.top)
         size, vectors = f.constant(self.knobs.sizes[which]), self.knobs.panel // lanes
 
@@ -144,7 +151,7 @@ class MainLoop:
         f.either(
             block.height > (vectors - 1) * lanes,
             lambda: in_tiles(wide),
-            lambda: in_tiles(RegisterTile(8, 1, lanes)),
+            lambda: in_tiles(RegisterTile(MOST_MULTIPLIED, 1, lanes)),
         )
 
     def _add(self, block: Block, weights: Matrix, streamed: Matrix, totals: Matrix) -> None:
@@ -155,11 +162,12 @@ class MainLoop:
         def in_tiles(tile: RegisterTile, begin: int, end: int) -> None:
             with f.loop(begin, end, tile.n) as left, f.loop(0, block.height, tile.m) as top:
                 sums = Accumulators(self.kernel, tile, self.dtype)
-                starts = [weights.at(0, top + i) for i in range(tile.m)]
+                starts = [weights.at(0, f.min(top + i, block.height - 1)) for i in range(tile.m)]
                 along = streamed.at(0, left)
                 sums.add(starts, along, block.length, lambda k: k * weights.pitch, streamed.pitch)
                 for i, row in enumerate(sums.rows):
-                    self._merge(totals, block.top + top + i, left, row)
+                    with f.when(top + i < block.height):
+                        self._merge(totals, block.top + top + i, left, row)
 
         # Even tiles, so that the last is not left with a single vector.
         width = ceil_div(vectors, ceil_div(vectors, most))

@@ -1,5 +1,5 @@
 """Loads and stores at a vector of indices. Those that form a run, as in a row of a table, move
-as one vector."""
+as one vector, and an index that all lanes share loads one element."""
 
 from fuseplan.dtypes import DType
 from fuseplan.engines.cpu.expressions import Vectors, stored_type
@@ -16,10 +16,13 @@ def gather(vectors: Vectors, table: Value, indices: Value, dtype: DType) -> Valu
     f, element = vectors.function, stored_type(dtype)
     type = vector(element, indices.lanes)
     start = f.emit("ptr", f"inttoptr {f.extract(table, 0)} to ptr")
+    first = f.at(start, f.extract(indices, 0), element)
+    if f.is_uniform(indices):
+        return vectors.widen(f.spread(f.load(element, first), indices.lanes), dtype)
     every = f.constant("true", vector("i1", indices.lanes))
     stored = f.either(
         _is_run(indices),
-        lambda: f.load(type, f.at(start, f.extract(indices, 0), element)),
+        lambda: f.load(type, first),
         lambda: f.masked_load(type, f.at(start, indices, element), every),
     )
     return vectors.widen(stored, dtype)
@@ -32,7 +35,11 @@ def scatter(start: Value, indices: Value, stored: Value, mask: Value, keeps_max:
         return f.at(start, f.extract(indices, lane), stored.element)
 
     def each_lane() -> None:
-        with f.loop(0, indices.lanes) as lane, f.when(f.extract(mask, lane)):
+        with (
+            f.when(~f.all(~mask)),
+            f.loop(0, indices.lanes) as lane,
+            f.when(f.extract(mask, lane)),
+        ):
             value = f.extract(stored, lane)
             if keeps_max:
                 f.emit(value.type, f"atomicrmw max {place(lane)}, {value} monotonic")

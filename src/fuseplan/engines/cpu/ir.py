@@ -85,6 +85,7 @@ class Function:
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
         self._numbers = itertools.count()
+        self._uniform: set[str] = set()
         self.arguments = Value(self, "ptr", "%arguments")
         self.task = Value(self, "i64", "%task")
         self.scratch = Value(self, "ptr", "%scratch")
@@ -106,6 +107,15 @@ class Function:
         name = f"%v{next(self._numbers)}"
         self._lines.append(f"{name} = {instruction}")
         return Value(self, type, name)
+
+    def _lanewise(self, result: Value, *operands: Value) -> Value:
+        if all(map(self.is_uniform, operands)):
+            self._uniform.add(result.name)
+        return result
+
+    def is_uniform(self, value: Value) -> bool:
+        """Whether all its lanes are known to be equal."""
+        return not value.lanes or value.name in self._uniform or value.name.startswith("splat")
 
     def allocate(self, type: str) -> Value:
         name = f"%v{next(self._numbers)}"
@@ -134,7 +144,8 @@ class Function:
 
     def intrinsic(self, name: str, *args: Value) -> Value:
         """One whose result and operands have the same type."""
-        return self.call(args[0].type, f"llvm.{name}.{mangled(args[0].type)}", *args)
+        result = self.call(args[0].type, f"llvm.{name}.{mangled(args[0].type)}", *args)
+        return self._lanewise(result, *args)
 
     def alike(self, a: Integer, b: Integer) -> tuple[Value, Value]:
         if isinstance(a, int):
@@ -155,7 +166,7 @@ class Function:
             if (op, other.name) == ("mul", "0"):
                 return other
         result = left.type.replace(left.element, "i1") if "cmp" in op else left.type
-        return self.emit(result, f"{op} {left}, {right.name}")
+        return self._lanewise(self.emit(result, f"{op} {left}, {right.name}"), left, right)
 
     def min(self, a: Integer, b: Integer) -> Value:
         return self.intrinsic("smin", *self.alike(a, b))
@@ -165,11 +176,13 @@ class Function:
 
     def select(self, condition: Value, a: Integer, b: Integer) -> Value:
         a, b = (self.spread(value, condition.lanes) for value in self.alike(a, b))
-        return self.emit(a.type, f"select {condition}, {a}, {b}")
+        return self._lanewise(self.emit(a.type, f"select {condition}, {a}, {b}"), condition, a, b)
 
     def convert(self, op: str, value: Value, element: str) -> Value:
         type = value.type.replace(value.element, element)
-        return value if type == value.type else self.emit(type, f"{op} {value} to {type}")
+        if type == value.type:
+            return value
+        return self._lanewise(self.emit(type, f"{op} {value} to {type}"), value)
 
     # Vectors
 
@@ -178,7 +191,7 @@ class Function:
         if value.lanes or not lanes:
             return value
         one = self.insert(self.constant("poison", vector(value.type, lanes)), value, 0)
-        return self.shuffle(one, one, [0] * lanes)
+        return self._lanewise(self.shuffle(one, one, [0] * lanes), value)
 
     def insert(self, into: Value, value: Value, lane: int) -> Value:
         return self.emit(into.type, f"insertelement {into}, {value}, i32 {lane}")

@@ -204,7 +204,8 @@ class Kernel:
         """A vector along an axis, in its compute type. Lanes that do not exist are not touched."""
         step = operand.strides[axis]
         if operand.spec.is_position:
-            return operand.start + offset + self.lane_numbers * step
+            first = self.f.spread(operand.start + offset, self.lanes)
+            return first if step == 0 else first + self.lane_numbers * step
         return self.read_from(operand.pointer(offset), operand.spec.dtype, step, count)
 
     def read_from(
@@ -308,7 +309,8 @@ class Kernel:
             if step.op == "load":
                 stays = all(self.operands[f"in{step.value}"].spec.strides[a] == 0 for a in axes)
             else:
-                stays = step.op not in ("accumulator", "scatter") and set(step.args) <= set(found)
+                is_pure = step.op not in ("accumulator", "reduce", "scatter")
+                stays = is_pure and set(step.args) <= set(found)
             found += [index] if stays else []
         return found
 

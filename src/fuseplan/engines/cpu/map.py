@@ -64,6 +64,8 @@ def map_step(problem: Pointwise, target: Target) -> Step:
 def _write(spec: Spec[int]) -> Kernel:
     kernel = Kernel(spec, spec.machine.lanes())
     once = kernel.compute_at(kernel.invariant(range(spec.knobs)), {}, [0], None)
-    with tiles.each_vector(kernel, rank=spec.knobs) as (at, count):
-        kernel.evaluate(at, count, known=once)
+    with tiles.each_row(kernel, rank=spec.knobs) as (first, end):
+        shared = kernel.compute_at(kernel.invariant([-1]), once, first, None)
+        with tiles.each_vector(kernel, first, end) as (at, count):
+            kernel.evaluate(at, count, known=shared)
     return kernel

@@ -20,7 +20,7 @@ def task_size(work: int, target: Target) -> int:
 def plan_tiles(
     launch: Launch, shape: Shape, target: Target, cost: int = 1, widest: int = 4096, run: int = 1
 ) -> int:
-    """Add the arguments of `each_vector`, and return the number of tasks. `cost` is per element."""
+    """Add the arguments of `each_row`, and return the number of tasks. `cost` is per element."""
     *outer, rows, columns = (1, *shape) if len(shape) == 1 else shape
     elements = max(64, task_size(math.prod(shape) * cost, target) // cost)
     width = min(columns, widest, elements // 64 * 64)
@@ -34,9 +34,8 @@ def plan_tiles(
 
 
 @contextmanager
-def each_vector(kernel: Kernel, rank: int, run: int = 1) -> Iterator[tuple[list[Value], Value]]:
-    """Loop over this task's vectors, in every `run`-th row: their first coordinates, and how many
-    elements are left."""
+def each_row(kernel: Kernel, rank: int, run: int = 1) -> Iterator[tuple[list[Value], Value]]:
+    """Loop over every `run`-th row of this task's tiles: its first coordinates, and its end."""
     f = kernel.f
     (height, width), (rows, columns) = kernel.numbers("tile"), kernel.numbers("edge")
     first = f.task * kernel.number("share")
@@ -44,5 +43,14 @@ def each_vector(kernel: Kernel, rank: int, run: int = 1) -> Iterator[tuple[list[
         *outer, down, across = kernel.unflatten(tile, kernel.numbers("grid"))
         top, left = down * height, across * width
         bottom, right = f.min(top + height, rows), f.min(left + width, columns)
-        with f.loop(top, bottom, run) as row, f.loop(left, right, kernel.lanes) as column:
-            yield [*outer, row, column][-rank:], right - column
+        with f.loop(top, bottom, run) as row:
+            yield [*outer, row, left][-rank:], right
+
+
+@contextmanager
+def each_vector(
+    kernel: Kernel, first: list[Value], end: Value
+) -> Iterator[tuple[list[Value], Value]]:
+    """Loop over a row's vectors: their first coordinates, and how many elements are left."""
+    with kernel.f.loop(first[-1], end, kernel.lanes) as column:
+        yield [*first[:-1], column], end - column

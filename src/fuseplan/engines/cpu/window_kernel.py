@@ -38,7 +38,10 @@ class Knobs(NamedTuple):
 
 def write(spec: Spec[Knobs]) -> Kernel:
     kernel, knobs = Kernel(spec, spec.machine.lanes()), spec.knobs
-    with tiles.each_vector(kernel, knobs.rank, knobs.run) as (at, count):
+    with (
+        tiles.each_row(kernel, knobs.rank, knobs.run) as row,
+        tiles.each_vector(kernel, *row) as (at, count),
+    ):
         general = (Taps if knobs.run == 1 else Run)(kernel, knobs, at, count)
         if isinstance(general, Run) and general.across is None:
             plain = Run(kernel, knobs, at, None)
