@@ -129,3 +129,20 @@ def test_cpu_kernels_of_each_vector_width(each_x86, dtype):
     y = F.elu(F.conv2d(exact(x), exact(w), padding=1) + 1)
     expected = (F.max_pool2d(y, 3, 2).softmax(1), exact(w).sin())
     check("cpu", everything, (x, w), expected, ulps=64 if dtype == "float32" else 8)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "float64"])
+def test_rows_of_two_elements(each_x86, dtype):
+    x, y = (normal((3, 37, 2), dtype, seed, scale=9) for seed in (0, 1))
+    expected = np.maximum(x[..., ::-1], y[..., :1])
+    check("cpu", lambda x, y: fp.maximum(x[..., ::-1], y[..., :1]), (x, y), expected, ulps=0)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32"])
+def test_a_sum_of_one_product_is_pointwise_work_on_the_cpu(dtype):
+    def function(x, w):
+        return fp.conv(x, w, groups=24)
+
+    x, w = channels_last(normal((2, 24, 9, 9), dtype, scale=9)), normal((24, 1, 1, 1), dtype, 1, 9)
+    check("cpu", function, (x, w), exact(x).double() * exact(w)[:, 0])
+    assert trace(function, x, w)[0].build("cpu").kernels[0].engine == "cpu.map"

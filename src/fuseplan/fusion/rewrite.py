@@ -13,6 +13,7 @@ from fuseplan.fusion.problems import (
     Attention,
     Body,
     Contraction,
+    Pointwise,
     Problem,
     Reduction,
     Windowed,
@@ -179,6 +180,19 @@ def as_reduction(problem: Problem) -> Reduction | None:
 def _sum_of_products(terms: Terms, a: Term, b: Term, dtype: DType) -> Term:
     product = terms.make("multiply", dtype, (a, b), (), (dtype, dtype))
     return terms.make("reduce", dtype, (product,), "sum")
+
+
+def as_pointwise(problem: Contraction) -> Pointwise | None:
+    """A sum of one product: an outer product, or a depthwise convolution of one tap."""
+    if problem.windows or problem.k != 1:
+        return None
+    terms, dtype = Terms(), problem.accumulator
+    a = terms.load(problem.a.moved([*problem.a.strides[:-1], 0]))
+    b = terms.load(problem.b.moved([*problem.b.strides[:-2], 0, problem.b.strides[-2]]))
+    product = terms.make("multiply", dtype, (a, b), (), (dtype, dtype))
+    # Like any sum it starts from 0, and so is never -0.
+    total = terms.make("add", dtype, (terms.number(0, dtype), product), (), (dtype, dtype))
+    return describe.pointwise(problem.shape, _with_accumulators(problem.body, terms, total))
 
 
 def as_windowed(problem: Contraction, body: Body) -> Windowed:

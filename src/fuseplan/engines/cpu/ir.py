@@ -271,6 +271,12 @@ class Function:
         )
         return self.shuffle(run, run, range(0, len(picks), step))
 
+    def spaced_store(self, value: Value, first: Value, step: int) -> None:
+        """Its inverse, for all lanes."""
+        places = range(step * value.lanes)
+        run = self.shuffle(value, value, [i // step for i in places])
+        self.masked_store(run, first, self.sequence([int(i % step == 0) for i in places], "i1"))
+
     def prefetch(self, pointer: Value, level: int) -> None:
         """For reading, into this level of the cache. Any address will do."""
         options = (self.constant(number, "i32") for number in (0, 4 - level, 1))

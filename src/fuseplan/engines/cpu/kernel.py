@@ -31,7 +31,7 @@ Result = TypeVar("Result", bound=Value | None)
 class OperandSpec(NamedTuple):
     dtype: DType
     is_position: bool
-    strides: tuple[int | None, ...]  # 0 and 1 are compiled in; None comes with the call
+    strides: tuple[int | None, ...]  # None comes with the call; the others are compiled in
 
 
 class Spec(NamedTuple, Generic[K]):
@@ -43,8 +43,8 @@ class Spec(NamedTuple, Generic[K]):
 
 
 class Launch:
-    def __init__(self, body: Body) -> None:
-        self._program = body.program
+    def __init__(self, body: Body, known_strides: Sequence[int] = (0, 1)) -> None:
+        self._program, self._known_strides = body.program, known_strides
         self._fields: dict[str, Sequence[Argument]] = {}
         self._operands: dict[str, OperandSpec] = {}
         self.body(body)
@@ -62,7 +62,7 @@ class Launch:
 
     def operand(self, name: str, access: Access) -> None:
         self._fields[name] = [programs.address_of(access), *access.strides]
-        known = tuple(int(stride) if stride in (0, 1) else None for stride in access.strides)
+        known = tuple(int(n) if n in self._known_strides else None for n in access.strides)
         self._operands[name] = OperandSpec(access.dtype, access.buffer == POSITION, known)
 
     def step(
@@ -217,6 +217,8 @@ class Kernel:
         def whole() -> Value:
             if step == 1:
                 return f.load(type, first)
+            if step == 2 and (self.machine.has_masks or dtype.size >= 4):
+                return f.spaced_load(element, first, 2, self.mask(f.constant(self.lanes)))
             loaded = f.constant("poison", type)
             for lane in range(self.lanes):
                 loaded = f.insert(loaded, f.load(element, f.at(first, step * lane, element)), lane)
@@ -244,6 +246,8 @@ class Kernel:
         def whole() -> None:
             if step == 1:
                 return f.store(stored, first)
+            if step == 2 and self.machine.has_masks:
+                return f.spaced_store(stored, first, 2)
             for lane in range(self.lanes):
                 f.store(f.extract(stored, lane), f.at(first, step * lane, stored.element))
 

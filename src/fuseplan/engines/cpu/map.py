@@ -9,7 +9,8 @@ from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import machine, tiles
 from fuseplan.engines.cpu.ir import Function, Variable
 from fuseplan.engines.cpu.kernel import Kernel, Launch, Spec
-from fuseplan.fusion.problems import Bundle, Pointwise, Problem
+from fuseplan.fusion.problems import Bundle, Contraction, Pointwise, Problem
+from fuseplan.fusion.rewrite import as_pointwise
 from fuseplan.runtime.steps import Step, Target, by_source
 
 
@@ -17,14 +18,16 @@ class Map(Engine):
     name, device, general, notes = "cpu.map", "cpu", True, machine.NOTES
     features, is_symbolic = programs.FEATURES | {"scatter", "bundle"}, True
 
-    def configs(self, problem: Problem, target: Target) -> list[Config] | str:
+    def configs(self, given: Problem, target: Target) -> list[Config] | str:
+        problem = as_pointwise(given) if isinstance(given, Contraction) else given
         if not isinstance(problem, Pointwise | Bundle):
             return "it takes pointwise work only"
         parts = problem.parts if isinstance(problem, Bundle) else (problem,)
         computing = sum(math.prod(part.shape) for part in parts) * 0.1 / machine.CLOCK
         return [Config({}, machine.CALL + problem.traffic() / machine.BYTES_PER_SECOND + computing)]
 
-    def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+    def steps(self, given: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
+        problem = as_pointwise(given) if isinstance(given, Contraction) else given
         if isinstance(problem, Bundle):
             steps = [map_step(part, target) for part in problem.parts]
             return [_bundled(alike) for alike in by_source(steps).values()]
@@ -53,12 +56,28 @@ def _choosing(source: str, words: int) -> str:
 
 
 def map_step(problem: Pointwise, target: Target) -> Step:
-    problem, transposes = problem.with_runs_beside_last()
-    launch = Launch(problem.body)
+    if _ends_in_pairs(problem):  # vectors then take every other element
+        problem, transposes = _turned(problem), True
+        launch = Launch(problem.body, known_strides=(0, 1, 2))
+    else:
+        problem, transposes = problem.with_runs_beside_last()
+        launch = Launch(problem.body)
     cost = 1 + len(problem.body.program.instructions) // 8
     # A transposed operand's cache lines must survive from one row of a tile to the next.
     tasks = tiles.plan_tiles(launch, problem.shape, target, cost, widest=64 if transposes else 4096)
     return launch.step(Map.name, _write, len(problem.shape), tasks, target)
+
+
+def _ends_in_pairs(problem: Pointwise) -> bool:
+    """As an interleaved rotary embedding does."""
+    return len(problem.shape) > 1 and problem.shape[-1] == 2
+
+
+def _turned(problem: Pointwise) -> Pointwise:
+    """With its last two axes in each other's place."""
+    *outer, rows, columns = problem.shape
+    body = problem.body.remap(lambda x: x.moved([*x.strides[:-2], *x.strides[:-3:-1]]))
+    return Pointwise((*outer, columns, rows), body)
 
 
 def _write(spec: Spec[int]) -> Kernel:
