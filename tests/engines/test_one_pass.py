@@ -96,6 +96,17 @@ def test_group_norm_with_channels_last(device, dtype):
     assert trace(ours, x, scale)[0].candidates(device)[0].workspace_size < x.nbytes / 4
 
 
+@pytest.mark.parametrize("shape", [(2, 9, 5, 3), (1, 40, 31, 10), (3, 17, 4, 64), (1, 3, 900, 7)])
+def test_rows_that_interleave_in_short_runs(device, shape):
+    x, axes = normal(shape) + 3, (1, 3)
+
+    def function(x):
+        each = {"axis": axes, "keepdims": True}
+        return x - x.mean(**each), x.max(**each) - x, (x > 5.5).any(**each) & (x > 3)
+
+    check(device, function, (x,), function(x.astype(np.float64)), slack=1e-6)
+
+
 def test_short_runs_are_reduced_last(device):
     x = np.random.default_rng(0).integers(-99, 99, (700, 600, 6)).astype("int8")
 

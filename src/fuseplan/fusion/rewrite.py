@@ -190,9 +190,7 @@ def as_pointwise(problem: Contraction) -> Pointwise | None:
     a = terms.load(problem.a.moved([*problem.a.strides[:-1], 0]))
     b = terms.load(problem.b.moved([*problem.b.strides[:-2], 0, problem.b.strides[-2]]))
     product = terms.make("multiply", dtype, (a, b), (), (dtype, dtype))
-    # Like any sum it starts from 0, and so is never -0.
-    total = terms.make("add", dtype, (terms.number(0, dtype), product), (), (dtype, dtype))
-    return describe.pointwise(problem.shape, _with_accumulators(problem.body, terms, total))
+    return describe.pointwise(problem.shape, _with_accumulators(problem.body, terms, product))
 
 
 def as_windowed(problem: Contraction, body: Body) -> Windowed:

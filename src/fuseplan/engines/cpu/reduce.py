@@ -7,12 +7,13 @@ from fuseplan.engines.contract import SPLITS, Config, Engine
 from fuseplan.engines.cpu import machine, reduce_kernel, tiles
 from fuseplan.engines.cpu.kernel import Launch
 from fuseplan.engines.cpu.reduce_kernel import KEPT_BYTES, LONGEST_KEPT, Knobs
-from fuseplan.fusion.problems import Contraction, Problem, Reduction
+from fuseplan.fusion.problems import Access, Contraction, Problem, Reduction
 from fuseplan.fusion.rewrite import as_reduction, in_two_stages, split_reduction
 from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import CPU_SCRATCH, Step, Target
 
 SHORTEST_ROW = 8  # below this, vectors along a row are mostly empty
+LONGEST_RUN = 64  # of a row that is folded in strands; no panel is narrower
 WIDEST_PANEL = 4096
 # In elements. Never a function of the thread count, so that results are not either.
 SPLIT_LENGTH = 1 << 17
@@ -59,7 +60,26 @@ def _along_rows(problem: Reduction) -> bool:
     return problem.along_rows and not is_short
 
 
-def reduction_step(problem: Reduction, target: Target, splits: int = 1) -> Step:
+def _in_strands(problem: Reduction) -> Reduction | None:
+    """Where rows interleave in short runs, as groups of channels do in channels-last memory, each
+    place in a run is a row by itself: a strand. The kernel joins the strands of each run."""
+    *outer, run = problem.reduced
+    if not outer or not problem.along_rows or run > LONGEST_RUN or problem.kept[-1] == 1:
+        return None
+    axis = len(problem.kept) - 1
+    if any(x.strides[axis] != run * x.strides[-1] for x in problem.body.accesses):
+        return None
+
+    def moved(x: Access) -> Access:
+        return x.moved([*x.strides[:axis], x.strides[-1], *x.strides[axis + 1 : -1]])
+
+    kept = (*problem.kept[:-1], problem.kept[-1] * run)
+    return Reduction(kept, tuple(outer), problem.body.remap(moved), along_rows=False)
+
+
+def reduction_step(given: Reduction, target: Target, splits: int = 1) -> Step:
+    stranded = _in_strands(given) if splits == 1 else None
+    problem, strands = (stranded, given.reduced[-1]) if stranded else (given, 1)
     launch = Launch(problem.body)
     span = ceil_div(problem.length, splits)
     sweeps = programs.row_sweeps(problem)
@@ -72,16 +92,17 @@ def reduction_step(problem: Reduction, target: Target, splits: int = 1) -> Step:
         # Later sweeps should find the panel in the cache, and every thread should get one.
         cached = panel if len(sweeps.sweeps) == 1 else (1 << 17) // span
         width = min(panel, round_up(max(1, min(cached, problem.rows // target.cores)), 64))
+        width = width // strands * strands
         grid = (*grid[:-1], ceil_div(grid[-1], width))
     share = max(1, rows // min(width, problem.kept[-1]))
     launch.numbers(
         grid=grid, count=math.prod(grid), share=share, width=width, edge=problem.kept[-1]
     )
-    launch.numbers(reduced=problem.reduced, length=problem.length, span=span)
+    launch.numbers(reduced=problem.reduced, length=problem.length, span=span, strands=strands)
     reused, kept = programs.reusing(problem.body.program, sweeps)
     if panel or span > LONGEST_KEPT or len(kept) * KEPT_BYTES > CPU_SCRATCH:
         reused, kept = sweeps, frozenset()
-    knobs = Knobs(reused, splits > 1, panel, kept)
+    knobs = Knobs(reused, splits > 1, panel, kept, stranded is not None)
     return launch.step(
         Reduce.name, reduce_kernel.write, knobs, ceil_div(math.prod(grid), share), target
     )

@@ -27,6 +27,7 @@ class Knobs(NamedTuple):
     is_split: bool  # the first kept axis numbers the splits of a row
     panel: int  # rows, at most; 0 if vectors lie along the rows
     kept: frozenset[int]  # inner values that wait in scratch memory for a later sweep
+    has_strands: bool  # neighbours in a panel are parts of one row
     prefetches: bool = True
 
 
@@ -159,6 +160,7 @@ class Panel:
         self, kernel: Kernel, knobs: Knobs, row: list[Value], begin: Value, end: Value
     ) -> None:
         self.kernel, self.plan, self.bounds = kernel, knobs.sweeps, (begin, end)
+        self.has_strands = knobs.has_strands
         self.cell_bytes, self.cells_used = 8 * knobs.panel, 0
         self.outer, self.first = row[:-1], row[-1] * kernel.number("width")
         self.width = kernel.f.min(kernel.number("width"), kernel.number("edge") - self.first)
@@ -181,6 +183,8 @@ class Panel:
                 folds = Folds(kernel, sweep)
                 totals = [self._cell(part, shift) for part in folds.as_total(folds.identity())]
             self._sweep(sweep, folds, totals)
+            if self.has_strands and totals:
+                self._join(folds, totals)
         with f.loop(0, self.width, kernel.lanes) as shift:
             values = self._outer(self.plan.after, folds, totals, shift)
             kernel.store(self.plan.stores, values, self._row(shift), self.axis, self.width - shift)
@@ -229,6 +233,21 @@ class Panel:
                 new = folds.combine([total.get(shift) for total in totals], folds.as_total(block))
                 for cell, part in zip(totals, new, strict=True):
                     cell.set(shift, part)
+
+    def _join(self, folds: Folds, totals: list["Cell"]) -> None:
+        """Each strand gets the totals of its whole row."""
+        kernel, f, strands = self.kernel, self.kernel.f, self.kernel.number("strands")
+
+        def parts(strand: Value) -> list[Value]:
+            return [f.spread(total.one.get(strand), kernel.lanes) for total in totals]
+
+        with f.loop(0, self.width, strands) as first:
+            whole = [Variable(part) for part in parts(first)]
+            with f.loop(first + 1, first + strands) as strand:
+                folds.absorb(whole, parts(strand))
+            with f.loop(first, first + strands) as strand:
+                for total, part in zip(totals, whole, strict=True):
+                    total.one.set(strand, f.extract(part.get(), 0))
 
     def _shared(self, sweep: Sweep, start: list[Value], length: Value) -> Shared:
         """What all rows compute alike, such as a gather's index, is done once for each position."""
@@ -297,6 +316,11 @@ class Cell(NamedTuple):
     start: int  # bytes into scratch memory
     type: str
     element: str
+
+    @property
+    def one(self) -> "Cell":
+        """The same memory, a row at a time."""
+        return self._replace(type=self.element)
 
     def _at(self, shift: Value) -> Value:
         f = shift.function
