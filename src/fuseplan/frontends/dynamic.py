@@ -1,5 +1,6 @@
 """Plans for calls whose sizes keep changing, where no user has declared a `Dim`."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ from fuseplan import layout
 from fuseplan.dtypes import DType
 from fuseplan.frontends.graph import Graph
 from fuseplan.graph.calls import Tensor
-from fuseplan.layout import Order
+from fuseplan.layout import Order, Shape, Strides
 from fuseplan.planning.drafts import Draft
 from fuseplan.planning.filters import Filters
 from fuseplan.planning.loader import Loader
@@ -58,11 +59,20 @@ def pattern_of(
         return tuple([name if name and sizes.setdefault(name, n) == n else n for name, n in pairs])
 
     shape, strides = meta.shape, meta.strides
-    order = layout.memory_order(shape, strides) or tuple(range(len(shape)))
-    if any(axes) and layout.same_elements(shape, strides, layout.dense_strides(shape, order)):
+    if not any(axes) and not any(steps):  # as with most, which are weights
+        return Pattern(shape, meta.dtype, None, strides, alignment)
+    if any(axes) and (order := _dense_order(shape, strides)):
         return Pattern(named(axes, shape), meta.dtype, order, None, alignment)
     steps = [name if step > 1 else None for name, step in zip(steps, strides, strict=True)]
     return Pattern(named(axes, shape), meta.dtype, None, named(steps, strides), alignment)
+
+
+@functools.lru_cache(64)
+def _dense_order(shape: Shape, strides: Strides) -> Order | None:
+    """It is remembered, since the caches of a model's layers all grow alike."""
+    order = layout.memory_order(shape, strides) or tuple(range(len(shape)))
+    is_dense = layout.same_elements(shape, strides, layout.dense_strides(shape, order))
+    return order if is_dense else None
 
 
 class DynamicPlan:
