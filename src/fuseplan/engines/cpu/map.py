@@ -13,6 +13,8 @@ from fuseplan.fusion.problems import Bundle, Contraction, Pointwise, Problem
 from fuseplan.fusion.rewrite import as_pointwise
 from fuseplan.runtime.steps import Step, Target, by_source
 
+FEWEST_PAIRS = 8  # that are worth a vector of their own
+
 
 class Map(Engine):
     name, device, general, notes = "cpu.map", "cpu", True, machine.NOTES
@@ -70,7 +72,7 @@ def map_step(problem: Pointwise, target: Target) -> Step:
 
 def _ends_in_pairs(problem: Pointwise) -> bool:
     """As an interleaved rotary embedding does."""
-    return len(problem.shape) > 1 and problem.shape[-1] == 2
+    return len(problem.shape) > 1 and problem.shape[-1] == 2 and problem.shape[-2] >= FEWEST_PAIRS
 
 
 def _turned(problem: Pointwise) -> Pointwise:
