@@ -17,6 +17,7 @@ from fuseplan.fusion.indexer import Indexer
 from fuseplan.fusion.layouts import Layouts, natural_order
 from fuseplan.fusion.overlaps import extra_reads
 from fuseplan.fusion.overwriter import Late, Overwriter
+from fuseplan.fusion.padding import with_padded_convolutions
 from fuseplan.fusion.problems import Access, Given
 from fuseplan.fusion.projections import with_joined_projections
 from fuseplan.fusion.prologues import Operand, Prologues
@@ -53,6 +54,7 @@ from fuseplan.symbolic import SymInt, dims_in
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
 TRIP_TERMS = 12  # computing this many costs about as much as a store and a load
 LEAST_SPREAD = 1 << 16  # elements; fewer are copied as fast as their operands are
+REWRITES = (with_attention, with_scaled_sums, with_joined_projections, with_padded_convolutions)
 
 
 def slot_names(graph: Graph) -> list[str]:
@@ -88,7 +90,8 @@ class Fuser:
     @staticmethod
     def of(graph: Graph, late: Container[str] = ()) -> "Fuser":
         """The `late` outputs are written when all else is done."""
-        graph = with_joined_projections(with_scaled_sums(with_attention(graph)))
+        for rewrite in REWRITES:
+            graph = rewrite(graph)
         slots = {name: n for n, name in enumerate(slot_names(graph))}
         schedule = Schedule(len(slots), {slots[name] for name in graph.constants}, Terms())
         targets: dict[Node, list[Access]] = {}

@@ -17,6 +17,7 @@ from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import NUMBER, Kind, Node, Users, ancestors, calling, users_of
 from fuseplan.graph.ops.contractions import MATMUL
 from fuseplan.graph.ops.conversion import CAST, RETYPE, retype
+from fuseplan.graph.ops.sources import number_in
 from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE, TRANSPOSE, broadcast_to
 from fuseplan.layout import Shape
 
@@ -56,12 +57,6 @@ def _operands(node: Node, op: str) -> list[Node]:
     return [_bare(x) for x in node.inputs] if node.op.name == op else []
 
 
-def _number(node: Node) -> object:
-    while node.op in (BROADCAST, CAST, RETYPE) and node.dtype.is_float:
-        node = node.inputs[0]
-    return node.attrs["value"] if node.op is NUMBER and "is_size" not in node.attrs else None
-
-
 def as_mask(bias: Tensor) -> Tensor | None:
     """What a bias keeps, if it is selected from 0 and -inf."""
     node = bias.node
@@ -69,7 +64,7 @@ def as_mask(bias: Tensor) -> Tensor | None:
         node = node.inputs[0]
     if node.op.name != "where" or not node.dtype.is_float:
         return None
-    condition, numbers = retype(node.inputs[0], BOOL), [*map(_number, node.inputs[1:])]
+    condition, numbers = retype(node.inputs[0], BOOL), [*map(number_in, node.inputs[1:])]
     if numbers == [0, -math.inf]:
         return condition
     return ~condition if numbers == [-math.inf, 0] else None
@@ -106,7 +101,7 @@ def _softmax_operand(p: Node) -> Node | None:
     grown, total = _operands(p, "divide") or _operands(p, "multiply") or (p, p)
     if p.op.name == "multiply":
         one, total = _operands(total, "divide") or (p, p)
-        if _number(one) != 1:
+        if number_in(one) != 1:
             return None
     (shifted,) = _operands(grown, "exp") or (p,)
     x, largest = _operands(shifted, "subtract") or (p, p)
@@ -314,7 +309,7 @@ def _without_masks(scores: Node, varying: set[Node]) -> tuple[Node, list[Tensor]
     masks, wide = [], scores.dtype.compute
     while _bare(scores, wide).op.name == "where":
         condition, a, b = _bare(scores, wide).inputs
-        kept = a if _number(b) == -math.inf else b if _number(a) == -math.inf else None
+        kept = a if number_in(b) == -math.inf else b if number_in(a) == -math.inf else None
         if condition in varying or kept is None or kept not in varying:
             break
         mask = retype(condition, BOOL)

@@ -10,14 +10,21 @@ from fuseplan.dtypes import FLOAT32, INT64, DTypeLike
 from fuseplan.graph import checks, precision
 from fuseplan.graph.calls import Number, Operand, Tensor, node_of, public
 from fuseplan.graph.checks import Integers
-from fuseplan.graph.node import INDEX, Attribute, Node, fail
-from fuseplan.graph.ops.conversion import cast, retype
-from fuseplan.graph.ops.views import broadcast_to
+from fuseplan.graph.node import INDEX, NUMBER, Attribute, Node, fail
+from fuseplan.graph.ops.conversion import CAST, RETYPE, cast, retype
+from fuseplan.graph.ops.views import BROADCAST, broadcast_to
 from fuseplan.graph.sizes import Size
 from fuseplan.layout import Shape
 from fuseplan.symbolic import SymInt, dims_in, is_assuming, maximum, specialized, symbol
 
 __all__ = ["arange", "full"]
+
+
+def number_in(node: Node) -> object:
+    """The number that fills it, before any rounding; or None."""
+    while node.op in (BROADCAST, CAST, RETYPE) and node.dtype.is_float:
+        node = node.inputs[0]
+    return node.attrs["value"] if node.op is NUMBER and "is_size" not in node.attrs else None
 
 
 def positions(shape: Shape) -> Tensor:
