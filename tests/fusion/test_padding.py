@@ -1,4 +1,4 @@
-"""A border of zeros before a convolution."""
+"""Uneven padding: a border of zeros before a convolution, or a slice after it."""
 
 import pytest
 import torch
@@ -77,18 +77,58 @@ def test_a_border_with_other_readers_and_a_masked_pooling(device):
     check(device, ours, (x, w), expected, slack=1e-4)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("groups", [1, 16])
+def test_cutting_off_the_last_positions_keeps_the_epilogue(device, dtype, groups):
+    x, bias = channels_last(normal((2, 16, 21), dtype)), normal((16, 1), dtype)
+    w = channels_last(normal((16, 16 // groups, 4), dtype, scale=0.1))
+    whole = F.conv1d(exact(x), exact(w), padding=3, groups=groups) + exact(bias)
+
+    def ours(x, w, bias):
+        return fp.relu((fp.conv(x, w, padding=3, groups=groups) + bias)[..., :21]) * x
+
+    expected = whole[..., :21].relu() * exact(x)
+    check(device, ours, (x, w, bias), expected, slack=1e-5, kernels=1)
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        lambda y, z: y[..., 2:],
+        lambda y, z: y[..., :3],
+        lambda y, z: y[..., :10:2],
+        lambda y, z: y[:1, :, :9],
+        lambda y, z: y[:, :3, :9],
+        lambda y, z: (y + z)[..., :9],
+        lambda y, z: (y * y)[..., :9],
+        lambda y, z: y[..., :9] + y[..., 2:],
+        lambda y, z: (y + 1)[..., :9] * y.sum(),
+        lambda y, z: (y + z[:2, None, None, None])[..., :9],
+    ],
+)
+def test_any_other_slice_of_a_convolution(device, after):
+    x, w, z = normal((2, 4, 9)), normal((8, 4, 3), scale=0.1), normal((11,))
+    expected = after(F.conv1d(exact(x), exact(w), padding=2), exact(z))
+
+    def ours(x, w, z):
+        return after(fp.conv(x, w, padding=2), z)
+
+    check(device, ours, (x, w, z), expected, slack=1e-4)
+
+
 def test_a_causal_stack_at_every_length():
     w, widths = normal((8, 8, 3), scale=0.2), [(0, 0), (0, 0), (2, 0)]
     graph = fp.Graph()
     y, filters = graph.input("x", (2, 8, fp.Dim("length", max=40))), graph.constant("w", w)
+    y = fp.tanh(fp.conv(y, filters, padding=2)[..., :-2])
     for stride in (1, 2):
         y = fp.tanh(fp.conv(fp.pad(y, widths), filters, stride))
     graph.output("y", y)
     plan = graph.build("cpu")
 
-    assert len(plan.kernels) == 2
+    assert len(plan.kernels) == 3
     for length in (1, 2, 3, 17, 40):
         expected = x = normal((2, 8, length))
-        for stride in (1, 2):
+        for stride in (1, 1, 2):
             expected = F.conv1d(padded(expected, widths), exact(w), stride=stride).tanh().numpy()
         assert_within(plan(x=x), expected, 1e-5)

@@ -17,7 +17,7 @@ from fuseplan.fusion.indexer import Indexer
 from fuseplan.fusion.layouts import Layouts, natural_order
 from fuseplan.fusion.overlaps import extra_reads
 from fuseplan.fusion.overwriter import Late, Overwriter
-from fuseplan.fusion.padding import with_padded_convolutions
+from fuseplan.fusion.padding import with_padded_convolutions, with_trimmed_convolutions
 from fuseplan.fusion.problems import Access, Given
 from fuseplan.fusion.projections import with_joined_projections
 from fuseplan.fusion.prologues import Operand, Prologues
@@ -54,7 +54,13 @@ from fuseplan.symbolic import SymInt, dims_in
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
 TRIP_TERMS = 12  # computing this many costs about as much as a store and a load
 LEAST_SPREAD = 1 << 16  # elements; fewer are copied as fast as their operands are
-REWRITES = (with_attention, with_scaled_sums, with_joined_projections, with_padded_convolutions)
+REWRITES = (
+    with_attention,
+    with_scaled_sums,
+    with_joined_projections,
+    with_padded_convolutions,
+    with_trimmed_convolutions,
+)
 
 
 def slot_names(graph: Graph) -> list[str]:
