@@ -187,6 +187,10 @@ class Pointwise(_OneBody):
     def traffic(self) -> int:
         return self.body.traffic(self.shape)
 
+    def transposed(self, order: Sequence[int]) -> Pointwise:
+        body = self.body.remap(lambda x: x.moved([x.strides[axis] for axis in order]))
+        return Pointwise(tuple(self.shape[axis] for axis in order), body)
+
     def with_runs_beside_last(self) -> tuple[Pointwise, bool]:
         """If an input runs along another axis than the output, make that axis the last but one."""
         strided = (x for x in self.body.inputs if x.buffer != POSITION and abs(x.strides[-1]) > 1)
@@ -195,8 +199,7 @@ class Pointwise(_OneBody):
             return self, False
         last = len(self.shape) - 1
         order = [*(axis for axis in range(last) if axis != run), run, last]
-        body = self.body.remap(lambda x: x.moved([x.strides[axis] for axis in order]))
-        return Pointwise(tuple(self.shape[axis] for axis in order), body), True
+        return self.transposed(order), True
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from fuseplan.fusion.problems import (
     Access,
     Attention,
     Body,
+    Bundle,
     Contraction,
     Pointwise,
     Problem,
@@ -182,8 +183,10 @@ def _sum_of_products(terms: Terms, a: Term, b: Term, dtype: DType) -> Term:
     return terms.make("reduce", dtype, (product,), "sum")
 
 
-def as_pointwise(problem: Contraction) -> Pointwise | None:
-    """A sum of one product: an outer product, or a depthwise convolution of one tap."""
+def as_pointwise(problem: Problem) -> Pointwise | Bundle | None:
+    """Such work itself; or a sum of one product, as in a depthwise convolution of one tap."""
+    if not isinstance(problem, Contraction):
+        return problem if isinstance(problem, Pointwise | Bundle) else None
     if problem.windows or problem.k != 1:
         return None
     terms, dtype = Terms(), problem.accumulator

@@ -9,7 +9,7 @@ from fuseplan.engines.contract import Config, Engine
 from fuseplan.engines.cpu import machine, tiles
 from fuseplan.engines.cpu.ir import Function, Variable
 from fuseplan.engines.cpu.kernel import Kernel, Launch, Spec
-from fuseplan.fusion.problems import Bundle, Contraction, Pointwise, Problem
+from fuseplan.fusion.problems import Bundle, Pointwise, Problem
 from fuseplan.fusion.rewrite import as_pointwise
 from fuseplan.runtime.steps import Step, Target, by_source
 
@@ -21,15 +21,15 @@ class Map(Engine):
     features, is_symbolic = programs.FEATURES | {"scatter", "bundle"}, True
 
     def configs(self, given: Problem, target: Target) -> list[Config] | str:
-        problem = as_pointwise(given) if isinstance(given, Contraction) else given
-        if not isinstance(problem, Pointwise | Bundle):
+        problem = as_pointwise(given)
+        if problem is None:
             return "it takes pointwise work only"
         parts = problem.parts if isinstance(problem, Bundle) else (problem,)
         computing = sum(math.prod(part.shape) for part in parts) * 0.1 / machine.CLOCK
         return [Config({}, machine.CALL + problem.traffic() / machine.BYTES_PER_SECOND + computing)]
 
     def steps(self, given: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
-        problem = as_pointwise(given) if isinstance(given, Contraction) else given
+        problem = as_pointwise(given)
         if isinstance(problem, Bundle):
             steps = [map_step(part, target) for part in problem.parts]
             return [_bundled(alike) for alike in by_source(steps).values()]
@@ -59,7 +59,8 @@ def _choosing(source: str, words: int) -> str:
 
 def map_step(problem: Pointwise, target: Target) -> Step:
     if _ends_in_pairs(problem):  # vectors then take every other element
-        problem, transposes = _turned(problem), True
+        *outer, rows, columns = range(len(problem.shape))
+        problem, transposes = problem.transposed([*outer, columns, rows]), True
         launch = Launch(problem.body, known_strides=(0, 1, 2))
     else:
         problem, transposes = problem.with_runs_beside_last()
@@ -73,13 +74,6 @@ def map_step(problem: Pointwise, target: Target) -> Step:
 def _ends_in_pairs(problem: Pointwise) -> bool:
     """As an interleaved rotary embedding does."""
     return len(problem.shape) > 1 and problem.shape[-1] == 2 and problem.shape[-2] >= FEWEST_PAIRS
-
-
-def _turned(problem: Pointwise) -> Pointwise:
-    """With its last two axes in each other's place."""
-    *outer, rows, columns = problem.shape
-    body = problem.body.remap(lambda x: x.moved([*x.strides[:-2], *x.strides[:-3:-1]]))
-    return Pointwise((*outer, columns, rows), body)
 
 
 def _write(spec: Spec[int]) -> Kernel:

@@ -256,8 +256,10 @@ class Panel:
         own = [index for index in sweep.inner if index not in self.common]
         used = {arg for index in own for arg in steps[index].args}
         wanted = [index for index in common if index in used and steps[index].args]
+        if not wanted:
+            return lambda step: {}
         lists = {index: self._list(TYPES[steps[index].dtype.compute]) for index in wanted}
-        with f.loop(0, length if wanted else 0) as step:
+        with f.loop(0, length) as step:
             at = [*self._row(self.zero), *start[:-1], start[-1] + step]
             values = self._compute(common, self.alike, at, self.zero)
             for index, (first, element) in lists.items():

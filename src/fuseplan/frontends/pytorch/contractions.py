@@ -3,15 +3,10 @@
 import fuseplan as fp
 from fuseplan.frontends.pytorch.lowering import Lowerings, Sizes, aten
 from fuseplan.frontends.pytorch.pointwise import scaled
-from fuseplan.frontends.pytorch.promotion import (
-    Value,
-)
+from fuseplan.frontends.pytorch.promotion import Value
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.node import Attribute
-
-
-def _per_channel(parameter: Tensor, x: Tensor) -> Tensor:
-    return parameter.reshape(-1, *[1] * (x.ndim - 2))
+from fuseplan.graph.normalization import per_channel
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, beta: Value = 1, alpha: Value = 1) -> Tensor:
@@ -34,7 +29,7 @@ def _convolution(
         y = fp.conv_transpose(x, w, stride, padding, dilation, groups, None, output_padding)
     else:
         y = fp.conv(x, w, stride, padding, dilation, groups)
-    return y if bias is None else y + _per_channel(bias, y)
+    return y if bias is None else y + per_channel(bias, y)
 
 
 def _convolution_backward(

@@ -9,9 +9,7 @@ from typing import TypeAlias
 
 import torch
 
-from fuseplan.frontends.pytorch.promotion import (
-    Value,
-)
+from fuseplan.frontends.pytorch.promotion import Value
 from fuseplan.graph.calls import Tensor, as_one_call
 from fuseplan.graph.node import Attribute
 

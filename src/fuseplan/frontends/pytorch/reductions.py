@@ -7,11 +7,7 @@ import torch
 import fuseplan as fp
 from fuseplan.dtypes import as_dtype
 from fuseplan.frontends.pytorch.lowering import Lowering, Lowerings, Sizes, aten
-from fuseplan.frontends.pytorch.promotion import (
-    continuous,
-    converted,
-    rounded,
-)
+from fuseplan.frontends.pytorch.promotion import continuous, converted, rounded
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.node import Attribute
 

@@ -4,10 +4,7 @@ from collections.abc import Sequence
 
 import fuseplan as fp
 from fuseplan.frontends.pytorch.lowering import Lowerings, Sizes, aten
-from fuseplan.frontends.pytorch.promotion import (
-    Value,
-    converted,
-)
+from fuseplan.frontends.pytorch.promotion import Value, converted
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.ops.views import along
 
