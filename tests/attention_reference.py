@@ -58,22 +58,33 @@ def attention(q, k, v, **options):
         logits = logits.masked_fill(is_empty, 0)
         p = logits.softmax(-1)[..., :-1].masked_fill(is_empty, 0)
         if rate := options.get("dropout"):
-            uniform = torch.from_numpy(splitmix(shape, int(options["seed"])))
-            p = p * (uniform[b, :, rows, columns] >= np.float32(rate)) / (1 - rate)
+            mask = torch.from_numpy(dropout_mask(shape, rate, int(options["seed"])))
+            p = p * mask[b, :, rows, columns] / (1 - rate)
         y[b, :, rows] = p @ own[2]
         lse[b, :, rows] = logits.logsumexp(-1).masked_fill(is_empty[..., 0], -math.inf)
     return y, lse
 
 
-def splitmix(shape, seed, digits=24):
-    def mixed(z):
-        z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-        z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-        return z ^ z >> np.uint64(31)
+def mixed(z):
+    z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return z ^ z >> np.uint64(31)
 
+
+def splitmix(shape, seed, digits=24):
     counts = np.arange(1, math.prod(shape) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     words = mixed(mixed(np.array([seed % 2**64], np.uint64)) + counts)
     return ((words >> np.uint64(64 - digits)) * 2.0**-digits).reshape(shape)
+
+
+def dropout_mask(shape, p, seed, first=0):
+    """Of the places from `first` on."""
+    key = mixed(np.array([(seed + 0x9E3779B97F4A7C15) % 2**64], np.uint64)).view(np.uint32)
+    places = first + np.arange(math.prod(shape))
+    z, salt = np.array([places, (places + 2**31) >> 32]).astype(np.uint32) * np.uint32(0x9E3779B9)
+    z = (z ^ z >> 16 ^ key[0] + salt) * np.uint32(0x7FEB352D)
+    z = (z ^ z >> 15 ^ key[1] + salt) * np.uint32(0x846CA68B)
+    return ((z ^ np.uint32(1 << 31)) >> 8 >= int(np.float32(p) * 2**24)).reshape(shape)
 
 
 def operands(dtype, batch, heads, key_heads, queries, keys, size, value_size=None):

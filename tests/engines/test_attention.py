@@ -15,6 +15,7 @@ from support import (
     normal,
     numpy_type,
     rounding,
+    trace,
 )
 
 import fuseplan as fp
@@ -91,6 +92,35 @@ def test_head_sizes(device, size, value_size, direction):
     CHECKS[direction](device, qkv, causal="bottom_right", every=True)
 
 
+BIASES = {
+    "aligned": (64, {"bias": normal((2, 4, 300, 336), "bfloat16")[..., :333]}),
+    "shared": (128, {"bias": normal((300, 333), "float16"), "causal": "bottom_right"}),
+    "transposed": (40, {"bias": normal((333, 300), "bfloat16").T, **VARIANTS["dropout"]}),
+    "with lengths": (32, {"bias": normal((300, 333), "bfloat16"), **VARIANTS["lengths"]}),
+    "with a mask": (256, {"bias": normal((300, 333), "bfloat16"), **VARIANTS["mask"]}),
+}
+
+
+@directions
+@pytest.mark.parametrize("kind", BIASES)
+def test_a_bias_that_is_staged(gpu, kind, direction):
+    size, options = BIASES[kind]
+    CHECKS[direction]("cuda", operands("bfloat16", *SIZES[:5], size), every=True, **options)
+
+
+@pytest.mark.parametrize(
+    "shape, steps, is_staged",
+    [((2, 4, 300, 336), 1, True), ((300, 333), 2, True), ((2, 4, 300, 333), 1, False)],
+)
+def test_only_a_shared_bias_is_copied_to_be_staged(shape, steps, is_staged):
+    pytest.importorskip("cuda.bindings")
+    arrays = *operands("bfloat16", 2, 4, 2, 300, shape[-1], 64), normal(shape, "bfloat16")
+    graph, _ = trace(lambda q, k, v, bias: fp.attention(q, k, v, bias=bias), *arrays)
+    plan = graph.build("sm_90", engines=["cuda.wgmma.attention"])
+    assert len(plan.steps) == steps
+    assert ("HAS_STAGED = 1" in plan.kernels[-1].source) == is_staged
+
+
 @directions
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
 def test_types(device, dtype, direction):
@@ -134,7 +164,7 @@ def everything(queries, keys):
         "causal": "bottom_right",
         "window": (160, None),
         "mask": normal((1, 4, queries, keys)) > -1,
-        "bias": normal((queries, keys)),
+        "bias": normal((queries, keys), "float16"),
         "score_mod": relative,
         "table_of_biases": normal((4, 600)),
         "mask_mod": stripes,

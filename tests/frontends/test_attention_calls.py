@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from attention_reference import assert_close, attention, operands, splitmix
+from attention_reference import assert_close, attention, dropout_mask, operands, splitmix
 from support import assert_within, check_exactly, each_result, exact, normal, run, trace
 
 import fuseplan as fp
@@ -183,8 +183,33 @@ def test_random_numbers_are_splitmix64s(device, dtype, digits):
 
 def test_dropout(device):
     x = normal((40, 70))
-    expected = np.where(splitmix(x.shape, 3) >= 0.5, 2 * x, 0)
-    check_exactly(device, lambda x: fp.dropout(x, 0.5, 3), (x,), expected)
+    expected = np.where(dropout_mask(x.shape, 0.75, 3), 4 * x, 0)
+    check_exactly(device, lambda x: fp.dropout(x, 0.75, 3), (x,), expected)
+
+
+@pytest.mark.parametrize("p", [0, 1])
+def test_dropout_of_nothing_and_of_everything(device, p):
+    x = normal((40, 70))
+    check_exactly(device, lambda x: fp.dropout(x, p, 3), (x,), x * (1 - p))
+
+
+def test_dropout_past_32_bits(device):
+    def ours(seed):
+        return fp.dropout(fp.full((3, 2**32), 1.0), 0.5, seed)[:, 5:1005]
+
+    rows = [dropout_mask((1000,), 0.5, 3, first=5 + row * 2**32) for row in range(3)]
+    check_exactly(device, ours, (np.array(3),), 2 * np.float32(rows))
+
+
+@pytest.mark.parametrize("p", [0.1, 0.5])
+def test_dropouts_masks_are_independent(p):
+    """Of other seeds', and of themselves a row or a head further on."""
+    count = 1 << 20
+    masks = np.array([dropout_mask((count,), p, seed) for seed in (0, 1, 2, 2**32)])
+    units = (masks - (1 - p)) / math.sqrt(p * (1 - p))
+    others = [np.roll(units[0], lag) for lag in (*range(1, 9), 197, *(2 ** np.arange(4, 19)))]
+    means = [units.mean(1), [(units[0] * other).mean() for other in (*units[1:], *others)]]
+    assert abs(np.concatenate(means)).max() < 4 / math.sqrt(count)
 
 
 def test_autograd_runs_forward_once(device, monkeypatch):

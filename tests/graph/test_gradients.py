@@ -94,6 +94,7 @@ def test_gradcheck(device, case):
 
 def test_every_pointwise_op_of_floats_has_a_rule():
     not_floats = ("equal", "greater", "less", "isnan", "logical", "bitwise", "invert", "uniform")
+    not_floats += ("dropout_mask",)
     expected = {name for name in POINTWISE_OPS if not any(word in name for word in not_floats)}
     assert set(derivatives.RULES) == expected
 

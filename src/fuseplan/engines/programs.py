@@ -37,6 +37,7 @@ class Mode(StrEnum):
     PAIRED = "PAIRED"  # contiguous, and aligned to two elements only
     UNALIGNED = "UNALIGNED"  # contiguous
     LARGEST = "LARGEST"  # see `Contraction.has_amax`
+    STAGED = "STAGED"  # contiguous, and the kernel brings it into shared memory beforehand
 
 
 def number(step: Instruction) -> Expr:

@@ -16,7 +16,8 @@ from fuseplan.layout import Shape, Strides, collapse, common_power_of_two, prese
 # Numbers that stand in for a buffer.
 POSITION = -1  # an element's value is its own offset
 SCRATCH = -2  # a choice's own space, until the plan gives it a place
-COPIES = {"a": -3, "b": -4, "q": -9, "k": -10, "v": -11, "dy": -12}  # likewise, its layout copies
+# Likewise, its layout copies.
+COPIES = {"a": -3, "b": -4, "q": -9, "k": -10, "v": -11, "dy": -12, "bias": -13}
 PACKED = -5  # see Config.packed
 SUMMARIES = -6  # see Statistics
 ACCUMULATORS = -7  # what a library hands to our kernel
@@ -532,7 +533,9 @@ class Attention:
         return replace(self, arrays=arrays, scoring=scoring, body=body)
 
     def has(self, name: str) -> bool:
-        """An array or a formula."""
+        """An array, a formula or the bias."""
+        if name == "bias":
+            return self.bias is not None
         return name in self.formulas or any(name == own for own, _ in self.arrays)
 
     @property
@@ -562,8 +565,16 @@ class Attention:
     def n(self) -> int:
         return self.shape[3]
 
+    @property
+    def bias(self) -> int | None:
+        """The number of the formulas' first 16-bit input that varies by query and by key."""
+        inputs = enumerate(self.scoring.inputs)
+        return next((n for n, x in inputs if x.dtype.is_half and all(x.strides[2:])), None)
+
     def operand(self, name: str) -> tuple[Access, Shape]:
-        """An array, with the sizes that its strides run over."""
+        """An array or the bias, with the sizes that its strides run over."""
+        if name == "bias" and self.bias is not None:
+            return self.scoring.inputs[self.bias], self.space
         return dict(self.arrays)[name], self.shape_of(name)
 
     def shape_of(self, name: str) -> Shape:
@@ -582,6 +593,9 @@ class Attention:
         return shapes.get(name, (sequences + name.endswith("offsets"), 1, 1, 1))
 
     def with_operand(self, name: str, access: Access) -> Attention:
+        if name == "bias":
+            inputs = [access if n == self.bias else x for n, x in enumerate(self.scoring.inputs)]
+            return replace(self, scoring=self.scoring.with_accesses(inputs))
         return replace(self, arrays=tuple((dict(self.arrays) | {name: access}).items()))
 
     @property

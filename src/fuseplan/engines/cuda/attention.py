@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fuseplan.dtypes import E4M3, FLOAT32, INT32
@@ -12,7 +13,7 @@ from fuseplan.engines.cuda.expressions import STORED_TYPES
 from fuseplan.engines.cuda.reduce import reduction_step, short_step
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of
 from fuseplan.engines.programs import Mode
-from fuseplan.fusion.problems import POSITION, Access, Attention, Problem, Reduction
+from fuseplan.fusion.problems import POSITION, Access, Attention, Instruction, Problem, Reduction
 from fuseplan.fusion.rewrite import split_attention
 from fuseplan.graph.attention.patterns import LARGEST_HEAD
 from fuseplan.layout import Strides, ceil_div, round_up
@@ -23,6 +24,7 @@ CACHED_BYTES = 24 << 20  # of what a swizzle group streams
 FEWEST_SORTED = 512  # of its tiles; fewer would not go evenly among the multiprocessors
 FEWEST_INSPECTED = 3  # steps; with fewer, looking for empty ones costs more than they do
 LEAST_INSPECTED = 16 << 20  # bytes; few queries would read fewer in the time of a launch
+FEWEST_READERS = 4  # heads or sequences that share a bias, for a copy of it to pay
 SHORTEST_SPLIT = 256  # streamed positions
 ENDS = {"": 0, "lengths": 1, "offsets": 2}
 ROUGH = ("score", "slope")  # the formulas that end in 16-bit probabilities, or their gradients
@@ -46,9 +48,10 @@ class AttentionTile(NamedTuple):
 
 
 class Form:
-    """A problem in the terms of a kernel. With `folds`, a group's heads share a tile."""
+    """A problem in the terms of a kernel. With `folds`, a group's heads share a tile. With
+    `stages`, a bias may pass through shared memory."""
 
-    def __init__(self, problem: Attention, folds: bool) -> None:
+    def __init__(self, problem: Attention, folds: bool, stages: bool) -> None:
         self.problem, by_keys = problem, problem.is_by_keys
         self.sequences, heads, queries, keys = problem.space
         self.is_backward = problem.results != ("y",)
@@ -67,9 +70,29 @@ class Form:
         )
         self.size = round_up(self.size, 32 // problem.dtype.size)
         self.value_dtype = problem.operand("v")[0].dtype
+        self.stages_bias = stages and self._may_stage_bias()
 
     def _ends(self, side: str) -> str:
         return next((kind for kind in ENDS if self.problem.has(f"{side}_{kind}")), "")
+
+    def _may_stage_bias(self) -> bool:
+        """Only the score may read it, and each step's keys must start at an aligned place."""
+        problem = self.problem
+        others = self._loads([name for name in problem.formulas if name not in ROUGH])
+        if problem.bias is None or problem.bias in others or self.ends[1] == "offsets":
+            return False
+        bias, space = problem.operand("bias")
+        readers = math.prod(n for n, stride in zip(space, bias.strides, strict=True) if not stride)
+        return readers >= FEWEST_READERS or hopper.is_mappable(bias, space, -1, 2)
+
+    def _needed(self, formulas: Sequence[str]) -> list[Instruction]:
+        program = self.problem.scoring.program
+        roots = dict(zip(self.problem.formulas, program.results, strict=True))
+        indices = programs.needed(program, [roots[name] for name in formulas])
+        return [program.instructions[index] for index in indices]
+
+    def _loads(self, formulas: Sequence[str]) -> list[int]:
+        return [step.value for step in self._needed(formulas) if step.op == "load"]
 
     @property
     def operands(self) -> tuple[str, ...]:
@@ -78,7 +101,8 @@ class Form:
     @property
     def copies(self) -> dict[str, Strides]:
         """Each operand must lie in aligned runs."""
-        found = {name: (*self.problem.operand(name), self.run(name), 2) for name in self.operands}
+        names = (*self.operands, *["bias"] * self.stages_bias)
+        found = {name: (*self.problem.operand(name), self.run(name), 2) for name in names}
         lacking = (name for name in found if not hopper.is_mappable(*found[name]))
         return {name: hopper.mappable_strides(*found[name]) for name in lacking}
 
@@ -128,11 +152,8 @@ class Form:
 
     def instructions(self) -> float:
         """About how many a score takes, besides the matmuls."""
-        program = self.problem.scoring.program
-        roots = dict(zip(self.problem.formulas, program.results, strict=True))
-        needed = programs.needed(program, [at for name, at in roots.items() if name != "keeps"])
-        ops = (program.instructions[index].op for index in needed)
-        return 5 + sum(1 + epilogue.SLOW_OPS.get(op, 0) for op in ops if op != "number")
+        steps = self._needed([name for name in self.problem.formulas if name != "keeps"])
+        return 5 + sum(1 + epilogue.SLOW_OPS.get(x.op, 0) for x in steps if x.op != "number")
 
     def mask_sizes(self, tile: AttentionTile) -> tuple[int, ...]:
         """The sequences, heads, slots and steps that are inspected first; or ()."""
@@ -142,10 +163,7 @@ class Form:
         streamed = self.sequences * self.own_heads * self.streamed_length * 2 * problem.depth
         if self.rows <= 16 and streamed < LEAST_INSPECTED:
             return ()
-        program = problem.scoring.program
-        needed = programs.needed(program, [program.results[problem.formulas.index("keeps")]])
-        steps = (program.instructions[index] for index in needed)
-        loads = [problem.scoring.inputs[step.value] for step in steps if step.op == "load"]
+        loads = [problem.scoring.inputs[number] for number in self._loads(["keeps"])]
         by_sequence, by_head = (any(x.strides[axis] for x in loads) for axis in (0, 1))
         sequences = self.sequences if (by_sequence or any(self.ends)) and not self.is_packed else 1
         heads = problem.space[1] if problem.is_by_keys else self.own_heads
@@ -163,6 +181,7 @@ class AttentionEngine(Engine):
     device, notes, is_symbolic = "cuda", NOTES | epilogue.TENSOR_CORE, True
     features = programs.FEATURES | {"attention"}
     folds: bool
+    stages: bool
 
     @abstractmethod
     def tiles(self, form: Form, target: Target) -> list[AttentionTile] | str: ...
@@ -189,7 +208,7 @@ class AttentionEngine(Engine):
             return f"it takes heads of up to {LARGEST_HEAD} channels"
         if problem.space[2] * problem.group >= 2**30:
             return "a group of heads has too many queries"
-        form = Form(problem, self.folds)
+        form = Form(problem, self.folds, self.stages)
         tiles = self.tiles(form, target)
         if isinstance(tiles, str):
             return tiles
@@ -215,7 +234,7 @@ class AttentionEngine(Engine):
 
     def steps(self, problem: Problem, config: Config, target: Target, workspace: int) -> list[Step]:
         assert isinstance(problem, Attention)
-        form, splits = Form(problem, self.folds), config.knobs[SPLITS]
+        form, splits = Form(problem, self.folds, self.stages), config.knobs[SPLITS]
         tiles = self.tiles(form, target)
         assert not isinstance(tiles, str)
         tile = next(each for each in tiles if each.knobs().items() <= config.knobs.items())
@@ -223,7 +242,7 @@ class AttentionEngine(Engine):
         inspection, bit_bytes = _inspection(form, tile, masks), form.bit_bytes(tile)
         if splits > 1:
             first, join = split_attention(problem, splits, workspace)
-            form = Form(first, self.folds)
+            form = Form(first, self.folds, self.stages)
             joins = [short_step(join) if _is_short(join) else reduction_step(join, target)]
         launch = self.launch(form, tile, target)
         _add_tiles(launch, form, tile, splits, masks, bit_bytes)
@@ -314,9 +333,16 @@ def _add_tiles(
         "u8*", "step_kinds", masks._replace(offset=masks.offset + bit_bytes) if sizes else 0
     )
     launch.covers(math.prod(sizes))
-    has_pairs = keys % 2 == 0 and form.ends[1] != "offsets"
-    modes = [mode_of(x, 3, 2) if has_pairs else Mode.STRIDED for x in problem.scoring.inputs]
+    modes = [_mode(form, number) for number in range(len(problem.scoring.inputs))]
     launch.operands(problem.scoring, problem.space, modes, prefix="scoring_")
+
+
+def _mode(form: Form, number: int) -> Mode:
+    """Of an input of the formulas."""
+    if form.stages_bias and number == form.problem.bias:
+        return Mode.STAGED
+    has_pairs = form.problem.space[3] % 2 == 0 and form.ends[1] != "offsets"
+    return mode_of(form.problem.scoring.inputs[number], 3, 2) if has_pairs else Mode.STRIDED
 
 
 def add_array(launch: Launch, problem: Attention, field: str, name: str) -> None:
@@ -341,10 +367,12 @@ def _add_results(launch: Launch, form: Form, splits: int) -> None:
         "ADDS_P": form.adds_p,
         "PAGED": problem.has("page_table"),
         "IS_STRICT": problem.is_strict,
+        "HAS_STAGED": form.stages_bias,
         **{f"HAS_{x.upper()}": problem.has(x) for x in ("score", "factor", "sinks", "lse")},
     }
     for name in ("lse", "delta", "sinks", "page_table"):
         add_array(launch, problem, name, name)
+    add_array(launch, problem, "bias", "bias" if form.stages_bias else "")
     launch.numbers(result_heads=problem.shape[1], pages=problem.key_shape[0])
     launch.divisors(page_size=problem.key_shape[2])
     launch.covers(splits * math.prod(problem.shape))
@@ -360,7 +388,9 @@ def shared_parts(problem: Attention) -> tuple[str, ...]:
         evaluate.epilogue(problem.body.program),
         _formulas(problem),
         "fragment.cuh",
+        "cp_async.cuh",
         "attention_tiles.cuh",
+        "attention_matrix.cuh",
         "attention_scores.cuh",
     )
 

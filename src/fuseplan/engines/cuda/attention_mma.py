@@ -21,7 +21,7 @@ REGISTERS = 1 << 16  # of a multiprocessor
 
 
 class MmaAttention(AttentionEngine):
-    name, folds = "cuda.mma.attention", True
+    name, folds, stages = "cuda.mma.attention", True, False
 
     def tiles(self, form: Form, target: Target) -> list[AttentionTile] | str:
         if target.capability < 80:
@@ -61,7 +61,7 @@ class MmaAttention(AttentionEngine):
     def step(
         self, launch: Launch, form: Form, tile: AttentionTile, tiles: int, target: Target
     ) -> Step:
-        parts = (*shared_parts(form.problem), "cp_async.cuh", "mma_sync.cuh", "attention_mma.cuh")
+        parts = (*shared_parts(form.problem), "mma_sync.cuh", "attention_mma.cuh")
         return launch.step(self.name, parts, tiles, tile.threads, _shared_bytes(form, tile))
 
 

@@ -19,7 +19,7 @@ SMALLEST_BOX = 8  # rows, after which the swizzle repeats
 
 
 class WgmmaAttention(AttentionEngine):
-    name, folds = "cuda.wgmma.attention", False
+    name, folds, stages = "cuda.wgmma.attention", False, True
     features = AttentionEngine.features | {"fp8"}
 
     def tiles(self, form: Form, target: Target) -> list[AttentionTile] | str:
@@ -126,6 +126,8 @@ def _box(form: Form, step: int) -> int:
 def _fixed_bytes(form: Form, tile: AttentionTile, own_stages: int) -> int:
     first, second = _row_bytes(form)
     staging = tile.own // 16 * epilogue.staging_bytes(form.columns)
+    rows, columns = (tile.step, 16) if form.problem.is_by_keys else (16, tile.step)
+    staging += form.stages_bias * tile.own // 16 * rows * (2 * columns + 16)
     return hopper.OVERHEAD + own_stages * tile.own * (first + form.adds_ds * second) + staging
 
 

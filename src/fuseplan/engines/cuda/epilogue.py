@@ -21,7 +21,7 @@ LONGEST_SUM = 1 << 18
 # Roughly, the instructions that an op costs an element beyond the first.
 SLOW_OPS = {"gelu": 8, "elu": 7, "tanh": 7, "sigmoid": 7, "silu": 7, "exp": 3, "divide": 8}
 SLOW_OPS |= {"gelu_backward": 19, "silu_backward": 13, "sigmoid_backward": 8, "tanh_backward": 8}
-SLOW_OPS |= {"elu_backward": 5, "uniform": 30, "gather": 4}
+SLOW_OPS |= {"elu_backward": 5, "uniform": 30, "dropout_mask": 8, "gather": 4}
 TRANSPOSED_COST, STRIDED_COST = 8, 60  # the same for an operand whose columns lie apart
 UNALIGNED_COST = 5  # and for rows that are no whole vectors
 

@@ -7,8 +7,10 @@ import torch
 from torch.fx import Graph, Node
 
 import fuseplan as fp
-from fuseplan.frontends.pytorch.lowering import Lowerings, aten
+from fuseplan.frontends.pytorch.lowering import Lowerings, aten, composite
+from fuseplan.graph import checks
 from fuseplan.graph.calls import Tensor
+from fuseplan.graph.ops.randomness import is_kept
 
 LIMIT = 2**62 + 1  # of a seed; it also tells our draws from a model's own
 
@@ -43,7 +45,7 @@ def draw_at_once(graph: Graph) -> None:
 
 
 def _keeps(seed: Tensor, size: Sequence[int], p: float) -> Tensor:
-    return fp.random_uniform(size, seed) >= p
+    return is_kept(checks.shape(size), p, seed)
 
 
 _fused_keeps = fp.fuse(_keeps)
@@ -57,7 +59,7 @@ torch.library.register_fake(
     "fuseplan::keeps", lambda seed, size, p: seed.new_empty(size, dtype=torch.bool)
 )
 KEEPS = torch.ops.fuseplan.keeps
-RANDOMNESS: Lowerings = {KEEPS: _keeps}
+RANDOMNESS: Lowerings = {KEEPS: composite(_keeps)}
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> object:

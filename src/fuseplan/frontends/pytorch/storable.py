@@ -22,7 +22,6 @@ from fuseplan.frontends.pytorch.lowering import (
 )
 from fuseplan.frontends.pytorch.nodes import LOWERINGS
 from fuseplan.frontends.pytorch.promotion import Value, converted, rounded
-from fuseplan.frontends.pytorch.randomness import RANDOMNESS
 from fuseplan.graph.calls import Tensor
 from fuseplan.graph.node import MAX_ELEMENTS, Attribute, fail
 from fuseplan.graph.ops.checking import check_index
@@ -178,9 +177,7 @@ for _rank in (1, 2, 3):
     STORABLE[getattr(aten, f"adaptive_avg_pool{_rank}d")] = functools.partial(_averaged, _rank)
     STORABLE[getattr(aten, f"reflection_pad{_rank}d")] = _padding("reflect")
     STORABLE[getattr(aten, f"replication_pad{_rank}d")] = _padding("edge")
-# These depend on how a tensor lies in memory, or on PyTorch's random numbers.
-for _op in (aten.as_strided, *RANDOMNESS):
-    del STORABLE[_op]
+del STORABLE[aten.as_strided]  # it depends on how a tensor lies in memory
 
 
 def decompositions() -> dict[object, Callable[..., object]]:

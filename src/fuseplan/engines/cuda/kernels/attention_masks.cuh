@@ -14,7 +14,7 @@ extern "C" __global__ __launch_bounds__(2 * OWN) void kernel(const __grid_consta
     UNROLL for (int i = 0; i < STEP / 2; i += 2) {
       const Row own = tile.thread_row(p, top, half_of(i));
       const int other = first + threadIdx.x % 4 * 2 + column_of(i);
-      const auto is_kept = keeps_at(p, score_pair(p, tile, own, mask_head, other));
+      const auto is_kept = keeps_at(p, score_pair(p, tile, own, mask_head, first, i));
       UNROLL for (int j = 0; j < 2; ++j) {
         const bool exists = tile.own.has(own.position) & tile.streamed.has(other + j);
         keeps |= exists & is_kept[j];

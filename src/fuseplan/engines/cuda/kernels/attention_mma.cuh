@@ -3,48 +3,6 @@
 
 constexpr int WARP_ROWS = 16 * WARP_TILES;
 
-// ROWS of an operand in shared memory. An odd number of vectors in each spreads the banks.
-template <int ROWS, int CHANNELS> struct Matrix {
-  static constexpr int PITCH = 2 * CHANNELS + 16, BYTES = ROWS * PITCH;
-
-  char* start;
-
-  // `source` gives a row's first element, and whether it exists. All else becomes zeros.
-  template <class Source> DEV void fetch(int channels, Source source) const {
-    constexpr u32 VECTORS = CHANNELS / 8, ROWS_A_TURN = THREADS / VECTORS;
-    const int vector = threadIdx.x % VECTORS, bytes = clamped(2 * channels - 16 * vector, 0, 16);
-    if (THREADS % VECTORS && threadIdx.x >= ROWS_A_TURN * VECTORS) return;
-    UNROLL for (int top = 0; top < ROWS; top += ROWS_A_TURN) {
-      const int row = top + threadIdx.x / VECTORS;
-      if (top + ROWS_A_TURN > ROWS && row >= ROWS) break;
-      const auto [first, exists] = source(row);
-      char* const target = start + row * PITCH + 16 * vector;
-      cp_async<16>(target, first + 8 * vector, exists & (bytes > 0), WHOLE_VECTORS ? 16 : bytes);
-    }
-  }
-
-  // Sixteen rows of the k-th 16 channels, as four squares: the first two lie one above the other,
-  // or with ACROSS side by side.
-  template <bool ACROSS> DEV Array<u32, 4> squares(int top, int k, bool turns = false) const {
-    Array<u32, 4> words;
-    const int lane = threadIdx.x % 32, row = top + lane % 8 + lane / (ACROSS ? 16 : 8) % 2 * 8;
-    const int byte = 32 * k + lane / (ACROSS ? 8 : 16) % 2 * 16;
-    ldmatrix(shared_address(start) + row * PITCH + byte, words.items, turns);
-    return words;
-  }
-
-  // As `b`, or as its transpose. An MMA's two words must be neighbours, or they would be moved.
-  template <bool TRANSPOSED> DEV Array<u32, 4> as_b(int top, int k) const {
-    const auto words = squares<TRANSPOSED>(top, k, !TRANSPOSED);
-    return {words[0], words[2], words[1], words[3]};
-  }
-};
-
-struct RowSource {
-  const Stored* first;
-  bool exists;
-};
-
 template <class X> DEV const Stored* row_of(const X& x, int batch, int head, int position) {
   return x.base + x.offset(Array<Index, 3>{batch, head, position});
 }
@@ -72,8 +30,8 @@ struct Stage {
         return RowSource{first, row < tile.streamed.end - top};
       };
     };
-    first.fetch(p.size, rows_of(p.first));
-    second.fetch(p.value_size, rows_of(p.second));
+    first.fetch<THREADS, WHOLE_VECTORS>(p.size, rows_of(p.first));
+    second.fetch<THREADS, WHOLE_VECTORS>(p.value_size, rows_of(p.second));
     if (BY_KEYS && threadIdx.x < STEP) {
       statistics[threadIdx.x] = Statistic::of(p, tile, {head, top + int(threadIdx.x)});
     }
@@ -133,8 +91,8 @@ void kernel(const __grid_constant__ Params p) {
   };
   Steps step(p, tile), ahead = step;
   if (step.exists()) {
-    own_first.fetch(p.size, own_rows_of(p.own_first));
-    if (ADDS_DS) own_second.fetch(p.value_size, own_rows_of(p.own_second));
+    own_first.fetch<THREADS, WHOLE_VECTORS>(p.size, own_rows_of(p.own_first));
+    if (ADDS_DS) own_second.fetch<THREADS, WHOLE_VECTORS>(p.value_size, own_rows_of(p.own_second));
   }
   const auto fetch = [&](int stage) {
     if (ahead.exists()) {
@@ -157,7 +115,7 @@ void kernel(const __grid_constant__ Params p) {
     fetch(at ? at - 1 : STAGES - 1);
     if (!has_rows) continue;
     const Stage stage(shared + at * Stage::BYTES);
-    UNROLL for (int t = 0; t < WARP_TILES; ++t) rows[t].fetch_bits(p, tile, step);
+    UNROLL for (int t = 0; t < WARP_TILES; ++t) rows[t].fetch(p, tile, step);
     Scores s[WARP_TILES] = {}, dp[WARP_TILES] = {};
     products(s, own_first, top, stage.first);
     if constexpr (ADDS_DS) products(dp, own_second, top, stage.second);

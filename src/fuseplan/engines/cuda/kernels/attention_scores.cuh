@@ -83,6 +83,10 @@ struct ResultRows {
   }
 };
 
+// A warp's part of a step of the bias, with a row for each query. It is staged because loads of a
+// thread's own two elements would waste most of each line, and few warps could hide the wait.
+using BiasMatrix = Matrix<BY_KEYS ? STEP : 16, BY_KEYS ? 16 : STEP>;
+
 // A thread's two rows. One that its sequence lacks may hold anything, until it ends as zeros.
 struct WarpRows {
   int top;
@@ -90,6 +94,7 @@ struct WarpRows {
   float largest[2] = {-INFINITE, -INFINITE}, total[2] = {};
   Statistic statistics[2];  // for dq
   u64 kept;                 // with HAS_BITS, those of this step
+  BiasMatrix bias;          // with HAS_STAGED
 
   DEV Row row(const Params& p, const WorkTile& tile, int half) const {
     return tile.thread_row(p, top, half);
@@ -102,16 +107,44 @@ struct WarpRows {
     }
   }
 
-  // Before a step's first matmul, which hides the load.
-  DEV void fetch_bits(const Params& p, const WorkTile& tile, const Steps& step) {
+  // Before a step's first matmul, which hides the loads.
+  DEV void fetch(const Params& p, const WorkTile& tile, const Steps& step) {
+    if constexpr (HAS_STAGED) fetch_bias(p, tile, step);
     if (!HAS_BITS || !step.is_masked()) return;
     kept = p.mask_bits[i64(step.place(p, tile)) * 2 * OWN + 2 * top + threadIdx.x % 32];
   }
 
+  DEV void fetch_bias(const Params& p, const WorkTile& tile, const Steps& step) const {
+    const int head = step.streamed_head(p, tile);
+    const auto corner = score_place(tile, tile.row(p, top), head, step.first(tile));
+    const auto* const first = p.bias.base + p.bias.offset(corner);
+    const int queries = int(p.queries) - corner[2], keys = int(p.keys) - corner[3];
+    __syncwarp();  // the last step's has been read
+    bias.fetch<32, false>(keys, [&](int row) {
+      return RowSource{first + row * p.bias.step(2), row < queries};
+    });
+    cp_async_commit();
+  }
+
+  // The bias of each two values.
+  DEV Array<u32, STEP / 4> staged_pairs() const {
+    Array<u32, STEP / 4> pairs = {};
+    if constexpr (HAS_STAGED) {
+      cp_async_wait<0>();
+      __syncwarp();
+      UNROLL for (int k = 0; k < STEP / 16; ++k) {
+        const auto words = bias.squares<BY_KEYS>(BY_KEYS * 16 * k, !BY_KEYS * k, BY_KEYS);
+        UNROLL for (int j = 0; j < 4; ++j) pairs[4 * k + j] = words[j];
+      }
+    }
+    return pairs;
+  }
+
   // Of values i and i + 1.
-  DEV auto site(const Params& p, const WorkTile& tile, const Steps& step, int i) const {
-    const int other = step.first(tile) + threadIdx.x % 4 * 2 + column_of(i);
-    return score_pair(p, tile, row(p, tile, half_of(i)), step.streamed_head(p, tile), other);
+  DEV auto site(const Params& p, const WorkTile& tile, const Steps& step, int i,
+                u32 staged = 0) const {
+    const Row own = row(p, tile, half_of(i));
+    return score_pair(p, tile, own, step.streamed_head(p, tile), step.first(tile), i, staged);
   }
 
   DEV void mask(const Params& p, const WorkTile& tile, const Steps& step, Scores& values,
@@ -145,9 +178,10 @@ struct WarpRows {
   DEV Array<float, 2> exponentiate(const Params& p, const WorkTile& tile, const Steps& step,
                                    float scale, Scores& s) {
     if (HAS_SCORE || !(scale > 0)) {
+      const auto staged = staged_pairs();
       UNROLL for (int i = 0; i < STEP / 2; i += 2) {
         const float scaled[2] = {s[i] * scale, s[i + 1] * scale};
-        const auto scores = score_at(p, site(p, tile, step, i), scaled);
+        const auto scores = score_at(p, site(p, tile, step, i, staged[i / 2]), scaled);
         s[i] = scores[0], s[i + 1] = scores[1];
       }
       scale = 1;
@@ -196,8 +230,9 @@ struct WarpRows {
       const Bits<float, 4> pair = pairs[i / 4 * 4 + threadIdx.x % 4];
       return Statistic{pair.get(i % 2 * 2), pair.get(i % 2 * 2 + 1)};
     };
+    const auto staged = staged_pairs();
     UNROLL for (int i = 0; i < STEP / 2; i += 2) {
-      const auto at = site(p, tile, step, i);
+      const auto at = site(p, tile, step, i, staged[i / 2]);
       const float scaled[2] = {s[i] * scale, s[i + 1] * scale};
       const auto scores = score_at(p, at, scaled), slopes = slope_at(p, at, scaled);
       const auto factors = factor_at(p, at);

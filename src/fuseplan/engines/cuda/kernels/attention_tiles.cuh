@@ -173,31 +173,48 @@ struct Steps {
 DEV int half_of(int i) { return i / 2 % 2; }            // whether in its lower row
 DEV int column_of(int i) { return i / 4 * 8 + i % 2; }  // from its first
 
-// Two scores that are neighbours along an axis: the site of a formula.
+// Two scores that are neighbours along an axis: the site of a formula. They lie `column` past `at`.
+// That is a constant, so a thread's scores share the rest of their index arithmetic.
 template <int AXIS> struct ScorePair {
   static constexpr int COUNT = 2;
 
   const Params& p;
   Array<Index, 4> at;
+  int column;
+  u32 staged;  // their two elements of the STAGED operand
 
   // A place past the end repeats the last, unless it is only counted.
   template <class X> DEV Array<typename X::Value, 2> load(const X& x) const {
+    using T = typename X::Stored;
     const auto offset = [&](int shift, int margin) {
       Array<Index, 4> own = at;
-      own[AXIS] += shift;
-      if constexpr (!is_same<typename X::Stored, position>) {
-        own[2] = math::min(own[2], Index(p.queries) - 1);
-        own[3] = math::min(own[3], Index(p.keys) - margin);
-      }
+      own[AXIS] += column + shift;
+      own[2] = math::min(own[2], Index(p.queries) - 1);
+      own[3] = math::min(own[3], Index(p.keys) - margin);
       return x.offset(own);
     };
-    if constexpr (X::MODE == CONTIGUOUS && AXIS == 3) return read<2>(x, offset(0, 2), AXIS);
-    else return {read_one(x.base + offset(0, 1)), read_one(x.base + offset(1, 1))};
+    if constexpr (is_same<T, position>) {
+      const Index first = read_one(x.base + x.offset(at));
+      return {first + column * x.step(AXIS), first + (column + 1) * x.step(AXIS)};
+    } else if constexpr (X::MODE == STAGED) {
+      return {unpack<T>(staged, 0), unpack<T>(staged, 1)};
+    } else if constexpr (X::MODE == CONTIGUOUS && AXIS == 3) {
+      return read<2>(x, offset(0, 2), AXIS);
+    } else {
+      return {read_one(x.base + offset(0, 1)), read_one(x.base + offset(1, 1))};
+    }
   }
 };
 
-// That of an own row, at a streamed position and the next. Only BY_KEYS does `head` count.
-DEV auto score_pair(const Params& p, const WorkTile& tile, Row own, int head, int other) {
-  if constexpr (BY_KEYS) return ScorePair<2>{p, {tile.sequence, head, other, own.position}};
-  else return ScorePair<3>{p, {tile.sequence, own.head, own.position, other}};
+// Where an own row meets a streamed position. Only BY_KEYS does `head` count.
+DEV Array<Index, 4> score_place(const WorkTile& tile, Row own, int head, int other) {
+  if constexpr (BY_KEYS) return {tile.sequence, head, other, own.position};
+  else return {tile.sequence, own.head, own.position, other};
+}
+
+// That of a thread's values i and i + 1, in the step from `first` on.
+DEV auto score_pair(const Params& p, const WorkTile& tile, Row own, int head, int first, int i,
+                    u32 staged = 0) {
+  const auto at = score_place(tile, own, head, first + threadIdx.x % 4 * 2);
+  return ScorePair<BY_KEYS ? 2 : 3>{p, at, column_of(i), staged};
 }

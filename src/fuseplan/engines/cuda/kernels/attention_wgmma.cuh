@@ -60,8 +60,9 @@ constexpr int STAGE_BYTES = math::max(First::BYTES, Second::BYTES);
 struct Pipelines {
   char* const start = aligned_shared_memory();
   char* const staging = start + OWN_STAGES * OWN_BYTES + STAGES * STAGE_BYTES;
+  char* const biases = staging + 4 * CONSUMERS * STAGING_BYTES;
   Statistic* const statistics =
-      reinterpret_cast<Statistic*>(staging + 4 * CONSUMERS * STAGING_BYTES);
+      reinterpret_cast<Statistic*>(biases + HAS_STAGED * 4 * CONSUMERS * BiasMatrix::BYTES);
   Pipeline<OWN_STAGES> own{shared_address(statistics + BY_KEYS * STAGES * STEP)};
   Pipeline<STAGES> streamed{own.barriers + own.BARRIER_BYTES};
 
@@ -210,7 +211,7 @@ struct Consumer {
     Scores s;
     Packed weights;
     auto k = Taken<First>::next(pipes);
-    rows.fetch_bits(p, tile, step);
+    rows.fetch(p, tile, step);
     start_scores(s, k);
     pass_turn();
     wgmma_wait_group<0>();
@@ -224,7 +225,7 @@ struct Consumer {
     int room = tile.streamed.end - step.first(tile);
     ROLLED for (step.advance(p, tile); step.exists(); step.advance(p, tile)) {
       k = Taken<First>::next(pipes);
-      rows.fetch_bits(p, tile, step);
+      rows.fetch(p, tile, step);
       start_scores(s, k);
       start_values(accum, weights, v);
       pass_turn();
@@ -257,7 +258,7 @@ struct Consumer {
     ROLLED for (; step.exists(); step.advance(p, tile)) {
       const auto first = Taken<First>::next(pipes);
       const auto second = Taken<Second>::next(pipes);
-      rows.fetch_bits(p, tile, step);
+      rows.fetch(p, tile, step);
       first.wait();
       second.wait();
       first.clear_from(tile.streamed.end - step.first(tile), number);
@@ -271,6 +272,8 @@ struct Consumer {
       wgmma_wait_group<0>();
       fence_operands(s);
       if constexpr (ADDS_DS) fence_operands(dp);
+      // It has arrived. But without this loop, the assembler would hash all scores early and spill.
+      if (HAS_FACTOR && BY_KEYS) first.wait();
 
       rows.differentiate(p, tile, step, scale, pipes.statistics + first.place.stage * STEP, s, dp);
       Packed weights, gradients;
@@ -294,6 +297,7 @@ struct Consumer {
     each_tile(p, [&](const WorkTile& tile) {
       WarpRows rows;
       rows.start(p, tile, 16 * warp);
+      rows.bias = {pipes.biases + warp * BiasMatrix::BYTES};
       Accum accum = {};
       if (const Steps step(p, tile); step.exists()) {
         pipes.own.consumer_wait();

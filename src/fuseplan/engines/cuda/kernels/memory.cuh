@@ -28,8 +28,8 @@ template <int AXES> DEV Array<Index, AXES> unflatten(Index flat, const FastDivmo
 
 // How an operand moves along the vector axis. CONTIGUOUS and TRANSPOSED promise alignment too.
 // PAIRED and UNALIGNED have no gaps either, but only the former has aligned pairs.
-// Of all that is stored to a LARGEST output, only that is kept.
-enum Mode { BROADCAST, CONTIGUOUS, STRIDED, TRANSPOSED, PAIRED, UNALIGNED, LARGEST };
+// Of all that is stored to a LARGEST output, only that is kept. The kernel fetches a STAGED input.
+enum Mode { BROADCAST, CONTIGUOUS, STRIDED, TRANSPOSED, PAIRED, UNALIGNED, LARGEST, STAGED };
 
 // MOVES has a bit for each axis whose stride is not 0, so that a bias costs no arithmetic.
 template <class T, Mode MODE_, u64 MOVES, int SIDES> struct Operand {
