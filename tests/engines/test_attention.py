@@ -332,7 +332,7 @@ HAZARDS = {
         {"y": [3, 3, 0], "dv": [1, 1, 0], "dq": [0, 0, 0], "dk": [0, 0, 0]},
     ),
     "dropout comes after the sum": (
-        ([0, 0], [0, 0], [2, 4], {"causal": True, "dropout": 0.5, "seed": 32}),
+        ([0, 0], [0, 0], [2, 4], {"causal": True, "dropout": 0.5, "seed": 2}),
         {"y": [0, 2], "dv": [1, 0]},
     ),
     "a bias of another type": (
