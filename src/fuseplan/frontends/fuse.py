@@ -83,12 +83,11 @@ class Fused:
         return (functools.partial if is_compiling() else types.MethodType)(self, instance)
 
     def __call__(self, *args: object, out: Array = None, **kwargs: object) -> Returned:
-        torch = sys.modules.get("torch")
-        if torch and torch.compiler.is_dynamo_compiling():
+        if is_compiling():
             from fuseplan.frontends.pytorch import dynamo
 
             return dynamo.call(self, args, kwargs, out)
-        if torch and _torch_internals().is_intercepting():
+        if _has_torch() and _torch_internals().is_intercepting():
             from fuseplan.frontends.pytorch import intercepted
 
             return intercepted.call(self, args, kwargs, out)
@@ -97,7 +96,7 @@ class Fused:
     def plan(self, *args: object, out: Array = None, **kwargs: object) -> Plan:
         """The plan that runs for these arguments. Its inputs are named as the parameters are."""
         fused = self
-        if sys.modules.get("torch"):
+        if _has_torch():
             from fuseplan.frontends.pytorch import intercepted
 
             fused = intercepted.variant(self, args, kwargs, out)
@@ -217,10 +216,22 @@ class Fused:
             yield "argument"
 
 
+def _has_torch() -> bool:
+    return bool(sys.modules.get("torch"))
+
+
+# As `torch.compiler.assume_constant_result` does. Dynamo would otherwise go through all of
+# sys.modules, and fail if an import changes them meanwhile.
+vars(_has_torch)["_dynamo_marked_constant"] = True
+
+
 def is_compiling() -> bool:
     """Whether it is Dynamo that runs this code."""
-    torch = sys.modules.get("torch")
-    return bool(torch and torch.compiler.is_dynamo_compiling())
+    if not _has_torch():
+        return False
+    import torch
+
+    return bool(torch.compiler.is_dynamo_compiling())
 
 
 @functools.cache

@@ -83,6 +83,13 @@ def test_a_transform_agrees_with_pytorch(device, name):
     assert_close(*both, rtol=close, atol=close)
 
 
+def test_dynamo_never_reads_the_imported_modules():
+    """They may change while it does."""
+    found = torch._dynamo.explain(lambda x, w: fp.relu(layer(x, w)))(*operands("cpu"))
+    names = [guard.name for guard in found.out_guards]
+    assert found.graph_count == 1 and names and not any(".modules" in name for name in names)
+
+
 def test_inductor_takes_the_op(gpu):
     arguments = operands("cuda")
     assert_close(
