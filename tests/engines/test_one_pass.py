@@ -61,6 +61,17 @@ def test_a_norms_gradients_read_their_operands_once():
     assert "SUMS = 3" in kernel.source
 
 
+def test_the_sums_may_come_before_the_rows(device):
+    def work(dy, x):
+        return (dy * x).sum(0), (x * (dy * x).mean(1, keepdims=True)).max(1)
+
+    dy, x = normal((600, 96)), normal((600, 96), seed=1)
+    products = exact(dy) * exact(x)
+    expected = products.sum(0), (exact(x) * products.mean(1, keepdim=True)).amax(1)
+    check(device, work, (dy, x), expected, slack=1e-4, every=True)
+    assert any("column_sums" in each.name for each in trace(work, dy, x)[0].candidates("sm_90"))
+
+
 def test_sums_of_what_the_rows_have_changed_stay_apart():
     def work(x):
         centred = x - x.mean(1, keepdims=True)

@@ -109,6 +109,30 @@ def test_a_bias_from_a_large_table_is_gathered_first(device):
     assert "over (1, 1, 400, 500)" in groups  # each index is checked once
 
 
+def test_a_bias_by_a_shared_matrix_of_indices_is_gathered_first(device):
+    def attend(q, k, v, table, places):
+        return fp.attention(q, k, v, bias=table[places].transpose((2, 0, 1)))
+
+    qkv, table = operands("float16", 16, 3, 3, 150, 150, 32), normal((299, 3), "float16")
+    places = np.arange(150)[:, None] - np.arange(150)
+    expected, _ = attention(*map(exact, qkv), bias=exact(table[places].transpose(2, 0, 1)))
+    for name, (y,) in each_result(device, attend, *qkv, table, places, kernels=3):
+        assert_close(y, expected, "float16", name)
+
+
+@pytest.mark.parametrize("offset", [0, 3, -3])
+def test_a_mask_that_keeps_all_is_left_out(device, offset):
+    def attend(q, k, v):
+        return fp.attention(q, k, v, mask=fp.full((), True) & (fp.arange(70) + offset >= 0))
+
+    qkv = operands("float16", 2, 2, 2, 40, 70, 32)
+    expected, _ = attention(*map(exact, qkv), mask=torch.arange(70) + offset >= 0)
+    for name, (y,) in each_result(device, attend, *qkv):
+        assert_close(y, expected, "float16", name)
+    planner = trace(attend, *qkv)[0]._planner("sm_90", {})
+    assert planner.work.tasks[0].alternatives[-1].main.has("keeps") == (offset < 0)
+
+
 def test_heads_that_are_repeated_by_hand_are_not_copied(device):
     def attend(q, k, v):
         spread = (np.broadcast_to(x[:, :, None], (2, 2, 3, 70, 32)) for x in (k, v))

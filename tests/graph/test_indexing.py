@@ -148,6 +148,7 @@ VECTORS = {
     "a norm": (lambda t, i: t[i] - t[i].max(-1, keepdims=True), True),
     "a sum of rows": (lambda t, i: t[i].sum(1), True),
     "two indices": (lambda t, i: t.reshape(10, 5, 64)[i // 5, i % 3, 16:48], True),
+    "axis after axis": (lambda t, i: t.reshape(10, 5, 64)[:, i[0] % 5][i[:, 1] // 5], True),
     "reversed rows": (lambda t, i: t[::-1][i], True),
     "off a vector": (lambda t, i: t[i][..., 1:33], False),
     "an odd pitch": (lambda t, i: t.reshape(64, 50)[i][..., :48], False),

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from fuseplan.dtypes import E4M3, E5M2
-from fuseplan.fusion import fp8, index_terms
+from fuseplan.fusion import fp8, index_terms, truths
 from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.anchors import AttentionAnchor, Computed
 from fuseplan.fusion.decompositions import ProblemsOf, apart
 from fuseplan.fusion.groups import Group, Provenance, Value, made_by, row_major
 from fuseplan.fusion.problems import Attention
 from fuseplan.fusion.prologues import Operand, Prologues, after_storing
-from fuseplan.fusion.terms import Term, body_of, formulas_of, walk
+from fuseplan.fusion.reuse import LEAST_REPEATS
+from fuseplan.fusion.terms import Term, body_of, formulas_of, loads, walk
 from fuseplan.graph.attention.decomposition import decomposed
 from fuseplan.graph.attention.nodes import BYPRODUCT, Attending
 from fuseplan.graph.node import Node
@@ -59,14 +60,18 @@ class Attender:
         is_costly = any(term.op == "gather" for term in walk([self._fuser.values[mask].term]))
         return is_small and is_costly and len([*users]) > 1
 
-    def _has_large_table(self, operand: Node, space: Shape) -> bool:
-        """Whether it is gathered from a table about as large as the scores. Storing it then takes
-        little more memory, and attention has too few warps to hide such loads."""
-        scores = present_count(space)
-        if scores < FEWEST_STORED or dims_in(space):
+    def _is_gathered_first(self, operand: Node, space: Shape) -> bool:
+        """Attention has too few warps to hide gathers. Storing them takes little more memory if
+        their table is about as large as the scores, or many sequences share a matrix of indices."""
+        scores, value = present_count(space), self._fuser.values[operand]
+        terms = walk([value.term])
+        gathers = [term for term in terms if term.op == "gather"]
+        if scores < FEWEST_STORED or dims_in(space) or not gathers or value.group:
             return False
-        gathers = (x for x in walk([self._fuser.values[operand].term]) if x.op == "gather")
-        return any(2 * (value_of(index_terms.last_index(x)) + 1) >= scores for x in gathers)
+        if any(2 * (value_of(index_terms.last_index(x)) + 1) >= scores for x in gathers):
+            return True
+        has_matrix = len(value.shape) > 1 and any(all(x.strides[-2:]) for x in loads(terms))
+        return has_matrix and LEAST_REPEATS * present_count(value.unrepeated) <= scores
 
     def _widened(self, user: Node, attending: Attending) -> dict[Node, Operand]:
         """q, k and v, if all three are FP8 values as they are."""
@@ -88,16 +93,18 @@ class Attender:
         widened = self._widened(node, attending)
         stored = {x: self._loaded(x, widened.get(x)) for x in node.inputs[:count]}
         if (keeps := attending.formulas.get("keeps")) is not None and self._is_shared(keeps.node):
-            stored[keeps.node] = fuser.stored(keeps.node)
+            stored[keeps.node] = fuser.stored_once(keeps.node)
         for x in attending.captured:
-            if self._has_large_table(x.node, space):
-                stored[x.node] = fuser.stored(x.node)
+            if self._is_gathered_first(x.node, space):
+                stored[x.node] = fuser.stored_once(x.node)
         values = {x: fuser.free(x) for x in node.inputs[count:]} | stored
 
         def over_scores(x: Node) -> Term:
             return fuser.free_broadcast(values[x], x, space).term
 
         formulas = {name: over_scores(x.node) for name, x in attending.formulas.items()}
+        if "keeps" in formulas and truths.is_true(formulas["keeps"]):
+            del formulas["keeps"]
         if mod := attending.mod:
             pairs = zip(mod.captured, attending.captured, strict=True)
             made = {old: over_scores(new.node) for old, new in pairs}

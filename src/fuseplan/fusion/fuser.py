@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 
 from fuseplan.dtypes import BOOL
+from fuseplan.fusion import truths
 from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor, WindowAnchor
 from fuseplan.fusion.assembler import Assembler
 from fuseplan.fusion.attention import Attender
@@ -190,6 +191,15 @@ class Fuser:
             self.values[node] = value
         return value
 
+    def stored_once(self, node: Node) -> Value:
+        """The same, without the copies along axes where it does not vary."""
+        value = self.values[node]
+        if value.group or value.is_in_memory or node in self.written:
+            return self.stored(node)
+        distinct = self.schedule.store(value._replace(shape=value.unrepeated), self.orders[node])
+        self.values[node] = distinct._replace(shape=node.shape)
+        return self.values[node]
+
     def _source(self, node: Node) -> Value:
         if node in self.values:
             return self.values[node]
@@ -359,7 +369,8 @@ class Fuser:
 
     def term_of(self, node: Node, args: list[Term]) -> Term:
         attrs = tuple(node.attrs.items())
-        return self.terms.make(node.op.name, node.dtype, tuple(args), attrs, node.operand_types)
+        term = self.terms.make(node.op.name, node.dtype, tuple(args), attrs, node.operand_types)
+        return truths.simplified(term, self.terms)
 
     # Anchors
 

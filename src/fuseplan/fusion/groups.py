@@ -146,6 +146,12 @@ class Value(NamedTuple):
     def is_in_memory(self) -> bool:
         return not self.group and self.term.op == "load" and self.term.value.buffer != POSITION
 
+    @property
+    def unrepeated(self) -> Shape:
+        """A free value's shape, without the axes along which it is only broadcast."""
+        moving = [term.value.strides for term in walk([self.term]) if term.op == "load"]
+        return tuple(n if any(s[a] for s in moving) else 1 for a, n in enumerate(self.shape))
+
     def is_colocated_with(self, other: Value) -> bool:
         return (self.group, self.place, self.space) == (other.group, other.place, other.space)
 

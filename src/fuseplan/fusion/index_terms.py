@@ -18,10 +18,21 @@ def gathered(
     for term in walk([root]):
         if term.op == "load":
             made[term] = _load(terms, term.value, source, selection, indices)
+        elif _is_place(term) and made[term.args[0]].op == "add":
+            # A second gather's index joins the first one's, so that engines still see a position.
+            position, index = made[term.args[0]].args
+            both = _apply(terms, "add", index, made[term.args[1]])
+            made[term] = _apply(terms, "add", position, both)
         else:
             args = tuple(made[arg] for arg in term.args)
             made[term] = terms.make(term.op, term.dtype, args, term.value, term.operand_types)
     return made[root]
+
+
+def _is_place(term: Term) -> bool:
+    """Whether it is a position and an index, as `_load` adds them."""
+    is_sum = term.op == "add" and term.operand_types == (INT64, INT64)
+    return is_sum and term.args[0].op == "load" and term.args[0].value.buffer == POSITION
 
 
 def scattered(

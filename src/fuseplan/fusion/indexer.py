@@ -11,7 +11,7 @@ from fuseplan.fusion import index_terms
 from fuseplan.fusion.anchors import UpdateAnchor
 from fuseplan.fusion.groups import Value, made_by
 from fuseplan.fusion.problems import Access
-from fuseplan.fusion.terms import Term, sources, walk
+from fuseplan.fusion.terms import Term, sources
 from fuseplan.graph.node import EMPTY, INPUT, Call, Node
 from fuseplan.graph.ops.indexing import CHECK_INDEX, GATHER, UPDATE
 from fuseplan.layout import Shape, present_count
@@ -21,13 +21,6 @@ if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
 
 SPARSE = 4  # elements for each that is picked, from which they are computed again and not stored
-
-
-def _unrepeated(value: Value) -> Shape:
-    """Its shape, without the axes along which it is only broadcast."""
-    accesses = [term.value for term in walk([value.term]) if term.op == "load"]
-    moves = (any(x.strides[axis] for x in accesses) for axis in range(len(value.shape)))
-    return tuple(size if does else 1 for size, does in zip(value.shape, moves, strict=True))
 
 
 class Indexer:
@@ -72,7 +65,7 @@ class Indexer:
             stores = index_terms.reports(
                 self._terms, index.term, size, wraps, number, len(node.shape)
             )
-            distinct = index._replace(shape=_unrepeated(index))
+            distinct = index._replace(shape=index.unrepeated)
             self._schedule.check(*((distinct._replace(term=term), to) for term, to in stores))
         return index
 

@@ -86,6 +86,10 @@ class Merger:
             return self._bundled(first, then)
         if with_sums := _with_statistics(first, then) or _with_column_sums(first, then):
             return with_sums
+        # Autograd gives a hand-written norm's sums before its rows.
+        may_swap = first.writes.keys().isdisjoint(then.reads) and not self._overwrites(first, then)
+        if may_swap and (with_sums := _with_column_sums(then, first)):
+            return with_sums._replace(reason=first.reason)
         if bundle := self._bundled(first, then):
             return bundle
         return self._with_product(first, then)

@@ -48,7 +48,7 @@ class Reuse:
         if is_written and fuser.written[node].buffer in self._schedule.state:
             return  # its users can still join the kernel that writes it
         if _bytes_read(value) > node.dtype.size * (1.1 if is_written else 2.1):
-            self._copies[node] = fuser.stored(node)
+            self._copies[node] = fuser.stored_once(node)
             fuser.values[node] = value
 
     def _repeats_work(self, node: Node, operand: Node) -> bool:
@@ -78,7 +78,7 @@ class Reuse:
         """When it is about to be."""
         for operand in node.inputs:
             if self._repeats_work(node, operand):
-                self._fuser.stored(operand)
+                self._fuser.stored_once(operand)
             copy = self._copies.get(operand)
             if copy and copy.after < len(self._schedule.groups) - 1:
                 self._fuser.values[operand] = self._copies.pop(operand)

@@ -204,9 +204,7 @@ class Schedule:
 
     def fold(self, value: Value, order: Order | None) -> Value:
         """A free value, made of constants, as a load of what is computed once."""
-        terms = walk([value.term])
-        moving = [term.value.strides for term in terms if term.op == "load"]  # positions too
-        shape = tuple(n if any(s[a] for s in moving) else 1 for a, n in enumerate(value.shape))
+        terms, shape = walk([value.term]), value.unrepeated
         elements = sum(distinct_bytes(load, shape) // load.dtype.size for load in loads(terms))
         is_plain = all(t.op in ("load", "retype") for t in terms)
         if is_plain or dims_in(shape) or math.prod(shape) > elements:

@@ -49,6 +49,40 @@ def test_experts_in_float32(device, learns):
     assert not left_to_pytorch() and len(plans()) == 1 + learns
 
 
+def test_a_padding_mask_is_stored_once_for_all_queries(device):
+    model = T.BertModel(T.BertConfig(num_attention_heads=2, **SIZES)).to(device).eval()
+    tokens = torch.randint(99, (3, 200), device=device)
+    mask = torch.arange(200, device=device) < torch.tensor([[200], [9], [130]], device=device)
+    with torch.no_grad():
+        both = (f(tokens, attention_mask=mask.long())[0] for f in (compiled(model), model))
+        torch.testing.assert_close(*both, atol=1e-4, rtol=1e-4)
+    (plan,) = plans()
+    assert 3 * 200 * 200 not in plan.fusion.work.temporaries.values()
+
+
+CUTS = {  # and the concatenations that their gradients make
+    "halves": ([(None, 4), (-4, None)], 1),
+    "thirds": ([(5, 99), (0, 2), (2, 5)], 1),
+    "a gap": ([(0, 3), (4, 8)], 0),
+    "an overlap": ([(0, 5), (3, 6)], 0),
+    "twice": ([(0, 4), (0, 4), (4, 8), (4, 8)], 0),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [*((name, False) for name in CUTS), ("halves", True), ("thirds", True)]
+)
+def test_the_gradients_of_slices_that_tile_an_axis(device, name, dynamic):
+    def loss(x):
+        return sum((x[..., a:b] * (n + 1)).sin().sum() for n, (a, b) in enumerate(cuts))
+
+    (cuts, count), x = CUTS[name], torch.randn(3, 5, 8, device=device, requires_grad=True)
+    gradients = (torch.autograd.grad(f(x), x) for f in (compiled(loss, dynamic), loss))
+    torch.testing.assert_close(*gradients)
+    nodes = {node for kernel in plans()[-1].kernels for node in kernel.nodes}
+    assert dynamic or sum(node.startswith("concatenate") for node in nodes) == count
+
+
 def rotated(x, turns):
     return torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (-1, 2))) * turns).flatten(-2)
 

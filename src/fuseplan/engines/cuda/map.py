@@ -39,6 +39,8 @@ class Map(Engine):
         width = widest_vector(body._replace(inputs=large), -1)
         if not transposes and _runs_over_rows(problem, width):
             return self._flat_step(problem, width)
+        if transposes and "gather" in body.features:  # a patch's indices must fit in registers
+            width = min(width, 4)
         rows = width if transposes else 1
         if len(shape) > 1:
             # Strided stores cost most, so the output's alignment sets the width.

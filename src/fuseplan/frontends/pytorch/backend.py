@@ -17,6 +17,7 @@ from fuseplan.frontends.pytorch import (
     nodes,
     randomness,
     saving,
+    slices,
     symbols,
     upsampling,
 )
@@ -86,6 +87,7 @@ def _compile(
     host_numbers.fold(module)
     upsampling.restore(module)
     complex_pairs.rewrite(module.graph)
+    slices.concatenate_gradients(module.graph)
     symbols.compute_sizes(module.graph)
     randomness.draw_at_once(module.graph)
     partition = Partition(module, frozen, saved, role == "backward", options)
