@@ -180,6 +180,18 @@ def test_the_last_of_many_repeats_wins(device):
     check_exactly(device, lambda x, i, values: x.at[i].set(values), (x, i, values), expected)
 
 
+@pytest.mark.parametrize("rows, is_sorted", [(40, False), (2000, True)])
+def test_only_a_large_table_has_its_indices_sorted(device, rows, is_sorted):
+    def add(x, i, values):
+        return x.at[i].add(values)
+
+    x, i, values = iota(rows, 3) % 7, ints(3000, rows - 5), iota(3000, 3) % 11
+    expected = x.copy()
+    np.add.at(expected, i, values)
+    check_exactly(device, add, (x, i, values), expected)
+    assert (len(trace(add, x, i, values)[0].build(device).kernels) > 8) == is_sorted
+
+
 def test_the_old_value_outlives_an_update(device):
     a, b = iota(8, 8) % 5, column_major(iota(8, 8) % 3)
 

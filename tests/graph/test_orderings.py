@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from support import assert_within, check, check_exactly, each_result, exact, normal, trace
 
 import fuseplan as fp
-from fuseplan.graph.ops import scans, sorting
+from fuseplan.graph.ops import additions, scans, sorting
 
 
 def whole(shape, high=9, dtype="int64", seed=0):
@@ -20,6 +20,7 @@ def levels(request, monkeypatch):
     if request.param == "in levels":
         monkeypatch.setattr(scans, "MOST_AT_ONCE", 0)
         monkeypatch.setattr(sorting, "MOST_COUNTED", 0)
+        monkeypatch.setattr(additions, "SMALL_TABLE", 0)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ GRADIENTS = {
 
 
 @pytest.mark.parametrize("case", GRADIENTS)
-def test_gradients(device, case):
+def test_gradients(device, levels, case):
     ours, theirs, index = GRADIENTS[case]
     x, index = exact(normal((25, 30), "float64")).to(device).requires_grad_(), index.to(device)
     y, expected = fp.fuse(ours)(x, index), (theirs or ours)(x, index)

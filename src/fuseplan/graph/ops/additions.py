@@ -19,8 +19,10 @@ from fuseplan.graph.ops.sources import coordinate, full
 from fuseplan.graph.ops.views import array_of, broadcast_to
 from fuseplan.graph.sizes import Size
 from fuseplan.layout import Shape
+from fuseplan.symbolic import dims_in
 
 FEW = 16  # indices, or places for them; every pair is then compared, and nothing sorted
+SMALL_TABLE = 4096  # elements; that each looks at every index takes less time than sorting those
 
 
 class Addends:
@@ -48,6 +50,15 @@ class Addends:
         axes = tuple(1 + rest.index(axis) if axis >= 0 else axis for axis in selection.axes)
         self.selection = Selection(self.values.shape, selection.spans, axes)
 
+    @property
+    def has_small_table(self) -> bool:
+        shape = (*self._sizes, *self.values.shape[1:])
+        return not dims_in(shape) and 0 < math.prod(shape) <= SMALL_TABLE
+
+    @property
+    def every_key(self) -> Tensor:
+        return coordinate(math.prod(self._sizes), 0, self.keys.ndim)
+
     def sums_at(self, keys: Tensor) -> Tensor:
         return reductions.sum(where(keys[:, None] == self.keys, self.values, 0), 1)
 
@@ -57,6 +68,9 @@ class Addends:
         if self.count <= FEW:
             is_repeated = (keys[:, None] == keys) & (place < place[:, None])
             return keys, self.sums_at(keys), ~reductions.any(is_repeated, 1) & (keys >= 0)
+        if self.has_small_table:
+            every = self.every_key
+            return every, self.sums_at(every), reductions.any(every[:, None] == keys, 1)
         order = order_of(keys, 0)
         keys, values = along_lines(keys, order, 0), along_lines(self.values, order, 0)
         is_last = (place == Size(self.count - 1)) | (along_lines(keys, place + 1, 0) != keys)
@@ -75,7 +89,8 @@ def added(x: Node, selection: Selection, picks: Sequence[Pick], values: Tensor) 
     if picks and 0 not in selection.shape:
         addends = Addends(selection, picks, values)
         keys, values, is_kept = addends.totals()
-        selection, picks = addends.selection, addends.picks(keys, is_kept)
+        selection = addends.selection._replace(shape=values.shape)
+        picks = addends.picks(keys, is_kept)
     new = retype(Tensor(indexing.gathered(x, selection, picks)) + values, x.dtype)
     return indexing.updated(x, selection, picks, new, is_kept)
 
@@ -86,9 +101,9 @@ def gradient_of(shape: Shape, selection: Selection, picks: Sequence[Pick], g: Te
     pairs = zip(selection.spans, selection.axes, shape, strict=True)
     is_whole = all(axis == PICKED or (axis >= 0 and span == (0, n, 1)) for span, axis, n in pairs)
     addends, sizes = Addends(selection, picks, g), [pick.size for pick in picks]
-    if not is_whole or min(addends.count, math.prod(sizes)) > FEW:
+    if not is_whole or not (min(addends.count, math.prod(sizes)) <= FEW or addends.has_small_table):
         return Tensor(added(full(shape, 0, g.dtype).node, selection, picks, g))
-    sums = addends.sums_at(coordinate(math.prod(sizes), 0, addends.keys.ndim))
+    sums = addends.sums_at(addends.every_key)
     numbers = iter(range(len(picks)))
     axes = [next(numbers) if a == PICKED else len(picks) + a - 1 for a in addends.selection.axes]
     return sums.reshape(*sizes, *sums.shape[1:]).transpose(axes)
