@@ -19,7 +19,7 @@ def is_true(term: Term) -> bool:
 
 def simplified(term: Term, terms: Terms) -> Term:
     if term.op == "greater_equal" and term.operand_types == (INT64, INT64):
-        holds = _counts(term.args[0]) and _integer(term.args[1]) == 0
+        holds = _counts(term.args[0]) and _natural(term.args[1]) == 0
         return terms.number(True, BOOL) if holds else term
     if term.op in ("bitwise_and", "logical_and") and all(x.dtype is BOOL for x in term.args):
         first, second = term.args
@@ -29,10 +29,11 @@ def simplified(term: Term, terms: Terms) -> Term:
 
 def _counts(term: Term) -> bool:
     """Whether it is a position, or lies a fixed way past one."""
-    if term.op == "add" and (offset := _integer(term.args[1])) is not None:
-        return 0 <= offset <= LARGEST_OFFSET and _counts(term.args[0])
+    if term.op == "add" and (offset := _natural(term.args[1])) is not None:
+        return offset <= LARGEST_OFFSET and _counts(term.args[0])
     return term.op == "load" and term.value.buffer == POSITION
 
 
-def _integer(term: Term) -> int | None:
-    return int(term.value) if term.op == "number" and term.dtype is INT64 else None
+def _natural(term: Term) -> int | None:
+    is_natural = term.op == "number" and term.dtype is INT64 and term.value.isdigit()
+    return int(term.value) if is_natural else None
