@@ -78,8 +78,9 @@ class Form:
     def _may_stage_bias(self) -> bool:
         """Only the score may read it, and each step's keys must start at an aligned place."""
         problem = self.problem
-        others = self._loads([name for name in problem.formulas if name not in ROUGH])
-        if problem.bias is None or problem.bias in others or self.ends[1] == "offsets":
+        if problem.bias is None or self.ends[1] == "offsets":
+            return False
+        if problem.bias in self._loads([name for name in problem.formulas if name not in ROUGH]):
             return False
         bias, space = problem.operand("bias")
         readers = math.prod(n for n, stride in zip(space, bias.strides, strict=True) if not stride)

@@ -59,11 +59,12 @@ def _uniform_values(place: NumPyArray, seed: NumPyArray, dtype: DType) -> NumPyA
 
 
 def _hashed(place: T, seed: T, low_half: Callable[[T], T]) -> T:
-    beyond = place - (place << 32 >> 32) >> 32  # compilers see that this is 0 for a 32-bit index
+    beyond = (place - (place << 32 >> 32)) >> 32  # compilers see that this is 0 for a 32-bit index
     z, salt = (low_half(x) * (GAMMA >> 32) for x in (place, beyond))
     key = _mixed(seed + GAMMA)
     for (shift, factor), half in zip(MASK_ROUNDS, (key, key >> 32), strict=True):
-        z = (z ^ (z >> shift) & (1 << 32 - shift) - 1 ^ low_half(half) + salt) * factor
+        top = (z >> shift) & ((1 << (32 - shift)) - 1)  # without the sign
+        z = (z ^ top ^ (low_half(half) + salt)) * factor
     return z
 
 
