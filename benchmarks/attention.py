@@ -30,25 +30,33 @@ class Case(NamedTuple):
     keys: int
     size: int
     causal: bool = False
+    has_bias: bool = False  # which the batch shares
+    dropout: float = 0
 
     def operands(self, device):
-        """dy, q, k and v, with the length before the heads in memory, as projections give them."""
+        """dy, q, k and v, with the length before the heads in memory, as projections give them;
+        then the bias or the seed."""
         rows = [(self.queries, self.heads)] * 2 + [(self.keys, self.key_heads)] * 2
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
         shapes = ((self.batch, *each, self.size) for each in rows)
-        return [torch.randn(shape, device=device, dtype=dtype).transpose(1, 2) for shape in shapes]
+        found = [torch.randn(shape, device=device, dtype=dtype).transpose(1, 2) for shape in shapes]
+        if self.has_bias:
+            found.append(found[0].new_empty(1, self.heads, self.queries, self.keys).normal_())
+        return found + [torch.tensor([5], device=device)] * bool(self.dropout)
 
-    def theirs(self, backend, dy, *qkv):
+    def theirs(self, backend, dy, q, k, v, more=None):
         """y; or with dy, the three gradients."""
         with sdpa_kernel(backend), torch.set_grad_enabled(dy is not None):
-            qkv = [x.detach().requires_grad_(dy is not None) for x in qkv]
-            is_grouped = self.heads != self.key_heads
-            y = F.scaled_dot_product_attention(*qkv, is_causal=self.causal, enable_gqa=is_grouped)
+            qkv = [x.detach().requires_grad_(dy is not None) for x in (q, k, v)]
+            given = more if self.has_bias else None, self.dropout, self.causal
+            y = F.scaled_dot_product_attention(*qkv, *given, enable_gqa=self.heads > self.key_heads)
             return (y,) if dy is None else torch.autograd.grad(y, qkv, dy)
 
-    def ours(self, dy, *qkv):
-        y, lse = fp.attention(*qkv, causal=self.causal, return_lse=True)
-        return (y,) if dy is None else fp.attention_backward(dy, *qkv, y, lse, causal=self.causal)
+    def ours(self, dy, q, k, v, more=None):
+        given = {"causal": self.causal, "dropout": self.dropout}
+        given["bias" if self.has_bias else "seed"] = more
+        y, lse = fp.attention(q, k, v, return_lse=True, **given)
+        return (y,) if dy is None else fp.attention_backward(dy, q, k, v, y, lse, **given)
 
 
 GPU = {
@@ -65,6 +73,14 @@ GPU = {
     "swin": Case(1024, 6, 6, 49, 49, 32),
     "decode-1": Case(1, 32, 8, 1, 32768, 128),
     "decode-64": Case(64, 32, 8, 1, 2048, 128),
+}
+LONG = Case(4, 16, 16, 2048, 2048, 128)
+EXTRAS = {
+    "bert-bias": GPU["bert"]._replace(has_bias=True),
+    "vit-bias": GPU["vit"]._replace(has_bias=True),
+    "long-bias": LONG._replace(has_bias=True),
+    "bert-dropout": GPU["bert"]._replace(dropout=0.1),
+    "long-dropout": LONG._replace(dropout=0.1),
 }
 CPU = {name: GPU[name]._replace(batch=2) for name in ("bert", "vit", "gpt2")}
 CPU["decode"] = Case(1, 32, 8, 1, 4096, 128)
@@ -156,11 +172,29 @@ def plain(kind, name, device):
     return measure
 
 
+def extra(name, is_backward):
+    """FlashAttention takes no bias. Results with dropout differ, and are not compared."""
+    case = EXTRAS[name]
+    dy, *rest = case.operands("cuda")
+    operands = dy if is_backward else None, *rest
+    peers = {"cudnn": SDPBackend.CUDNN_ATTENTION, "efficient": SDPBackend.EFFICIENT_ATTENTION}
+    sides = {"untuned": fp.fuse(case.ours, exclude_engines=run.VENDORS)}
+    for peer, backend in (peers if case.has_bias else peers | FLASH).items():
+        sides[peer] = functools.partial(case.theirs, backend)
+    calls = {who: functools.partial(side, *operands) for who, side in sides.items()}
+    results = {who: call() for who, call in calls.items()}
+    assert case.dropout or all(map(agree, results["untuned"], results["efficient"])), name
+    return lambda: {who: timing.gpu_seconds([call], replays=5) for who, call in calls.items()}
+
+
 def prepared(options, label):
     torch.set_grad_enabled(False)
     jobs.use(options.device, options.threads)
     kind, name = label.split()
-    measure = flex(name) if kind == "flex" else plain(kind, name, options.device)
+    if name in EXTRAS:
+        measure = extra(name, is_backward=kind == "extra-backward")
+    else:
+        measure = flex(name) if kind == "flex" else plain(kind, name, options.device)
 
     def reported():
         row = measure()
@@ -177,6 +211,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     meaning = "forward; backward, with forward; flex; mma, which is forward without Hopper's engine"
+    meaning += ";\nextra and extra-backward, with a bias or dropout"
     parser.add_argument("kinds", nargs="*", default=["forward"], help=meaning)
     parser.add_argument("--cases", nargs="*", default=["*"], help="names or patterns")
     jobs.add_arguments(parser)
@@ -184,7 +219,8 @@ def main():
 
     cases = GPU if options.device == "cuda" else CPU
     names = {"forward": cases, "backward": [name for name in cases if cases[name].queries > 1]}
-    names |= {"flex": FLEX, "mma": cases} if options.device == "cuda" else {}
+    if options.device == "cuda":
+        names |= {"flex": FLEX, "mma": cases, "extra": EXTRAS, "extra-backward": EXTRAS}
     if not set(options.kinds) <= set(names):
         parser.error(f"the kinds are: {', '.join(names)}")
     labels = [
@@ -197,7 +233,7 @@ def main():
     count = options.jobs if options.device == "cuda" else 1
     rows = jobs.in_turns(functools.partial(prepared, options), labels, count)
     for kind in options.kinds:
-        if ratios := [run.ratio(row) for label, row in rows.items() if label.startswith(kind)]:
+        if ratios := [run.ratio(row) for label, row in rows.items() if label.split()[0] == kind]:
             mean = statistics.geometric_mean(ratios)
             print(f"{kind}: geometric mean {mean:.2f}x, lowest {min(ratios):.2f}x")
 

@@ -92,6 +92,9 @@ def prepared(options, name):
         if options.device == "cuda":
             plain = {who: timing.wall_seconds(call) for who, call in calls.items()}
             print(f"  plain calls: {in_ms(plain)}")
+            if network.loss:
+                peaks = (f"{who} {peak_bytes(call) / 1e6:.0f}" for who, call in calls.items())
+                print("  peak memory, in MB:", *peaks, sep="  ")
             times = {who: timing.gpu_seconds([call], replays=3) for who, call in calls.items()}
         else:
             times = timing.host_seconds(calls, rounds=options.rounds, pause=0.05)
@@ -103,6 +106,12 @@ def prepared(options, name):
         return ratio
 
     return measure
+
+
+def peak_bytes(call):
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated()
 
 
 def in_ms(times):

@@ -9,18 +9,30 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from fuseplan.dtypes import DType
 from fuseplan.graph.attention.nodes import ATTENTION
 from fuseplan.graph.node import Kind, Node
 from fuseplan.graph.ops.contractions import is_convolution
 from fuseplan.graph.ops.views import RESHAPE, TRANSPOSE
-from fuseplan.layout import Order, Shape, channels_last, dense_strides, memory_order, restride
-from fuseplan.symbolic import value_of
+from fuseplan.layout import (
+    Order,
+    Shape,
+    channels_last,
+    dense_strides,
+    memory_order,
+    restride,
+    round_up,
+)
+from fuseplan.lazy import cached_property
+from fuseplan.symbolic import dims_in, value_of
 
 # What the wrong innermost axis costs, in passes over the value.
 TRANSPOSING = 1  # in a kernel that runs anyway
 SWEEPING_AGAIN = 1  # a norm whose rows are strided takes a kernel for each of its reductions
 CONVOLVING = 3  # a copy to channels-last, and a launch for it
 LONGEST_ROW = 2**18  # that one kernel reduces and then sweeps again
+SHORTEST_PADDED = 256  # elements of a row
+ROW_ALIGNMENT = 8  # the same, of 16 bits each
 
 Axis = tuple[Node, int]
 Saving = tuple[Node, Iterable[int], int]  # passes, if any of these axes is innermost
@@ -30,6 +42,16 @@ def innermost(shape: Shape, order: Order | None) -> int | None:
     """Of the axes that have several elements."""
     axes = range(len(shape)) if order is None else order
     return next((axis for axis in reversed(axes) if value_of(shape[axis]) > 1), None)
+
+
+def with_aligned_rows(shape: Shape, dtype: DType, order: Order | None) -> Shape | None:
+    """The shape of a buffer whose rows start where tensor cores need; None if they do anyway."""
+    axis = innermost(shape, order)
+    if axis is None or len(shape) < 2 or not dtype.is_half or dims_in([run := shape[axis]]):
+        return None
+    if run < SHORTEST_PADDED or run % ROW_ALIGNMENT == 0:
+        return None
+    return (*shape[:axis], round_up(run, ROW_ALIGNMENT), *shape[axis + 1 :])
 
 
 def natural_order(contraction: Node) -> Order:
@@ -59,6 +81,19 @@ class Layouts:
         self.orders: dict[Node, Order | None] = {}
         for node in nodes:
             self.orders[node] = self._chosen(node) if node.inputs else given.get(node)
+
+    def rows_meet_matmul(self, node: Node, order: Order) -> bool:
+        """Whether its innermost axis is tied to one of a matrix that a matmul takes or gives."""
+        axis = innermost(node.shape, order)
+        return axis is not None and self._root((node, axis)) in self._matrix_axes
+
+    @cached_property
+    def _matrix_axes(self) -> set[Axis]:
+        products = (x for x in self._shapes if x.op.kind is Kind.CONTRACTION)
+        matrices = (
+            x for each in products if not is_convolution(each) for x in (each, *each.inputs)
+        )
+        return {self._root((x, axis)) for x in matrices for axis in range(len(x.shape))[-2:]}
 
     def _ties(self, node: Node, operand: Node) -> Iterable[tuple[int, int]]:
         """Pairs of axes, the node's and the operand's. A value that is broadcast ties nothing."""

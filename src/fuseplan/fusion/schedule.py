@@ -6,19 +6,23 @@ from collections import defaultdict
 from fuseplan.dtypes import INT64, DType, NumPyArray
 from fuseplan.fusion.anchors import Anchor, UpdateAnchor, can_share
 from fuseplan.fusion.groups import MAX_TERMS, Group, Value
-from fuseplan.fusion.layouts import innermost
+from fuseplan.fusion.layouts import ROW_ALIGNMENT, with_aligned_rows
 from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
 from fuseplan.fusion.terms import Term, Terms, loads, narrowest_cut, sources, tidy, walk
-from fuseplan.layout import Order, Shape, dense_strides, round_up
+from fuseplan.layout import Order, Shape, dense_strides
 from fuseplan.symbolic import dims_in, dims_within
 
-SHORTEST_PADDED = 256  # elements of a row
 SIBLINGS_TRIED = 4  # of the groups that read one buffer; keeps planning linear
 
 
 def _is_as_wide(load: Access, value: Value) -> bool:
     moves = all(step or size == 1 for step, size in zip(load.strides, value.space, strict=False))
     return moves and load.buffer != POSITION and load.dtype.size >= value.term.dtype.size
+
+
+def _has_aligned_rows(access: Access) -> bool:
+    wanted = ROW_ALIGNMENT * access.dtype.size
+    return 1 in access.strides and access.run_alignment(access.strides.index(1)) >= wanted
 
 
 class Schedule:
@@ -149,17 +153,13 @@ class Schedule:
         self._last_writer[access.buffer] = max(self._last_writer[access.buffer], group.index)
 
     def padded(self, value: Value, order: Order | None) -> Value | None:
-        """A copy of a free value whose rows are aligned, as tensor cores need them; or None, if
-        they would be so anyway."""
-        shape, dtype = value.shape, value.term.dtype
-        run = shape[innermost(shape, order) or 0] if len(shape) > 1 else 0
-        if dims_in(shape) or not dtype.is_half or run < SHORTEST_PADDED or run % 8 == 0:
+        """A copy of a free value with aligned rows; or None, if they would be so anyway."""
+        room = with_aligned_rows(value.shape, value.term.dtype, order)
+        if room is None or (value.is_in_memory and _has_aligned_rows(value.term.value)):
             return None
-        dense, pitch = self.allocate(shape, dtype, order, value), round_up(run, 8)
-        self.temporaries[dense.buffer] = self.temporaries[dense.buffer] // run * pitch
-        target = dense.moved([step if step <= 1 else step // run * pitch for step in dense.strides])
+        target = self.allocate(room, value.term.dtype, order, value)
         self.write(value, target)
-        return self.load(target, shape)
+        return self.load(target, value.shape)
 
     def store(self, value: Value, order: Order | None) -> Value:
         """The value as a plain load. A new buffer gets this order of axes if it can."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fuseplan.dtypes import DType, NumPyArray
-from fuseplan.fusion import attention, describe, experts, origins, prologues
+from fuseplan.fusion import attention, crossings, describe, experts, origins, prologues
 from fuseplan.fusion.alternatives import Alternative, Alternatives
 from fuseplan.fusion.anchors import (
     AttentionAnchor,
@@ -72,6 +72,8 @@ def split(graph: Graph, late: frozenset[str] = frozenset()) -> Work:
     known: dict[Alternatives, Alternatives] = {}
 
     def finished(task: Pending) -> Task:
+        if len(task.alternatives) == 1:  # this comes last, so that it keeps nothing from merging
+            task = task._replace(alternatives=task.alternatives + crossings.transposed(task.whole))
         alternatives, buffers = _renumbered(task, sizes)
         shared = known.setdefault(alternatives, alternatives)
         reads = {buffer: loads[0].dtype for buffer, loads in task.reads.items()}

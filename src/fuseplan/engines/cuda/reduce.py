@@ -50,6 +50,8 @@ class Reduce(Engine):
             rates = costs.RATES[self.name]
             floor *= rates.along if problem.along_rows else rates.across
             floor = max(floor, _unpacking_time(given, target))
+        else:
+            floor += costs.crossing_time(problem, target)
         shape, plain = shape_of(problem, 1, target), plain_shape(problem)
 
         def unsplit(shape: Shape, slowdown: float) -> float:

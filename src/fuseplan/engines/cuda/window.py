@@ -3,10 +3,11 @@
 import math
 
 from fuseplan.engines import programs, windows
+from fuseplan.engines.contract import Config
 from fuseplan.engines.cuda import costs, evaluate
 from fuseplan.engines.cuda.reduce import reduction_step
 from fuseplan.engines.cuda.source import NOTES, Launch, mode_of, widest_vector
-from fuseplan.fusion.problems import POSITION, Reduction, Windowed
+from fuseplan.fusion.problems import POSITION, Problem, Reduction, Windowed
 from fuseplan.layout import ceil_div, common_power_of_two
 from fuseplan.runtime.steps import Step, Target
 
@@ -17,6 +18,11 @@ LONGEST_SHARED = 8  # instructions for each tap; a longer formula is not copied 
 
 class Window(windows.WindowEngine):
     name, device, notes = "cuda.window", "cuda", NOTES
+
+    def configs(self, problem: Problem, target: Target) -> list[Config] | str:
+        if not isinstance(problem, Windowed):
+            return super().configs(problem, target)
+        return [Config({}, self.seconds(problem, target) + costs.crossing_time(problem, target))]
 
     def seconds(self, problem: Windowed, target: Target) -> float:
         turns = math.prod(windows.turns(problem))

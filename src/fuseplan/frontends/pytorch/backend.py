@@ -14,6 +14,7 @@ from fuseplan.frontends.pytorch import (
     decompositions,
     host_numbers,
     internals,
+    layouts,
     nodes,
     randomness,
     saving,
@@ -47,7 +48,8 @@ def backend(
     has_subclass = any(map(internals.is_traceable_wrapper_subclass, inputs))
     freeze = options.pop("freeze", False) and not has_subclass
     check_build_options(options)
-    compile_as = functools.partial(_compile, options, freeze)
+    handed_back = set() if has_subclass else layouts.handed_back(inputs)
+    compile_as = functools.partial(_compile, options, freeze, handed_back, len(inputs))
     compiler = internals.aot_autograd(
         inference_compiler=functools.partial(compile_as, "inference"),
         fw_compiler=functools.partial(compile_as, "forward"),
@@ -72,25 +74,36 @@ def _respell(module: GraphModule) -> None:
 
 
 def _compile(
-    options: Options, freeze: bool, role: str, module: GraphModule, inputs: Sequence[object]
+    options: Options,
+    freeze: bool,
+    handed_back: set[int],
+    count: int,  # of the inputs that Dynamo gave
+    role: str,
+    module: GraphModule,
+    inputs: Sequence[object],
 ) -> object:
     facts = None if role == "backward" else internals.forward_metadata()
     if facts:
         facts.bw_donated_idxs = []  # we overwrite no saved tensor, so retain_graph can stay legal
+        layouts.accept_aligned_gradients(facts)
     placeholders, frozen = module.graph.find_nodes(op="placeholder"), set()
     if facts and freeze and role == "inference":
         changing = set(facts.mutated_inp_runtime_indices)
         frozen = {placeholders[i] for i in facts.static_input_indices if i not in changing}
         frozen -= {node.args[0] for node in module.graph.nodes if internals.is_mutating(node)}
         frozen = set(filter(is_static, frozen))
-    saved = facts.num_forward if facts else len(module.graph.output_node().args[0])
+    results = len(module.graph.output_node().args[0])
+    if facts:
+        unpinned = set(range(facts.num_forward, results))
+    else:  # if inputs that alias were merged, the gradients have other places
+        unpinned = handed_back if results == count else set()
     host_numbers.fold(module)
     upsampling.restore(module)
     complex_pairs.rewrite(module.graph)
     slices.concatenate_gradients(module.graph)
     symbols.compute_sizes(module.graph)
     randomness.draw_at_once(module.graph)
-    partition = Partition(module, frozen, saved, role == "backward", options)
+    partition = Partition(module, frozen, unpinned, role == "backward", options)
     _compiled.append((role, partition))
     settings.log.info("%s", "\n".join(_describe(role, partition)))
     run = partition.module.forward

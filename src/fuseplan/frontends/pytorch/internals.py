@@ -14,6 +14,7 @@ from torch._dynamo import variables
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.comptime import ComptimeContext, comptime
 from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._functorch._aot_autograd.schemas import MemoryFormatMeta, PlainTensorMeta
 from torch._guards import TracingContext
 from torch._inductor import inductor_prims
 from torch._prims_common import suggest_memory_format
@@ -26,6 +27,8 @@ from torch.utils._pytree import TreeSpec, tree_flatten_with_path, tree_leaves
 __all__ = [
     "ComptimeContext",
     "ForwardMetadata",
+    "PlainTensorMeta",
+    "accept_strides",
     "aot_autograd",
     "arguments_by_name",
     "comptime",
@@ -33,6 +36,7 @@ __all__ = [
     "forward_metadata",
     "get_decompositions",
     "guarded_object",
+    "is_compiled_result",
     "is_functionalized",
     "is_mutating",
     "is_traceable_wrapper_subclass",
@@ -56,6 +60,8 @@ class ForwardMetadata(Protocol):
     bw_donated_idxs: list[int] | None
     mutated_inp_runtime_indices: list[int]
     static_input_indices: list[int]
+    subclass_tangent_meta: list[object]
+    traced_tangents: list[object]
     num_forward: int
 
 
@@ -63,6 +69,28 @@ def forward_metadata() -> ForwardMetadata | None:
     """Of the graph that is being compiled."""
     metadata: ForwardMetadata | None = TracingContext.get().fw_metadata
     return metadata
+
+
+class _Either(tuple[int, ...]):
+    """Strides that also pass for some others."""
+
+    others: tuple[int, ...]
+
+    def __eq__(self, strides: object) -> bool:
+        return strides in (tuple(self), self.others)
+
+    __hash__ = tuple.__hash__
+
+
+def accept_strides(meta: PlainTensorMeta, tangent: torch.Tensor, others: tuple[int, ...]) -> None:
+    """Let the gradient of a graph's result arrive with these strides too."""
+    strides = _Either(tangent.stride())
+    strides.others = others
+    meta.memory_format = MemoryFormatMeta(tangent.shape, strides)
+
+
+def is_compiled_result(x: object) -> bool:
+    return type(getattr(x, "grad_fn", None)).__name__ == "CompiledFunctionBackward"
 
 
 def guarded_object(context: ComptimeContext, name: str) -> object:

@@ -26,18 +26,18 @@ class Stretch:
 
 
 class Partition:
-    """`frozen` inputs become constants. Outputs from `saved` on are only for the backward graph,
+    """`frozen` inputs become constants. The `unpinned` outputs are only for a backward graph,
     and may have layouts of ours. So may the inputs of a graph that `is_backward`."""
 
     def __init__(
         self,
         module: GraphModule,
         frozen: set[Node],
-        saved: int,
+        unpinned: set[int],
         is_backward: bool,
         options: Options,
     ) -> None:
-        self._frozen, self._options = frozen, options
+        self._frozen, self._is_backward, self._options = frozen, is_backward, options
         self.regions: list[Region] = []
         self.left: dict[Node, str] = {}  # to PyTorch, and why
         self._objections: dict[Node, str | None] = {}
@@ -48,7 +48,8 @@ class Partition:
         items = self._schedule(module.graph)
 
         *_, output = module.graph.nodes
-        self._pinned = {self._root(x) for x in output.args[0][:saved] if isinstance(x, Node)}
+        pinned = (x for place, x in enumerate(output.args[0]) if place not in unpinned)
+        self._pinned = {self._root(x) for x in pinned if isinstance(x, Node)}
         read = {self._root(x) for node in self.left for x in node.all_input_nodes}
         self._pinned |= read
         self._graph = Graph()
@@ -155,7 +156,13 @@ class Partition:
             return
         ordered = sorted(members, key=self._order.__getitem__)
         region = Region(
-            ordered, list(inputs), outputs, self._frozen, stretch.precision, self._options
+            ordered,
+            list(inputs),
+            outputs,
+            self._frozen,
+            stretch.precision,
+            self._is_backward,
+            self._options,
         )
         self.regions.append(region)
         results = self._graph.call_function(region, tuple(inputs.values()))

@@ -49,11 +49,12 @@ class Region:
         outputs: Mapping[Node, bool],  # whether it must have the layout that PyTorch would give it
         frozen: set[Node],
         precision: Precision | None,  # for its float32 contractions, if it has any
+        is_backward: bool,
         options: Options,
     ) -> None:
         self.members, self.__name__ = members, "fuseplan"
         self.latest: Draft | None = None
-        self._inputs, self._outputs = inputs, outputs
+        self._inputs, self._outputs, self._is_backward = inputs, outputs, is_backward
         self._precision, self._options = precision, options
         weights = {place: node for place, node in enumerate(inputs) if node in frozen}
         statistics = {place for place, node in weights.items() if reads_as_statistic(node)}
@@ -216,9 +217,10 @@ class Region:
                 values[node] = sizes[given] if isinstance(given, str) else given
         for node in self.members:
             values[node] = nodes.lower(node, values.__getitem__)
-        for node, layout in layouts.of_outputs(graph, values, self._outputs).items():
+        placed = layouts.of_outputs(graph, values, self._outputs, self._is_backward)
+        for node, layout in placed.items():
             if nodes.overwrites(node):
                 graph.overwrite(node.args[0].name, node.name, values[node])
             else:
-                graph.output(node.name, values[node], layout=layout)
+                graph.output(node.name, values[node], **layout)
         return graph
