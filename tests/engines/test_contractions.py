@@ -22,6 +22,7 @@ from support import (
     normal,
     numpy_type,
     rounding,
+    run,
     sum_slack,
     trace,
 )
@@ -62,6 +63,22 @@ def test_every_config_with_either_operand_transposed(device, dtype, m, k, n, tur
     check_matmul(
         device, column_major(a) if turn_a else a, column_major(b) if turn_b else b, every=every
     )
+
+
+@pytest.mark.parametrize("is_turned", [False, True])
+@pytest.mark.parametrize("m, n", [(150, 200), (600, 904)])
+def test_clusters_that_split_a_long_sum(gpu, m, n, is_turned):
+    a, b = normal((m, 1096), "bfloat16"), normal((1096, n), "bfloat16", seed=1)
+    operands = (column_major(a), b) if is_turned else (a, column_major(b))
+    graph, values = trace(lambda a, b: fp.relu(a @ b), *operands)
+    found = [each for each in graph.candidates("cuda") if "cluster_k" in each.name]
+    if not found:
+        pytest.skip("this GPU has no clusters")
+    expected = F.relu(exact(a) @ exact(b)).numpy()
+    slack = np.asarray(sum_slack(exact(a).abs() @ exact(b).abs(), "bfloat16"))
+    for each in found:
+        (y,) = run(each.build(), graph, values, "cuda").values()
+        assert_within(y, expected, rounding(expected, "bfloat16") + slack, each.name)
 
 
 @pytest.mark.quick

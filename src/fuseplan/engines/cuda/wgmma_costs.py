@@ -93,7 +93,8 @@ class Estimate:
 
         cycles += rates.start if tile.blocks == 1 else rates.start_small
         if tile.cluster_k > 1:
-            cycles += rates.start_cluster_k + rates.exchange * min(tile.m, self.m) * tile.n
+            foreign = min(tile.m, self.m) * tile.n * (1 - 1 / tile.cluster_k)
+            cycles += rates.start_cluster_k + rates.exchange * foreign
         if splits > 1:
             partials = float(epilogue.partial_bytes(self.problem, splits))
             cycles += rates.join + rates.joining * partials / self.target.cores
