@@ -92,3 +92,11 @@ def test_a_table_of_sines_is_computed_once_in_its_readers_order(device):
     assert "[1, 0, 24]" not in groups and "[16, 0, 1]" in groups
     expected = rotated(np, *(x.astype(np.float64) for x in arrays))
     check(device, lambda *given: rotated(fp, *given), arrays, expected, slack=1e-4)
+
+
+@pytest.mark.parametrize(("has_product", "kernels"), [(False, 2), (True, 1)])
+def test_a_quotient_for_each_long_row_is_stored_unless_that_ends_a_kernel(has_product, kernels):
+    graph = fp.Graph()
+    x, a, b = (graph.input(name, (4096, n)) for name, n in zip("xab", (4096, 1, 1), strict=True))
+    graph.output("y", (x @ x if has_product else x) * (a / b))
+    assert len(graph.candidates("sm_90")[0]._chosen) == kernels

@@ -22,6 +22,8 @@ WAVES = ("sin", "cos", "tan")
 LEAST_REPEATS = 4
 LONG_FORMULA, MOST_CACHED = 32, 1 << 22  # terms; and elements, which then stay in the L2 cache
 LEAST_COUNT = 1 << 18  # of one reader's elements; fewer take less time than a launch
+# Of a reader that is large enough for a few instructions a thread to outweigh a launch.
+HUGE_COUNT, MANY_REPEATS = 1 << 24, 1024
 
 
 def _bytes_read(value: Value) -> float:
@@ -71,6 +73,10 @@ class Reuse:
         if node.op is BROADCAST:
             return False
         if is_large and is_shared and "gather" in ops:
+            return True
+        # A store now would come after the kernel that has another operand at hand.
+        is_free = not any(x.group for x in map(self._fuser.values.get, node.inputs) if x)
+        if is_free and count >= max(HUGE_COUNT, MANY_REPEATS * own) and "divide" in ops:
             return True
         return any(op in WAVES for op in ops)
 

@@ -49,7 +49,7 @@ class Map(Engine):
             rows = max(rows, 4 // width)
         stack = min(STACK, max(2, next_power_of_two(shape[-2] // rows))) if transposes else 1
 
-        modes = [mode_of(access, -1, width) for access in body.accesses]
+        modes = [_mode(access, width) for access in body.accesses]
         for number, access in enumerate(body.inputs if transposes else ()):
             if modes[number] is Mode.STRIDED and mode_of(access, -2, rows) is Mode.CONTIGUOUS:
                 modes[number] = Mode.TRANSPOSED
@@ -81,6 +81,12 @@ class Map(Engine):
 def _is_large(access: Access) -> bool:
     """Whether it comes from memory. What is broadcast comes from a cache."""
     return access.buffer != POSITION and all(access.strides)
+
+
+def _mode(access: Access, width: int) -> Mode:
+    """A step that is known to be 1 saves each element an address of its own."""
+    mode = mode_of(access, -1, width)
+    return Mode.UNALIGNED if mode is Mode.STRIDED and access.strides[-1] == 1 else mode
 
 
 def _flat_mode(access: Access, shape: Shape, width: int) -> Mode:

@@ -135,14 +135,16 @@ DEV Array<typename X::Value, N> read(const X& x, Index offset, int axis, int cou
     const auto value = read_one(x.base + offset);
     UNROLL for (int i = 0; i < N; ++i) values[i] = value;
   } else {
-    read_run<N, X::MODE == CONTIGUOUS>(x.base + offset, x.step(axis), count, values.items);
+    const Index step = X::MODE == UNALIGNED ? 1 : x.step(axis);
+    read_run<N, X::MODE == CONTIGUOUS>(x.base + offset, step, count, values.items);
   }
   return values;
 }
 
 template <int N, class X>
 DEV void write(const X& x, Index offset, int axis, const typename X::Value* values, int count = N) {
-  write_run<N, X::MODE == CONTIGUOUS>(x.base + offset, x.step(axis), count, values);
+  const Index step = X::MODE == UNALIGNED ? 1 : x.step(axis);
+  write_run<N, X::MODE == CONTIGUOUS>(x.base + offset, step, count, values);
 }
 
 DEV u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }

@@ -140,7 +140,7 @@ template <class T> DEV float unpack(u32 word, int half) {
 }
 
 DEV float round_float16(float x) { return unpack<f16>(pack_pair<f16>(x, 0), 0); }
-DEV float round_bfloat16(float x) { return unpack<bf16>(pack_pair<bf16>(x, 0), 0); }
+DEV float round_bfloat16(float x) { return __uint_as_float(pack_pair<bf16>(0, x)); }
 
 // To nearest even. e4m3 saturates, e5m2 overflows to infinity, and e8m0 rounds as in PyTorch.
 template <class T> DEV u8 encode_fp8(float x) {
