@@ -13,7 +13,9 @@ from fuseplan.symbolic import value_of
 LAUNCH = 2e-6  # seconds that one more kernel costs
 CLOCK = 1.7e9
 BYTES_PER_CORE = 3.0e12 / 132  # each second, from device memory
-SECTOR = 32  # bytes, the least that a cache moves
+SECTOR, LINE = 32, 128  # bytes
+# A load from a line of its own, and a store to a part of a sector, take as long as so many bytes.
+LOAD_REQUEST, STORE_REQUEST = 10, 40
 
 # Each engine's own, which tools/fit_costs.py fits. Its estimate shows what they mean.
 RATES_FILE = Path(__file__).with_name("rates.json")
@@ -24,12 +26,22 @@ def memory_time(traffic: float, target: Target) -> float:
     return traffic / (BYTES_PER_CORE * target.cores)
 
 
-def crossing_time(problem: Reduction | Windowed, target: Target) -> float:
-    """What is lost on arrays of whose sectors a warp takes only a part."""
-    shape = problem.shape if isinstance(problem, Windowed) else problem.kept + problem.reduced
-    count = present_count(shape)
-    spans = [(x.dtype.size, abs(value_of(step))) for x, step in crossing(problem)]
-    return memory_time(count * sum(min(size * step, SECTOR) - size for size, step in spans), target)
+def crossing_time(problem: Reduction | Windowed, lanes: int, reads: float, target: Target) -> float:
+    """Of the accesses that lie across a kernel's way, if so many lanes of a warp follow that way,
+    and an input's element is read so often. The other lanes take the rows beside theirs."""
+    if isinstance(problem, Windowed):
+        shape, beside = problem.shape, -2
+    else:
+        shape, beside = problem.kept + problem.reduced, len(problem.kept) - 1
+    each = 0.0
+    for access, step in crossing(problem):
+        size = access.dtype.size
+        run = 32 / lanes if value_of(access.strides[beside]) == 1 else 1  # that share a request
+        if access not in problem.body.outputs:
+            each += LOAD_REQUEST * reads * min(1, abs(value_of(step)) * size / LINE) / run
+        elif run * size < SECTOR:
+            each += STORE_REQUEST / run
+    return memory_time(present_count(shape) * each, target)
 
 
 def smooth_max(a: float, b: float, sharpness: int = 4) -> float:

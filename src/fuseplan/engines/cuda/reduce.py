@@ -50,9 +50,10 @@ class Reduce(Engine):
             rates = costs.RATES[self.name]
             floor *= rates.along if problem.along_rows else rates.across
             floor = max(floor, _unpacking_time(given, target))
-        else:
-            floor += costs.crossing_time(problem, target)
         shape, plain = shape_of(problem, 1, target), plain_shape(problem)
+        if problem is given:
+            in_warp = min(shape.lanes, 32) if problem.along_rows else 32
+            floor += costs.crossing_time(problem, in_warp, 1, target)
 
         def unsplit(shape: Shape, slowdown: float) -> float:
             busy = shape.rows * shape.lanes * shape.cluster / (BUSY_THREADS * target.cores)

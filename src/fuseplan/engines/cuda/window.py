@@ -11,7 +11,8 @@ from fuseplan.fusion.problems import POSITION, Problem, Reduction, Windowed
 from fuseplan.layout import ceil_div, common_power_of_two
 from fuseplan.runtime.steps import Step, Target
 
-THREADS = 128
+# A block's threads, by the elements that each reads at most. A GPU starts 0.75 blocks a nanosecond.
+THREADS = {4: 512, 16: 256, math.inf: 128}
 MOST_POINTS = 4  # of a thread's patch
 LONGEST_SHARED = 8  # instructions for each tap; a longer formula is not copied for each point
 
@@ -22,7 +23,10 @@ class Window(windows.WindowEngine):
     def configs(self, problem: Problem, target: Target) -> list[Config] | str:
         if not isinstance(problem, Windowed):
             return super().configs(problem, target)
-        return [Config({}, self.seconds(problem, target) + costs.crossing_time(problem, target))]
+        lanes = min(32, math.ceil(float(problem.shape[-1]) / _width(problem)))
+        reads = float(math.prod(windows.turns(problem)))
+        crossing = costs.crossing_time(problem, lanes, reads, target)
+        return [Config({}, self.seconds(problem, target) + crossing)]
 
     def seconds(self, problem: Windowed, target: Target) -> float:
         turns = math.prod(windows.turns(problem))
@@ -41,8 +45,10 @@ class Window(windows.WindowEngine):
             patches[axis] = ceil_div(patches[axis], run)
         pairs = zip(problem.windows, runs, strict=True)
         phased = [w if problem.transposed and run > 1 else None for w, run in pairs]
+        reads = width * math.prod(runs) * math.prod(windows.unrolled_turns(problem)) or math.inf
+        threads = next(count for most, count in THREADS.items() if reads <= most)
         launch = Launch(
-            THREADS=THREADS,
+            THREADS=threads,
             WIDTH=width,
             POINTS=math.prod(runs),
             AXES=len(shape),
@@ -74,7 +80,7 @@ class Window(windows.WindowEngine):
         launch.body(body, problem.space, modes)
         program = evaluate.folding(body.program, programs.window_sweeps(problem))
         parts = ("states.cuh", "Params", program, "window.cuh")
-        return launch.step(self.name, parts, ceil_div(math.prod(patches), THREADS), THREADS)
+        return launch.step(self.name, parts, ceil_div(math.prod(patches), threads), threads)
 
 
 def _width(problem: Windowed) -> int:
