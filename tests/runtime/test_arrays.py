@@ -274,24 +274,37 @@ os.wait()
     assert "spawn" in python(script)
 
 
+@pytest.mark.parametrize("callers", [1, 3])
 @pytest.mark.parametrize("first", ["", "import torch; torch.set_num_threads(5)"])
-def test_the_pool_runs_each_task_once(first):
+def test_the_pool_runs_each_task_once_and_each_step_in_turn(first, callers):
     script = f"""
 {first}
-import ctypes
-from fuseplan.runtime import native
+import ctypes, threading, time
+from concurrent.futures import ThreadPoolExecutor
+from fuseplan.runtime import native, table
 from fuseplan.runtime.cpu.pool import shared_pool
-run = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(native.library()["run"])
-@ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
-def kernel(arguments, task, scratch):
-    ran.append(task)
-for tasks in [*range(1, 40), 1001] * 10:
-    ran, job = [], (ctypes.c_int64 * 3)(ctypes.cast(kernel, ctypes.c_void_p).value, 0, tasks)
-    run(shared_pool().caller(tasks > 1), job)
-    assert sorted(ran) == list(range(tasks))
-print("done")
+COUNTS, users, threads = [1, *range(1, 40), 1001, 1, 2], dict(), set()
+
+def call(_):
+    @ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+    def kernel(step, task, scratch):
+        users[scratch] = threading.get_ident()
+        time.sleep(0)
+        ran.append((step, task, users[scratch] == threading.get_ident()))
+        threads.add(threading.get_ident())
+    ran, records = [], [table.Record(table.Slots(0)) for _ in COUNTS]
+    for step, (record, tasks) in enumerate(zip(records, COUNTS)):
+        job = record.add([ctypes.cast(kernel, ctypes.c_void_p).value, step, tasks])
+        record.call(native.library()["run"], table.STREAM, job)
+    assert table.runner(table.of(records))(b"", ctypes.addressof(shared_pool().caller(True))) == 0
+    assert ran == sorted(ran, key=lambda each: each[0])
+    assert sorted(ran) == [(n, i, True) for n, tasks in enumerate(COUNTS) for i in range(tasks)]
+
+with ThreadPoolExecutor({callers}) as pool:
+    list(pool.map(call, range(9)))
+print(len(threads) > {callers})
 """
-    assert python(script, FUSEPLAN_NUM_THREADS="5") == "done"
+    assert python(script, FUSEPLAN_NUM_THREADS="5") == "True"
 
 
 def test_bits_do_not_depend_on_the_thread_count():

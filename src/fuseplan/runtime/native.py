@@ -24,7 +24,7 @@ IMPORTS = (
     *("PyThread_acquire_lock", "PyThread_release_lock", "PyTuple_Size", "PyTuple_GetItem"),
     *("PyObject_Type", "Py_DecRef", "PyErr_Clear", "PyBytes_FromStringAndSize", "Py_BuildValue"),
     *("PyBytes_AsString", "PyLong_AsUnsignedLongLongMask", "PyLong_FromLongLong"),
-    *("PyEval_SaveThread", "PyEval_RestoreThread", "memcpy"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "memcpy", "sched_yield"),
 )
 METH_O, METH_FASTCALL = 0x08, 0x80  # CPython's conventions for one argument, and for several
 

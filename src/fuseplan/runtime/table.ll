@@ -80,9 +80,9 @@ define i32 @stop_if_set(ptr %word_at) nounwind {
   ret i32 %status
 }
 
-; A status of -1 skips the rest of its record.
+; From the record `from` on. A status of -1 skips the rest of its record.
 ; Gives 0; or the first other status, with its record's number in the upper half.
-define i64 @run_table(ptr %table, ptr %slots, i64 %stream) nounwind {
+define internal i64 @run_records(ptr %table, ptr %slots, i64 %stream, i64 %from) nounwind {
 entry:
   %records = load i64, ptr %table
   %most_at = getelementptr i64, ptr %table, i64 1
@@ -91,11 +91,12 @@ entry:
   %words = alloca i64, i64 %most, align 128   ; each caller's own, so that threads can share a table
   br label %record
 record:
-  %number = phi i64 [ 0, %entry ], [ %next_number, %calling ], [ %next_number, %invoke ]
-  %header_at = phi ptr [ %first, %entry ], [ %end, %calling ], [ %end, %invoke ]
+  %number = phi i64 [ 0, %entry ], [ %next_number, %read ], [ %next_number, %calling ],
+                    [ %next_number, %invoke ]
+  %header_at = phi ptr [ %first, %entry ], [ %end, %read ], [ %end, %calling ], [ %end, %invoke ]
   %finished = icmp eq i64 %number, %records
-  br i1 %finished, label %done, label %copy
-copy:
+  br i1 %finished, label %done, label %read
+read:
   %next_number = add i64 %number, 1
   %header = load %Header, ptr %header_at
   %count = extractvalue %Header %header, 0
@@ -104,6 +105,9 @@ copy:
   %template = getelementptr %Header, ptr %header_at, i64 1
   %first_patch = getelementptr i64, ptr %template, i64 %count
   %end = getelementptr %Patch, ptr %first_patch, i64 %patches
+  %is_due = icmp uge i64 %number, %from
+  br i1 %is_due, label %copy, label %record
+copy:
   %bytes = mul i64 %count, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %words, ptr %template, i64 %bytes, i1 false)
   %all_calls = mul i64 %calls, 16
@@ -134,6 +138,21 @@ failed:
   ret i64 %report
 done:
   ret i64 0
+}
+
+; A whole table. With a status of -2, a step on the CPU asks for a team of threads: see pool.ll.
+define i64 @run_table(ptr %table, ptr %slots, i64 %stream) nounwind {
+entry:
+  %report = call i64 @run_records(ptr %table, ptr %slots, i64 %stream, i64 0)
+  %status = trunc i64 %report to i32
+  %asks = icmp eq i32 %status, -2
+  br i1 %asks, label %resume, label %done
+resume:
+  %record = lshr i64 %report, 32
+  %later = call i64 @run_with_team(ptr %table, ptr %slots, i64 %stream, i64 %record)
+  ret i64 %later
+done:
+  ret i64 %report
 }
 
 ; The same as a Python method of the table's bytes. It takes the slots' bytes and the stream.

@@ -11,6 +11,7 @@ import sys
 import threading
 from ctypes import c_int64, c_void_p
 from pathlib import Path
+from typing import Any
 
 from fuseplan.runtime import devices, native
 from fuseplan.runtime.cpu import compiler
@@ -37,18 +38,27 @@ Share = c_int64 * 16
 
 class State(ctypes.Structure):
     _fields_ = (
-        ("native", c_int64 * 36),
+        ("native", c_int64 * 32),
         ("worker_count", c_int64),
         ("workers", c_void_p),
         ("shares", c_void_p),
     )
 
 
+def _on_own_lines(kind: Any) -> Any:
+    """A zeroed structure at the start of a page, so that its padding keeps cache lines apart."""
+    return kind.from_buffer(_pages(ctypes.sizeof(kind)))
+
+
+def _pages(size: int) -> mmap.mmap:
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
 class Scratch:
     """One thread's working memory. Pages that no kernel touches cost nothing."""
 
     def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, CPU_SCRATCH, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._memory = _pages(CPU_SCRATCH)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
 
 
@@ -74,9 +84,10 @@ class Pool:
         for number, (own, lent) in enumerate(self._scratches, 1):
             worker = self._workers[number - 1]
             worker.scratch, worker.team_scratch, worker.number = own.address, lent.address, number
-        state = State(worker_count=len(self._workers), workers=ctypes.addressof(self._workers))
-        state.shares = ctypes.addressof(immortal((Share * self._threads)()))
-        self._state = ctypes.addressof(immortal(state))
+        state = immortal(_on_own_lines(State))
+        state.worker_count, state.workers = len(self._workers), ctypes.addressof(self._workers)
+        state.shares = ctypes.addressof(immortal(_on_own_lines(Share * self._threads)))
+        self._state = ctypes.addressof(state)
         self._started = False
         self._may_borrow = self._threads > 1 and not _is_forked()
 
