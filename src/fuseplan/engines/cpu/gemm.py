@@ -129,8 +129,9 @@ def launch_of(problem: Contraction, config: Config, target: Target) -> tuple[Lau
         # Narrow groups share cache lines, so they take short turns at the same rows.
         batches, inner, height = 1, batches, min(height, round_up(128, tile.m))
     down, across = ceil_div(problem.m, height), ceil_div(problem.n, width)
-    # A thread takes a stretch of the grid, and so reads only its own part of the larger operand.
-    is_b_larger = problem.n * problem.taps > problem.m
+    # A thread takes a stretch of the grid, and so meets only its own part of `b`, or else of `a`
+    # and the result.
+    is_b_larger = problem.n * problem.k > problem.m * (problem.channels + problem.n)
     grid = (batches, across, down, inner, 1) if is_b_larger else (batches, 1, down, inner, across)
     # Many small matrices share a task.
     share = max(1, SMALLEST_TASK // (min(height, problem.m) * width * problem.k))
