@@ -15,9 +15,16 @@ from fuseplan.symbolic import dims_in, dims_within
 SIBLINGS_TRIED = 4  # of the groups that read one buffer; keeps planning linear
 
 
-def _is_as_wide(load: Access, value: Value) -> bool:
-    moves = all(step or size == 1 for step, size in zip(load.strides, value.space, strict=False))
-    return moves and load.buffer != POSITION and load.dtype.size >= value.term.dtype.size
+def _bytes_beside(value: Value, cut: Term) -> int:
+    """That each element reads after the cut, from arrays that are as large as the value."""
+
+    def is_whole(term: Term) -> bool:
+        steps = [x.value.strides for x in walk([term]) if x.op == "load"]
+        return all(size == 1 or any(s[a] for s in steps) for a, size in enumerate(value.space))
+
+    after = set(walk([value.term])).difference(walk([cut]))
+    reads = (term for term in after if term.op == "gather" or loads([term]))
+    return sum(term.dtype.size for term in reads if is_whole(term))
 
 
 def _has_aligned_rows(access: Access) -> bool:
@@ -187,10 +194,8 @@ class Schedule:
         if value.group is None:
             return value
         cut = narrowest_cut(value.term)
-        before_cut = loads(walk([cut]))
-        beside = [x for x in loads(walk([value.term])) if x not in before_cut]
-        # If several users would each read a wide operand too, such as a residual, nothing is saved.
-        if cut is value.term or (is_shared and any(_is_as_wide(x, value) for x in beside)):
+        # If several users would each read as much beside it, such as a residual, nothing is saved.
+        if cut is value.term or (is_shared and _bytes_beside(value, cut) >= value.term.dtype.size):
             return self.store(value, order)
         hole = self.terms.make("cut", cut.dtype)
         rest = self.terms.move(self.terms.swap(value.term, cut, hole), value.from_group)

@@ -15,6 +15,7 @@ from fuseplan.graph.node import MAX_NODES, ancestors
 from fuseplan.lazy import cached_property
 from fuseplan.planning import ranking, workspace
 from fuseplan.planning.filters import Filters
+from fuseplan.planning.hazards import Hazards, Span
 from fuseplan.planning.launches import Launches, concrete_launches, placed, slots_of
 from fuseplan.planning.workspace import Layout
 from fuseplan.runtime import constants, faults, launchers
@@ -106,6 +107,7 @@ class Draft:
             written = {buffer: fusion.work.kept[buffer] for buffer in task.writes}
             self._add_setup(found.steps, self._buffers(task, found), written)
         tasks = list(enumerate(zip(fusion.work.tasks, launches, strict=True)))
+        self._hazards = Hazards(self.signature.in_place) if target.kind == "cuda" else None
         self.kernels = tuple(self._kernel(number, *pair) for number, pair in tasks)
         needs = (fusion.layout.needs(number, found.scratch) for number, (_, found) in tasks)
         self.workspace_size = workspace.largest(needs)
@@ -181,7 +183,8 @@ class Draft:
         fusion, slot = self.fusion, self.signature.workspace_slot
         scratch = Address(slot, fusion.layout.scratch_start(number))
         places = {SCRATCH: scratch, FAULT: Address(self._fault_slot)}
-        for own, buffer in self._buffers(task, found).items():
+        buffers = self._buffers(task, found)
+        for own, buffer in buffers.items():
             if buffer in fusion.slots:
                 places[own] = Address(fusion.slots[buffer])
             elif buffer in fusion.layout.offsets:
@@ -196,5 +199,12 @@ class Draft:
         if FAULT in task.writes:
             label = Address(self._fault_slot, 8 * faults.LABEL)
             steps = (*steps[:-1], steps[-1]._replace(fault=label))
+        if self._hazards:
+            sizes = {own: fusion.work.temporaries.get(buffer) for own, buffer in buffers.items()}
+            written = {own for own, buffer in buffers.items() if buffer in task.writes}
+            sizes[SCRATCH], written = found.scratch, written | {SCRATCH, FAULT}
+            spans = {own: Span.of(at, sizes.get(own), own in written) for own, at in places.items()}
+            touched = ([spans[own] for own in slots_of([step])] for step in found.steps)
+            steps = tuple(map(self._hazards.marked, steps, touched))
         knobs = dict(part.config.knobs)
         return Kernel(part.engine_name, knobs, task.nodes, found.choice.notes, steps, task.reason)

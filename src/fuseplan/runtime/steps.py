@@ -81,6 +81,7 @@ class Step(NamedTuple):
     library: Callable[[str, Any], Routine] | None = None
     skipped_if_same: tuple[Address, Address] | None = None
     fault: Address | None = None  # a word that it may set; a CPU then runs no further step
+    is_independent: bool = False  # on a GPU, it need not wait for the steps that may still run
     entry: str = "kernel"  # the function's name, once planning has given it one for profilers
 
     def __repr__(self) -> str:

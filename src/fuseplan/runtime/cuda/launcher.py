@@ -30,6 +30,7 @@ ATTRIBUTE_WORDS = 9  # of a CUlaunchAttribute: its id, and its value
 def load(
     steps: Sequence[Step], binaries: Mapping[str, bytes], slots: Slots, ordinal: int
 ) -> tuple[Launch, bytes]:
+    steps = [steps[0]._replace(is_independent=False), *steps[1:]]  # anything may come before
     encoded = table.of([_record(step, binaries[step.source], slots, ordinal) for step in steps])
     run = table.runner(encoded)
     context = int(driver.context(ordinal))
@@ -68,7 +69,8 @@ def _record(step: Step, code: bytes, slots: Slots, ordinal: int) -> Record:
     config = record.add(geometry, width=4)  # a CUlaunchConfig
     record.add([STREAM, attribute, int(driver.describe(ordinal).capability >= 90)])
     launch = driver.entry_point("cuLaunchKernelEx")
-    record.call(launch, config, _function(ordinal, code, step.entry), record.add([parameters]), 0)
+    pointers = record.add([parameters, record.add([int(step.is_independent)])])
+    record.call(launch, config, _function(ordinal, code, step.entry), pointers, 0)
     return record
 
 

@@ -1,8 +1,9 @@
 // Runs before attention, and notes the steps that its mask leaves empty or whole. A block takes one
 // step of one tile, and a thread the same scores as it will there.
 
-extern "C" __global__ __launch_bounds__(2 * OWN) void kernel(const __grid_constant__ Params p) {
-  grid_dependency_sync();
+extern "C" __global__ __launch_bounds__(2 * OWN)
+void kernel(const __grid_constant__ Params p, bool is_independent) {
+  const GridDependency dependency(is_independent);
   const auto [sequence, mask_head, slot, number] = unflatten(blockIdx.x, p.mask_sizes).items;
   const WorkTile tile(p, sequence, mask_head, slot, 0);
   if (!Steps::range(p, tile).has(number)) return;

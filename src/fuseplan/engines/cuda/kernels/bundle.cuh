@@ -5,11 +5,12 @@ struct Bundle {
   Params parts[PARTS];
 };
 
-extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Bundle all) {
+extern "C" __global__ __launch_bounds__(THREADS)
+void kernel(const __grid_constant__ Bundle all, bool is_independent) {
   u32 part = 0, first = 0;
   UNROLL for (int i = 0; i + 1 < PARTS; ++i) {
     if (blockIdx.x >= u32(all.ends[i])) part = i + 1, first = all.ends[i];
   }
-  grid_dependency_sync();
+  const GridDependency dependency(is_independent);
   run_block(all.parts[part], blockIdx.x - first);
 }

@@ -42,9 +42,10 @@ template <bool IS_FULL> DEV Value fold_tile(const Vector* first, int count) {
   return cub::ThreadReduce(values, Combine{});
 }
 
-extern "C" __global__ __launch_bounds__(THREADS) void kernel(const __grid_constant__ Params p) {
+extern "C" __global__ __launch_bounds__(THREADS)
+void kernel(const __grid_constant__ Params p, bool is_independent) {
   __shared__ Collective::TempStorage storage[THREADS / LANES];
-  grid_dependency_sync();
+  const GridDependency dependency(is_independent);
   const Index segment = Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES;
   if (segment >= Index(p.segments)) return;
 

@@ -96,7 +96,7 @@ DEV void keep_parts_apart(const InputPatch& patch, const void* weights, int firs
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p) {
+void kernel(const __grid_constant__ Params p, bool is_independent) {
   extern __shared__ __align__(128) char shared[];
   const int warp = threadIdx.x / 32;
   const auto weights = reinterpret_cast<Bits<Stored, 8>*>(shared);
@@ -108,7 +108,7 @@ void kernel(const __grid_constant__ Params p) {
     const int first = warp * WARP_TILES * 16;
     if (first >= tile.down * ACROSS) return;
     const auto prefetch = [&](int t) {
-      return prefetch_epilogue<COLUMNS, true>(p, TileRows{p, tile, first + 16 * t}, block.column);
+      return prefetch_epilogue<COLUMNS, A_TILE>(p, TileRows{p, tile, first + 16 * t}, block.column);
     };
     decltype(prefetch(0)) fetched[WARP_TILES];
     UNROLL for (int t = 0; t < WARP_TILES; ++t) fetched[t] = prefetch(t);
@@ -120,5 +120,6 @@ void kernel(const __grid_constant__ Params p) {
       run_epilogue<COLUMNS>(p, rows, block.column, accum[t], fetched[t], staging);
     }
   };
+  const GridDependency dependency(is_independent);
   each_tile<InputStage>(p, block, stages, [&] { load_weights(p, block, weights); }, convolve);
 }

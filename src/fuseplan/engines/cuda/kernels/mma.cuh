@@ -83,7 +83,7 @@ DEV void copy_tile(const Loader& loader, Shared tile, Index begin, Index end) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p) {
+void kernel(const __grid_constant__ Params p, bool is_independent) {
   extern __shared__ __align__(128) char shared[];
   const BlockTile tile(p);
   const LoaderA a_loader(p.a, tile.batch, tile.m);
@@ -95,7 +95,7 @@ void kernel(const __grid_constant__ Params p) {
   Accum accum[WARP_M / 16][WARP_N / 2] = {};
   BlockedAccumulator<Accum, WARP_M / 16, WARP_N / 2> blocks;
 
-  grid_dependency_sync();
+  const GridDependency dependency(is_independent);
   // Step s is copied STAGES - 1 turns before it is multiplied.
   ROLLED for (int step = 1 - STAGES; step < steps; ++step) {
     cp_async_wait<STAGES - 2>();
@@ -133,7 +133,7 @@ void kernel(const __grid_constant__ Params p) {
   ROLLED for (int i = 0; i < WARP_M / 16; ++i) {
     const MatrixRows rows{tile.rows_before, tile.m + warp_m + 16 * i, Index(p.a.mn_size)};
     const Index column = tile.n + warp_n;
-    const auto fetched = prefetch_epilogue<WARP_N, true>(p, rows, column);
+    const auto fetched = prefetch_epilogue<WARP_N, A_TILE>(p, rows, column);
     run_epilogue<WARP_N>(p, rows, column, accum[0], fetched, shared + warp * STAGING_BYTES);
     UNROLL for (int below = 1; below < WARP_M / 16; ++below) {
       UNROLL for (int j = 0; j < WARP_N / 2; ++j) accum[below - 1][j] = accum[below][j];

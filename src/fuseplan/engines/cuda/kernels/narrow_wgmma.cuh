@@ -124,7 +124,8 @@ DEV void consume(const Params& p, const char* stages, Pipeline<STAGES> pipeline,
     const Index top = tile.row + own_top;
     const MatrixRows rows{tile.split * Index(p.m), top, Index(p.m)};
     StageFactors upcoming(p, top, tile.first_k);
-    const auto fetched = prefetch_epilogue<TOKENS, TOKENS <= 32>(p, rows, tile.token);
+    constexpr Room ROOM = TOKENS <= 32 ? A_TILE : NO_ROOM;
+    const auto fetched = prefetch_epilogue<TOKENS, ROOM>(p, rows, tile.token);
     Sums totals = {};
     ROLLED for (int step = 0; step < int(p.steps); ++step, pipeline.advance()) {
       const char* stage = stages + pipeline.stage * STAGE_BYTES;
@@ -142,7 +143,7 @@ DEV void consume(const Params& p, const char* stages, Pipeline<STAGES> pipeline,
 }
 
 extern "C" __global__ __launch_bounds__(128 * CONSUMERS + 32, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p) {
+void kernel(const __grid_constant__ Params p, bool is_independent) {
   char* const stages = aligned_shared_memory();
   char* const staging = stages + STAGES * STAGE_BYTES;
   const Pipeline<STAGES> pipeline{shared_address(staging + 4 * CONSUMERS * STAGING_BYTES)};
@@ -156,7 +157,7 @@ void kernel(const __grid_constant__ Params p) {
     }
   }
   publish_barriers();
-  grid_dependency_sync();
+  const GridDependency dependency(is_independent);
   if (warpgroup() < CONSUMERS) {
     consume(p, stages, pipeline, staging + threadIdx.x / 32 * STAGING_BYTES);
   } else if (threadIdx.x % 128 == 0) {

@@ -51,7 +51,6 @@ template <class Stage, class Prepare, class Visit>
 DEV void each_tile(const Params& p, const Block& block, char* stages, Prepare prepare,
                    Visit visit) {
   const Index team = p.team, tiles = p.tiles;
-  grid_dependency_sync();
   if (block.member < tiles) Stage(stages).fetch(p, block, Tile(p, block.member));
   prepare();
   int stage = 0;

@@ -311,9 +311,9 @@ DEV void consume(const Params& p, int consumer, char* stages, Pipeline<STAGES> p
       return warp_rows(p, tile, tile.m + first_row + 64 * slab);
     };
     const Index column = tile.n + cluster_k_rank() * OWN_N;
-    decltype(prefetch_epilogue<OWN_N, HAS_ROOM>(p, rows(0), 0)) fetched[SLABS];
+    decltype(prefetch_epilogue<OWN_N, ROOM>(p, rows(0), 0)) fetched[SLABS];
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      fetched[slab] = prefetch_epilogue<OWN_N, HAS_ROOM>(p, rows(slab), column);
+      fetched[slab] = prefetch_epilogue<OWN_N, ROOM>(p, rows(slab), column);
     }
 
     if (PROMOTED || ENDS != WHOLE) clear(accum);  // or else the first wgmma overwrites it
@@ -336,7 +336,7 @@ DEV void consume(const Params& p, int consumer, char* stages, Pipeline<STAGES> p
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) CLUSTER_DIMS
-void kernel(const __grid_constant__ Params p) {
+void kernel(const __grid_constant__ Params p, bool is_independent) {
   char* const stages = aligned_shared_memory();
   char* const staging = stages + STAGES * STAGE_BYTES;
   const u32 barriers = shared_address(staging + 4 * CONSUMERS * STAGING_BYTES);
@@ -349,7 +349,7 @@ void kernel(const __grid_constant__ Params p) {
     if (ENDS == WHOLE) prefetch_operands(p);
   }
   publish_barriers<CLUSTER>();
-  grid_dependency_sync();
+  const GridDependency dependency(is_independent);
 
   const int role = warpgroup();
   if (role == CONSUMERS) {
