@@ -1,12 +1,13 @@
 """The fuser's part for buffers that are written in parts.
 
-Pointwise work on a concatenation of equal parts is done on each part, if its result has to be
-stored anyway. Then only that is assembled, by one kernel, as in a rotary embedding.
+Pointwise work on a concatenation is done on each part, if its result has to be stored anyway. Then
+only that is assembled, as in a rotary embedding. The parts of a part go straight to their places.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from fuseplan.fusion.groups import Value, made_by
@@ -14,7 +15,7 @@ from fuseplan.fusion.problems import Access
 from fuseplan.fusion.terms import tidy, walk
 from fuseplan.graph.node import Kind, Node
 from fuseplan.graph.ops.views import CONCATENATE
-from fuseplan.layout import restride
+from fuseplan.layout import Shape, restride
 
 if TYPE_CHECKING:
     from fuseplan.fusion.fuser import Fuser
@@ -27,31 +28,38 @@ class Parts(NamedTuple):
     axis: int
     values: list[Value]
 
+    def placed(self) -> Iterator[tuple[int, Value]]:
+        """Each after its start."""
+        starts = itertools.accumulate((x.shape[self.axis] for x in self.values), initial=0)
+        return zip(starts, self.values, strict=False)
+
 
 class Assembler:
     def __init__(self, fuser: Fuser) -> None:
         self._fuser, self._schedule = fuser, fuser.schedule
-        self.apart: dict[Node, Parts] = {}  # each has one user, which has yet to be lowered
+        self._apart: dict[Node, Parts] = {}  # each has one user, which has yet to be lowered
+
+    def has_parts(self, node: Node) -> bool:
+        """Among its operands."""
+        return not self._apart.keys().isdisjoint(node.inputs)
 
     def lower(self, node: Node) -> Value | None:
         """None for a node that stays in parts."""
         if node.op is not CONCATENATE:
             return self._repeat(node)
-        values = [self._fuser.values[x] for x in node.inputs if 0 not in x.shape]
+        inner = {x: self._apart.pop(x).values for x in {*node.inputs} if x in self._apart}
+        operands = (x for x in node.inputs if 0 not in x.shape)
+        values = [value for x in operands for value in inner.get(x) or [self._fuser.values[x]]]
         if len(values) == 1:
             return made_by(node, values[0])
-        parts = Parts(node.attrs["axis"], values)
-        is_even = all(not x.group and x.shape == parts.values[0].shape for x in parts.values)
-        if is_even and not self._schedule.is_constant(*parts.values) and self._ends_stored(node):
-            return self._continued(node, parts)
-        return self._assembled(node, parts)
+        return self._continued(node, Parts(node.attrs["axis"], values))
 
     def pointwise(self, node: Node) -> Value | None:
         """The same, for a node that has an operand in parts."""
-        first, *others = (x for x in dict.fromkeys(node.inputs) if x in self.apart)
-        parts = self.apart.pop(first)
+        first, *others = (x for x in dict.fromkeys(node.inputs) if x in self._apart)
+        parts = self._apart.pop(first)
         for other in others:
-            self._fuser.values[other] = self._assembled(other, self.apart.pop(other))
+            self._fuser.values[other] = self._assembled(other, self._apart.pop(other))
         after = max(value.after for value in parts.values)
         groups = (self._fuser.values[x].group for x in node.inputs if x is not first)
         if any(group and group.index > after for group in groups):  # its epilogue can do the work
@@ -63,43 +71,59 @@ class Assembler:
         ]
         return self._continued(node, Parts(parts.axis, values))
 
-    def _next(self, node: Node) -> Node | None:
-        """Its only user, if that is pointwise and no larger."""
+    def _next(self, node: Node, axis: int) -> Node | None:
+        """Its only user, if that can take it in parts."""
         user, *others = self._fuser.users[node]
-        if others or user is None or user.op.kind is not Kind.POINTWISE:
+        if others or user is None:
             return None
-        return user if user.shape == node.shape and user.dtype.size <= node.dtype.size else None
+        if user.op is CONCATENATE:
+            return user if user.attrs["axis"] == axis else None
+        return user if user.op.kind is Kind.POINTWISE and user.shape == node.shape else None
 
-    def _ends_stored(self, node: Node) -> bool:
-        while following := self._next(node):
+    def _ends_stored(self, node: Node, axis: int) -> bool:
+        """And no wider, for a contraction can widen its operand by itself."""
+        size = node.dtype.size
+        while following := self._next(node, axis):
+            if following.op is CONCATENATE:
+                return True
             node = following
-        return not any(user and user.op.kind in FUSING for user in self._fuser.users[node])
+        is_fused = any(user and user.op.kind in FUSING for user in self._fuser.users[node])
+        return not is_fused and node.dtype.size <= size
+
+    def _stays_apart(self, node: Node, parts: Parts) -> bool:
+        following, values = self._next(node, parts.axis), parts.values
+        if following is None or self._schedule.is_constant(*values):
+            return False
+        if following.op is CONCATENATE:
+            return True
+        if any(x.group for x in values) or len(walk(x.term for x in values)) > MOST_PART_TERMS:
+            return False
+        return node.op is not CONCATENATE or self._ends_stored(node, parts.axis)
 
     def _continued(self, node: Node, parts: Parts) -> Value | None:
-        if self._next(node) and len(walk(x.term for x in parts.values)) <= MOST_PART_TERMS:
-            self.apart[node] = Parts(parts.axis, [made_by(node, x) for x in parts.values])
-            return None
-        return self._assembled(node, parts)
+        if not self._stays_apart(node, parts):
+            return self._assembled(node, parts)
+        self._apart[node] = Parts(parts.axis, [made_by(node, x) for x in parts.values])
+        return None
 
     def _cut(self, operand: Node, node: Node, like: Parts) -> list[Value]:
         value = self._fuser.values[operand]
         value = self._fuser.folded(operand) if self._schedule.is_constant(value) else value
-        whole, shape = self._fuser.free_broadcast(value, operand, node.shape), like.values[0].shape
+        whole = self._fuser.free_broadcast(value, operand, node.shape)
 
-        def part(start: int) -> Value:
+        def part(start: int, shape: Shape) -> Value:
             term = self._schedule.terms.move(
                 whole.term, lambda access: tidy(_from(access, like.axis, start), shape)
             )
             assert term is not None
             return whole._replace(term=term, shape=shape)
 
-        return [part(number * shape[like.axis]) for number in range(len(like.values))]
+        return [part(start, each.shape) for start, each in like.placed()]
 
     def _assembled(self, node: Node, parts: Parts) -> Value:
-        target, start = self._fuser.destination(node, parts.values), 0
-        for value in parts.values:
+        target = self._fuser.destination(node, parts.values)
+        for start, value in parts.placed():
             self._schedule.write(made_by(node, value), _from(target, parts.axis, start))
-            start += value.shape[parts.axis]
         return self._schedule.load(target, node.shape)
 
     def _repeat(self, node: Node) -> Value:

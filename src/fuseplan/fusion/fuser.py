@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 
 from fuseplan.dtypes import BOOL
-from fuseplan.fusion import truths
+from fuseplan.fusion import destinations, truths
 from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor, WindowAnchor
 from fuseplan.fusion.assembler import Assembler
 from fuseplan.fusion.attention import Attender
@@ -142,7 +142,7 @@ class Fuser:
         reuse = Reuse(self)
         for node in self.nodes:
             reuse.prepare(node)
-            if assembler.apart and not assembler.apart.keys().isdisjoint(node.inputs):
+            if node.op.kind is Kind.POINTWISE and assembler.has_parts(node):
                 value = assembler.pointwise(node)
             else:
                 value = self._filled(node, 0) if 0 in node.shape else lower[node.op.kind](node)
@@ -272,12 +272,17 @@ class Fuser:
         self, node: Node, parts: Sequence[Value], fits: Callable[[Access], bool] = lambda _: True
     ) -> Access:
         """Where to build a node from these: in its output array, or else in a new buffer."""
-        targets = self.unwritten.get(node)
-        if targets and fits(targets[-1]):
-            return targets.pop()
-        wanted = row_major(node.shape).moved(dense_strides(node.shape, self.orders[node]))
-        order = self.orders[node] if fits(wanted) else None
-        return self.schedule.allocate(node.shape, node.dtype, order, *parts)
+        for chain in destinations.chains(node, self.users):
+            targets = self.unwritten.get(chain[-1], [])
+            target = targets and destinations.seen_from_first(chain, targets[-1])
+            if target and fits(target):
+                targets.pop()
+                return target
+        order = destinations.order_for_reshape(node, self.users, self.orders[node])
+        wanted = row_major(node.shape).moved(dense_strides(node.shape, order))
+        return self.schedule.allocate(
+            node.shape, node.dtype, order if fits(wanted) else None, *parts
+        )
 
     def _spread_reshaped(self, node: Node, value: Value) -> Value | None:
         """If only small operands stand in the way, those are copied, and spread over one more

@@ -12,6 +12,7 @@ from fuseplan.fusion.groups import Value
 from fuseplan.fusion.problems import distinct_bytes
 from fuseplan.fusion.terms import loads, walk
 from fuseplan.graph.node import Kind, Node
+from fuseplan.graph.ops.indexing import GATHER
 from fuseplan.graph.ops.views import BROADCAST
 from fuseplan.layout import present_count
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 WAVES = ("sin", "cos", "tan")
 LEAST_REPEATS = 4
+SHORT_FORMULA = 8  # terms
 LONG_FORMULA, MOST_CACHED = 32, 1 << 22  # terms; and elements, which then stay in the L2 cache
 LEAST_COUNT = 1 << 18  # of one reader's elements; fewer take less time than a launch
 # Of a reader that is large enough for a few instructions a thread to outweigh a launch.
@@ -54,11 +56,12 @@ class Reuse:
             fuser.values[node] = value
 
     def _repeats_work(self, node: Node, operand: Node) -> bool:
-        """Whether it broadcasts what costs more than a kernel of its own."""
+        """Whether it broadcasts or gathers what costs more than a kernel of its own."""
         value = self._fuser.values.get(operand)
         if value is None or value.group or not operand.shape:
             return False
-        if node.op.kind is not Kind.POINTWISE and node.op is not BROADCAST:
+        is_table = node.op is GATHER and operand is node.inputs[0]
+        if node.op.kind is not Kind.POINTWISE and node.op is not BROADCAST and not is_table:
             return False
         count, own = present_count(node.shape), present_count(operand.shape)
         if not 0 < LEAST_REPEATS * own <= count:
@@ -67,6 +70,8 @@ class Reuse:
         if not is_large and not is_shared:
             return False
         ops = [term.op for term in walk([value.term])]
+        if is_table:
+            return count >= MOST_CACHED and len(ops) > SHORT_FORMULA
         is_mask = operand.dtype is BOOL  # it stays a formula, in which attention finds its bounds
         if is_large and len(ops) > LONG_FORMULA and own <= MOST_CACHED and not is_mask:
             return True
@@ -83,7 +88,8 @@ class Reuse:
     def prepare(self, node: Node) -> None:
         """When it is about to be."""
         for operand in node.inputs:
-            if self._repeats_work(node, operand):
+            is_at_hand = node.op.kind is Kind.WINDOW and operand in self._fuser.written
+            if is_at_hand or self._repeats_work(node, operand):
                 self._fuser.stored_once(operand)
             copy = self._copies.get(operand)
             if copy and copy.after < len(self._schedule.groups) - 1:

@@ -8,15 +8,15 @@ from fuseplan.fusion.anchors import Anchor, UpdateAnchor, can_share
 from fuseplan.fusion.groups import MAX_TERMS, Group, Value
 from fuseplan.fusion.layouts import ROW_ALIGNMENT, with_aligned_rows
 from fuseplan.fusion.problems import POSITION, Access, distinct_bytes
-from fuseplan.fusion.terms import Term, Terms, loads, narrowest_cut, sources, tidy, walk
+from fuseplan.fusion.terms import Term, Terms, cuts, loads, sources, tidy, walk
 from fuseplan.layout import Order, Shape, dense_strides
 from fuseplan.symbolic import dims_in, dims_within
 
 SIBLINGS_TRIED = 4  # of the groups that read one buffer; keeps planning linear
 
 
-def _bytes_beside(value: Value, cut: Term) -> int:
-    """That each element reads after the cut, from arrays that are as large as the value."""
+def _read_beside(value: Value, cut: Term) -> list[int]:
+    """The sizes of what each element reads after the cut, from arrays that are as large as the value."""
 
     def is_whole(term: Term) -> bool:
         steps = [x.value.strides for x in walk([term]) if x.op == "load"]
@@ -24,7 +24,7 @@ def _bytes_beside(value: Value, cut: Term) -> int:
 
     after = set(walk([value.term])).difference(walk([cut]))
     reads = (term for term in after if term.op == "gather" or loads([term]))
-    return sum(term.dtype.size for term in reads if is_whole(term))
+    return [term.dtype.size for term in reads if is_whole(term)]
 
 
 def _has_aligned_rows(access: Access) -> bool:
@@ -189,13 +189,25 @@ class Schedule:
                 return self.load(moved, value.shape)
         return None
 
+    def _cheapest_cut(self, value: Value) -> Term:
+        """The last of the narrowest; or a later one that is stored, and spares its reader more."""
+        found = cuts(value.term)
+        narrowest = min(found, key=lambda term: term.dtype.bits)
+        wanted = narrowest.dtype.size + sum(_read_beside(value, narrowest))
+        for term in found[: found.index(narrowest)]:
+            is_cheaper = term.dtype.size + sum(_read_beside(value, term)) < wanted
+            if is_cheaper and self._stored_already(value._replace(term=term)):
+                return term
+        return narrowest
+
     def free(self, value: Value, order: Order | None, is_shared: bool = False) -> Value:
         """The value in a form that any later group can compute."""
         if value.group is None:
             return value
-        cut = narrowest_cut(value.term)
-        # If several users would each read as much beside it, such as a residual, nothing is saved.
-        if cut is value.term or (is_shared and _bytes_beside(value, cut) >= value.term.dtype.size):
+        cut = self._cheapest_cut(value)
+        # If several users would each read a wide operand too, such as a residual, nothing is saved.
+        beside, size = _read_beside(value, cut) if is_shared else [], value.term.dtype.size
+        if cut is value.term or max(beside, default=0) >= size or sum(beside) >= 2 * size:
             return self.store(value, order)
         hole = self.terms.make("cut", cut.dtype)
         rest = self.terms.move(self.terms.swap(value.term, cut, hole), value.from_group)

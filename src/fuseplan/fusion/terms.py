@@ -50,21 +50,21 @@ def tables(terms: Iterable[Term]) -> list[Access]:
     return [term.args[0].value for term in terms if term.op == "gather"]
 
 
-def narrowest_cut(root: Term) -> Term:
-    """Of the terms through which alone the root depends on its anchor, the last narrowest one."""
+def cuts(root: Term) -> list[Term]:
+    """The terms through which alone the root depends on its anchor, from the root back."""
     anchors = ("accumulator", "reduce")
     bound: dict[Term, None] = {}
     for term in walk([root]):
         if term.op in anchors or any(arg in bound for arg in term.args):
             bound[term] = None
-    best, waiting = root, {root}
+    found, waiting = [root], {root}
     for term in reversed(bound):
-        if waiting == {term} and term.dtype.bits < best.dtype.bits:
-            best = term
+        if waiting == {term} and term is not root:
+            found.append(term)
         if term.op in anchors:
             break
         waiting = waiting - {term} | {arg for arg in term.args if arg in bound}
-    return best
+    return found
 
 
 def tidy(access: Access, shape: Shape) -> Access:

@@ -52,11 +52,7 @@ def split(graph: Graph, late: frozenset[str] = frozenset()) -> Work:
     schedule = fuser.run()
     live, sizes = schedule.live_groups(), schedule.temporaries
     groups = [group for group in live if not group.is_constant]
-    # Counters go first, so that none stands between a contraction and its statistics.
-    inputs = len(graph.inputs)
-    groups.sort(
-        key=lambda g: bool(g.shape or g.anchor) or any(x.buffer >= inputs for x in g.reads())
-    )
+    groups = _loners_first(groups, len(graph.inputs), schedule.first_temporary)
     names = graph.call_names()
 
     def pending(group: Group) -> Pending:
@@ -102,6 +98,22 @@ def split(graph: Graph, late: frozenset[str] = frozenset()) -> Work:
         schedule.literals,
         schedule.labels,
     )
+
+
+def _loners_first(groups: list[Group], inputs: int, first_temporary: int) -> list[Group]:
+    """Counters and the casts of weights need no other group. In front they share launches, and none
+    stands between two groups that could merge."""
+    buffers = {g: {x.buffer for x in (*g.reads(), *(to for _, to in g.stores))} for g in groups}
+    read = Counter(x for g in groups for x in buffers[g] if x < inputs)
+    written = Counter(x for g in groups for x in {to.buffer for _, to in g.stores})
+
+    def rank(group: Group) -> int:
+        if group.anchor or any(x.buffer >= inputs for x in group.reads()):
+            return 2
+        is_alone = all(read[x] + written[x] == 1 and x < first_temporary for x in buffers[group])
+        return 0 if not group.shape else 1 if is_alone else 2
+
+    return sorted(groups, key=rank)
 
 
 def _merged(groups: list[Group], plain: list[Pending], merger: Merger) -> list[Pending]:

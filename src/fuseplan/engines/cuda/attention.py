@@ -151,6 +151,13 @@ class Form:
         steps = steps if has_edges else math.ceil(length / tile.step)
         return max(1, steps) * (float(problem.group) if problem.is_by_keys else 1)
 
+    def most_steps(self, tile: AttentionTile) -> float:
+        """Of any tile. Every query of a causal group sees the first keys."""
+        problem = self.problem
+        if not problem.is_by_keys or problem.band[0] is not None or self.is_packed:
+            return self.steps(tile)
+        return math.ceil(float(self.streamed_length) / tile.step) * float(problem.group)
+
     def instructions(self) -> float:
         """About how many a score takes, besides the matmuls."""
         steps = self._needed([name for name in self.problem.formulas if name != "keeps"])
@@ -228,6 +235,7 @@ class AttentionEngine(Engine):
         busy = min(math.ceil(count), tile.blocks)
         turns = math.ceil(count / busy) if count < 4 * busy else count / busy + 0.5
         cycles = turns * self.cycles(form, tile, form.steps(tile) / splits, busy)
+        cycles = max(cycles, self.cycles(form, tile, form.most_steps(tile) / splits, 1))
         traffic = float(form.problem.traffic()) + 2 * float(_partial_bytes(form.problem, splits))
         floor = costs.memory_time(traffic, target) / min(1, 0.2 + count)
         launches = 1 + (splits > 1) + 2 * bool(form.mask_sizes(tile))

@@ -16,7 +16,7 @@ from fuseplan.graph.calls import Tensor, tensor_of
 from fuseplan.graph.graph import Graph
 from fuseplan.graph.node import NUMBER, Kind, Node, Users, ancestors, calling, users_of
 from fuseplan.graph.ops.contractions import MATMUL
-from fuseplan.graph.ops.conversion import CAST, RETYPE, retype
+from fuseplan.graph.ops.conversion import CAST, RETYPE, cast, retype
 from fuseplan.graph.ops.sources import number_in
 from fuseplan.graph.ops.views import BROADCAST, CONCATENATE, RESHAPE, SLICE, TRANSPOSE, broadcast_to
 from fuseplan.layout import Shape
@@ -74,6 +74,8 @@ def without_repeats(attending: Attending) -> Attending:
     """With one head for each group, if k and v both have each of theirs several times in a row."""
 
     def unrepeated(x: Node) -> Tensor:
+        if x.op in (CAST, RETYPE) and (narrow := unrepeated(x.inputs[0])).shape != x.shape:
+            return cast(narrow, x.dtype) if x.op is CAST else retype(narrow, x.dtype)
         repeated = x.inputs[0] if _regroups(x) else x
         if (
             repeated.op is BROADCAST

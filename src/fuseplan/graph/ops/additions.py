@@ -14,7 +14,7 @@ from fuseplan.graph.ops.arithmetic import where
 from fuseplan.graph.ops.conversion import cast, retype
 from fuseplan.graph.ops.indexing import PICKED, Pick, Selection, along_lines
 from fuseplan.graph.ops.scans import Segments, scan
-from fuseplan.graph.ops.sorting import order_of
+from fuseplan.graph.ops.sorting import sorted_lines
 from fuseplan.graph.ops.sources import coordinate, full
 from fuseplan.graph.ops.views import array_of, broadcast_to
 from fuseplan.graph.sizes import Size
@@ -71,8 +71,9 @@ class Addends:
         if self.has_small_table:
             every = self.every_key
             return every, self.sums_at(every), reductions.any(every[:, None] == keys, 1)
-        order = order_of(keys, 0)
-        keys, values = along_lines(keys, order, 0), along_lines(self.values, order, 0)
+        lines = sorted_lines(keys, 0, descends=False, wanted=self.count)
+        keys, order = (x.reshape(keys.shape) for x in (lines.keys, lines.origins))
+        values = along_lines(self.values, order, 0)
         is_last = (place == Size(self.count - 1)) | (along_lines(keys, place + 1, 0) != keys)
         return keys, scan("sum", values, 0, Segments(keys, keys)), is_last & (keys >= 0)
 

@@ -77,12 +77,8 @@ class Lines(NamedTuple):
         return self.moved(to, tensor_of(True), self.length)
 
 
-def order_of(x: Tensor, axis: int, descends: bool = False, first: int | None = None) -> Tensor:
-    """The indices that sort each line; or only so many of them."""
-    wanted = x.shape[axis] if first is None else first
-    shape = (*x.shape[:axis], wanted, *x.shape[axis + 1 :])
-    if 0 in x.shape or wanted == 0:
-        return full(shape, 0, "int64")
+def sorted_lines(x: Tensor, axis: int, descends: bool, wanted: int) -> Lines:
+    """At least the first `wanted` of each."""
     keys = cast(x, INT32 if x.dtype is BOOL else x.dtype)  # each reading must give the same
     lines = Lines(keys, coordinate(x.shape[axis], axis, x.ndim), axis, descends)
     block = SHORTEST_BLOCK
@@ -91,11 +87,21 @@ def order_of(x: Tensor, axis: int, descends: bool = False, first: int | None = N
     while 4 * wanted <= block < lines.length:
         lines = lines.counted(block, wanted)
     if lines.length <= block:
-        return lines.counted(lines.length, wanted).origins.reshape(shape)
+        return lines.counted(lines.length, wanted)
     lines = lines.counted(block, block)
     while block < lines.length:
         lines, block = lines.merged(block), 2 * block
-    return along(lines.origins, axis, slice(wanted)).reshape(shape)
+    return lines
+
+
+def order_of(x: Tensor, axis: int, descends: bool = False, first: int | None = None) -> Tensor:
+    """The indices that sort each line; or only so many of them."""
+    wanted = x.shape[axis] if first is None else first
+    shape = (*x.shape[:axis], wanted, *x.shape[axis + 1 :])
+    if 0 in x.shape or wanted == 0:
+        return full(shape, 0, "int64")
+    origins = sorted_lines(x, axis, descends, wanted).origins
+    return along(origins, axis, slice(wanted)).reshape(shape)
 
 
 def _operand(operand: Operand, axis: int | None) -> tuple[Tensor, int]:
