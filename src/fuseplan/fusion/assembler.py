@@ -10,8 +10,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from fuseplan.fusion.destinations import from_start
 from fuseplan.fusion.groups import Value, made_by
-from fuseplan.fusion.problems import Access
 from fuseplan.fusion.terms import tidy, walk
 from fuseplan.graph.node import Kind, Node
 from fuseplan.graph.ops.views import CONCATENATE
@@ -50,6 +50,8 @@ class Assembler:
         inner = {x: self._apart.pop(x).values for x in {*node.inputs} if x in self._apart}
         operands = (x for x in node.inputs if 0 not in x.shape)
         values = [value for x in operands for value in inner.get(x) or [self._fuser.values[x]]]
+        if node in self._fuser.destinations.begun:
+            return self._assembled(node, Parts(node.attrs["axis"], values))
         if len(values) == 1:
             return made_by(node, values[0])
         return self._continued(node, Parts(node.attrs["axis"], values))
@@ -113,7 +115,7 @@ class Assembler:
 
         def part(start: int, shape: Shape) -> Value:
             term = self._schedule.terms.move(
-                whole.term, lambda access: tidy(_from(access, like.axis, start), shape)
+                whole.term, lambda access: tidy(from_start(access, like.axis, start), shape)
             )
             assert term is not None
             return whole._replace(term=term, shape=shape)
@@ -121,14 +123,16 @@ class Assembler:
         return [part(start, each.shape) for start, each in like.placed()]
 
     def _assembled(self, node: Node, parts: Parts) -> Value:
-        target = self._fuser.destination(node, parts.values)
+        target = self._fuser.destinations.of(node, parts.values)
         for start, value in parts.placed():
-            self._schedule.write(made_by(node, value), _from(target, parts.axis, start))
+            place = tidy(from_start(target, parts.axis, start), value.shape)
+            if not value.is_in_memory or value.term.value != place:
+                self._schedule.write(made_by(node, value), place)
         return self._schedule.load(target, node.shape)
 
     def _repeat(self, node: Node) -> Value:
         """Split each axis into (element, copy), and write the source with no step over copies."""
-        target = self._fuser.destination(node, [self._fuser.values[node.inputs[0]]])
+        target = self._fuser.destinations.of(node, [self._fuser.values[node.inputs[0]]])
         value = self._fuser.free(node.inputs[0])
         split = _interleaved(value.shape, node.attrs["scale"])
         term = self._schedule.terms.move(
@@ -140,10 +144,6 @@ class Assembler:
             made_by(node, value._replace(term=term, shape=split)), target.moved(strides)
         )
         return self._schedule.load(target, node.shape)
-
-
-def _from(access: Access, axis: int, start: int) -> Access:
-    return access.moved(access.strides, by=start * access.strides[axis])
 
 
 def _interleaved(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:

@@ -44,7 +44,7 @@ class Attender:
         if node.attrs["result"] == "dv":
             return made_by(node, self._accumulator(node, group, 1))
         if main not in self._lses:
-            target = self._fuser.destination(node, [self._accumulator(main, group, None)])
+            target = self._fuser.destinations.of(node, [self._accumulator(main, group, None)])
             self._schedule.write(made_by(node, self._accumulator(node, group, LSE)), target)
             self._lses[main] = self._schedule.load(target, node.shape)
         return self._lses[main]

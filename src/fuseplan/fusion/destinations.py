@@ -1,18 +1,64 @@
-"""A buffer that is written in parts looks ahead, so that no view of it needs a copy."""
+"""The fuser's part for where to build what is written in parts, or through another shape. It looks
+ahead, so that no view or concatenation of that needs a copy."""
 
-from collections.abc import Iterator, Sequence
+from __future__ import annotations
 
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from fuseplan.fusion.groups import Value, row_major
 from fuseplan.fusion.layouts import innermost
 from fuseplan.fusion.problems import Access
 from fuseplan.fusion.terms import tidy
 from fuseplan.graph.node import Node, Users
-from fuseplan.graph.ops.views import RESHAPE, TRANSPOSE
+from fuseplan.graph.ops.views import CONCATENATE, RESHAPE, TRANSPOSE
 from fuseplan.layout import Order, dense_strides, restride
+
+if TYPE_CHECKING:
+    from fuseplan.fusion.fuser import Fuser
 
 MOST_VIEWS = 4
 
 
-def chains(node: Node, users: Users) -> Iterator[list[Node]]:
+class Destinations:
+    def __init__(self, fuser: Fuser) -> None:
+        self._fuser = fuser
+        self.begun: dict[Node, Access] = {}  # concatenations that a part has been written to
+
+    def of(
+        self, node: Node, parts: Sequence[Value], fits: Callable[[Access], bool] = lambda _: True
+    ) -> Access:
+        """Where to build a node from these: in an output array, or else in a new buffer."""
+        fuser = self._fuser
+        if node in self.begun:
+            return self.begun[node]
+        for chain in _chains(node, fuser.users):
+            targets = fuser.unwritten.get(chain[-1], [])
+            target = targets and _seen_from_first(chain, targets[-1])
+            if target and fits(target):
+                targets.pop()
+                return target
+        order = _order_for_reshape(node, fuser.users, fuser.orders[node])
+        is_fit = fits(row_major(node.shape).moved(dense_strides(node.shape, order)))
+        return fuser.schedule.allocate(node.shape, node.dtype, order if is_fit else None, *parts)
+
+    def as_part(self, node: Node, value: Value) -> Access | None:
+        """Its place in the concatenation that alone uses it."""
+        whole, *others = self._fuser.users[node]
+        if others or whole is None or whole.op is not CONCATENATE or whole.inputs.count(node) > 1:
+            return None
+        if self._fuser.schedule.is_constant(value):  # the other parts may not be
+            return None
+        self.begun[whole], axis = self.of(whole, [value]), whole.attrs["axis"]
+        start = sum(x.shape[axis] for x in whole.inputs[: whole.inputs.index(node)])
+        return from_start(self.begun[whole], axis, start)
+
+
+def from_start(access: Access, axis: int, start: int) -> Access:
+    return access.moved(access.strides, by=start * access.strides[axis])
+
+
+def _chains(node: Node, users: Users) -> Iterator[list[Node]]:
     """The node, followed by any reshapes and transposes of it, each of the one before."""
     found = [[node]]
     for chain in found:
@@ -21,7 +67,7 @@ def chains(node: Node, users: Users) -> Iterator[list[Node]]:
         found += ([*chain, view] for view in views if len(chain) <= MOST_VIEWS)
 
 
-def seen_from_first(chain: Sequence[Node], access: Access) -> Access | None:
+def _seen_from_first(chain: Sequence[Node], access: Access) -> Access | None:
     """An access over a chain's last node as one over its first, if strides can say it."""
     for view in reversed(chain[1:]):
         source = view.inputs[0].shape
@@ -35,7 +81,7 @@ def seen_from_first(chain: Sequence[Node], access: Access) -> Access | None:
     return access
 
 
-def order_for_reshape(node: Node, users: Users, order: Order | None) -> Order | None:
+def _order_for_reshape(node: Node, users: Users, order: Order | None) -> Order | None:
     """This order; or one with the same innermost axis that lets the node be reshaped."""
     axes, last = tuple(range(len(node.shape))), node
     while len(users[last]) == 1 and (view := users[last][0]):

@@ -9,10 +9,11 @@ import math
 from collections.abc import Callable, Container, Mapping, Sequence
 
 from fuseplan.dtypes import BOOL
-from fuseplan.fusion import destinations, truths
+from fuseplan.fusion import truths
 from fuseplan.fusion.anchors import Anchor, ContractionAnchor, ReductionAnchor, WindowAnchor
 from fuseplan.fusion.assembler import Assembler
 from fuseplan.fusion.attention import Attender
+from fuseplan.fusion.destinations import Destinations
 from fuseplan.fusion.groups import Group, Value, made_by, row_major, short_run
 from fuseplan.fusion.indexer import Indexer
 from fuseplan.fusion.layouts import Layouts, natural_order
@@ -48,7 +49,7 @@ from fuseplan.graph.node import (
 from fuseplan.graph.ops.contractions import is_convolution
 from fuseplan.graph.ops.pooling import WINDOW_TRANSPOSE
 from fuseplan.graph.ops.views import BROADCAST, RESHAPE, SLICE, TRANSPOSE
-from fuseplan.layout import Order, Shape, dense_strides
+from fuseplan.layout import Order, Shape
 from fuseplan.lazy import cached_property
 from fuseplan.symbolic import SymInt, dims_in
 
@@ -90,6 +91,7 @@ class Fuser:
         self._aligned: dict[Node, Value] = {}
         self.roots, self.unwritten = list(targets), {x: [*to] for x, to in targets.items()}
         self.written: dict[Node, Access] = {}
+        self.destinations = Destinations(self)
         self._late = late
         self.roots += [each.node for each in late]
         self.nodes = ancestors(self.roots)
@@ -169,7 +171,8 @@ class Fuser:
     def _freed(self, value: Value, node: Node) -> Value:
         if value.group is None:
             return value
-        return self.schedule.free(value, self.orders[node], is_shared=len(self.users[node]) > 1)
+        calls = {user and user.call for user in self.users[node]}  # one is mostly one kernel
+        return self.schedule.free(value, self.orders[node], is_shared=len(calls) > 1)
 
     def formula(self, node: Node) -> Value:
         """A free value that stores little: pointwise work on a reduction's rows is done again."""
@@ -232,7 +235,8 @@ class Fuser:
         if moved is not None:
             return made_by(node, moved)
         if node.op is RESHAPE:
-            return self._spread_reshaped(node, value) or self._copy_reshaped(node, value)
+            found = self._spread_reshaped(node, value) or self._reload_reshaped(node, value)
+            return found or self._copy_reshaped(node, value)
         moved = self._seen_through(self.free(source), node.op, node.shape, node.attrs)
         assert moved is not None
         return made_by(node, moved)
@@ -266,24 +270,6 @@ class Fuser:
         assert found is not None
         return found
 
-    # Buffers that are written in parts, or through another shape
-
-    def destination(
-        self, node: Node, parts: Sequence[Value], fits: Callable[[Access], bool] = lambda _: True
-    ) -> Access:
-        """Where to build a node from these: in its output array, or else in a new buffer."""
-        for chain in destinations.chains(node, self.users):
-            targets = self.unwritten.get(chain[-1], [])
-            target = targets and destinations.seen_from_first(chain, targets[-1])
-            if target and fits(target):
-                targets.pop()
-                return target
-        order = destinations.order_for_reshape(node, self.users, self.orders[node])
-        wanted = row_major(node.shape).moved(dense_strides(node.shape, order))
-        return self.schedule.allocate(
-            node.shape, node.dtype, order if fits(wanted) else None, *parts
-        )
-
     def _spread_reshaped(self, node: Node, value: Value) -> Value | None:
         """If only small operands stand in the way, those are copied, and spread over one more
         axis. So a group's statistics become each of its channels'."""
@@ -304,9 +290,20 @@ class Fuser:
         moved = self._seen_through(value, RESHAPE, node.shape, node.attrs)
         return moved and made_by(node, moved)
 
+    def _reload_reshaped(self, node: Node, value: Value) -> Value | None:
+        """From where the value is stored anyway, unless the node has to be stored too."""
+        stored = None if node in self.unwritten else self.schedule.stored_already(value)
+        moved = stored and self._seen_through(stored, RESHAPE, node.shape, node.attrs)
+        return moved and made_by(node, moved)
+
     def _copy_reshaped(self, node: Node, value: Value) -> Value:
         back = _mover(RESHAPE, node.shape, value.shape, {"shape": value.shape})
-        target = self.destination(node, [value], lambda access: back(access) is not None)
+
+        def fits(access: Access) -> bool:
+            return back(access) is not None
+
+        target = self.destinations.as_part(node, value)
+        target = target if target and fits(target) else self.destinations.of(node, [value], fits)
         through = back(target)
         assert through is not None
         self.schedule.write(made_by(node, value), through)

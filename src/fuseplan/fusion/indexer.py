@@ -88,7 +88,7 @@ class Indexer:
         base = chain[0].inputs[0]
         old = self._fuser.values[base]
         operands = [[self._operand(node, x, base) for x in node.inputs[1:]] for node in chain]
-        target = self._fuser.destination(last, [old, *(x for each in operands for x in each)])
+        target = self._fuser.destinations.of(last, [old, *(x for each in operands for x in each)])
         self._schedule.updated.add(target.buffer)
         if base.op is not EMPTY:
             self._fill(target, made_by(last, old), is_input=base.op is INPUT)

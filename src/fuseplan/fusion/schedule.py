@@ -16,7 +16,7 @@ SIBLINGS_TRIED = 4  # of the groups that read one buffer; keeps planning linear
 
 
 def _read_beside(value: Value, cut: Term) -> list[int]:
-    """The sizes of what each element reads after the cut, from arrays that are as large as the value."""
+    """The sizes of what each element reads after the cut, from arrays as large as the value."""
 
     def is_whole(term: Term) -> bool:
         steps = [x.value.strides for x in walk([term]) if x.op == "load"]
@@ -25,6 +25,13 @@ def _read_beside(value: Value, cut: Term) -> list[int]:
     after = set(walk([value.term])).difference(walk([cut]))
     reads = (term for term in after if term.op == "gather" or loads([term]))
     return [term.dtype.size for term in reads if is_whole(term)]
+
+
+def _as_stored(term: Term) -> Term:
+    """A store rounds as a cast to the same type does."""
+    while term.op == "cast" and term.dtype.is_half and term.args[0].dtype is term.dtype:
+        (term,) = term.args
+    return term
 
 
 def _has_aligned_rows(access: Access) -> bool:
@@ -125,7 +132,7 @@ class Schedule:
             group = self.place(
                 value.term, value.after, value.shape, None, is_constant, target.buffer in self.state
             )
-        elif len(value.group.stores) > MAX_TERMS // 2 and (copy := self._stored_already(value)):
+        elif len(value.group.stores) > MAX_TERMS // 2 and (copy := self.stored_already(value)):
             return self.write(copy, target)
         elif value.group.is_constant == is_constant and (moved := value.to_group(access)):
             group, access = value.group, moved
@@ -173,7 +180,7 @@ class Schedule:
         if value.is_in_memory:
             return value
         if value.group:
-            if found := self._stored_already(value):
+            if found := self.stored_already(value):
                 return found
             wanted = Access(POSITION, value.term.dtype, 0, dense_strides(value.shape, order))
             if value.to_group(wanted) is None:
@@ -182,10 +189,11 @@ class Schedule:
         self.write(value, target)
         return self.load(target, value.shape)
 
-    def _stored_already(self, value: Value) -> Value | None:
+    def stored_already(self, value: Value) -> Value | None:
         for term, access in value.group.stores if value.group else ():
             is_lasting = access.buffer not in self.updated
-            if term is value.term and is_lasting and (moved := value.from_group(access)):
+            is_same = _as_stored(term) is _as_stored(value.term)
+            if is_same and is_lasting and (moved := value.from_group(access)):
                 return self.load(moved, value.shape)
         return None
 
@@ -196,7 +204,7 @@ class Schedule:
         wanted = narrowest.dtype.size + sum(_read_beside(value, narrowest))
         for term in found[: found.index(narrowest)]:
             is_cheaper = term.dtype.size + sum(_read_beside(value, term)) < wanted
-            if is_cheaper and self._stored_already(value._replace(term=term)):
+            if is_cheaper and self.stored_already(value._replace(term=term)):
                 return term
         return narrowest
 

@@ -24,6 +24,7 @@ from fuseplan.runtime.constants import Held, Setup
 from fuseplan.runtime.devices import Device
 from fuseplan.runtime.executable import Program
 from fuseplan.runtime.steps import Address, Step, Target, sources_of
+from fuseplan.symbolic import dims_in
 
 SETUP_FILTERS = Filters(max_workspace=0)  # the user's speak of what each call runs
 
@@ -106,11 +107,14 @@ class Draft:
             found = setup_launches(task, target)
             written = {buffer: fusion.work.kept[buffer] for buffer in task.writes}
             self._add_setup(found.steps, self._buffers(task, found), written)
-        tasks = list(enumerate(zip(fusion.work.tasks, launches, strict=True)))
-        self._hazards = Hazards(self.signature.in_place) if target.kind == "cuda" else None
-        self.kernels = tuple(self._kernel(number, *pair) for number, pair in tasks)
-        needs = (fusion.layout.needs(number, found.scratch) for number, (_, found) in tasks)
-        self.workspace_size = workspace.largest(needs)
+        sizes, layout = [found.scratch for found in launches], fusion.layout
+        self.workspace_size = workspace.largest(itertools.starmap(layout.needs, enumerate(sizes)))
+        self._hazards = Hazards(self.signature.in_place)
+        starts: Iterator[int] = map(layout.scratch_start, range(len(sizes)))
+        if not dims_in([*sizes, *layout.tops]):
+            starts = layout.spread_scratch(sizes, self.workspace_size)
+        each = zip(fusion.work.tasks, launches, starts, strict=True)
+        self.kernels = tuple(itertools.starmap(self._kernel, each))
 
     @cached_property
     def steps(self) -> tuple[Step, ...]:
@@ -179,10 +183,9 @@ class Draft:
         moved = placed(steps, {own: Address(slots[buffers[own]]) for own in used})
         self.setups.append(Setup(tuple(moved), reads, tuple(written), tuple(written.values())))
 
-    def _kernel(self, number: int, task: Task, found: Launches) -> Kernel:
+    def _kernel(self, task: Task, found: Launches, scratch_start: int) -> Kernel:
         fusion, slot = self.fusion, self.signature.workspace_slot
-        scratch = Address(slot, fusion.layout.scratch_start(number))
-        places = {SCRATCH: scratch, FAULT: Address(self._fault_slot)}
+        places = {SCRATCH: Address(slot, scratch_start), FAULT: Address(self._fault_slot)}
         buffers = self._buffers(task, found)
         for own, buffer in buffers.items():
             if buffer in fusion.slots:
@@ -199,12 +202,17 @@ class Draft:
         if FAULT in task.writes:
             label = Address(self._fault_slot, 8 * faults.LABEL)
             steps = (*steps[:-1], steps[-1]._replace(fault=label))
-        if self._hazards:
-            sizes = {own: fusion.work.temporaries.get(buffer) for own, buffer in buffers.items()}
-            written = {own for own, buffer in buffers.items() if buffer in task.writes}
-            sizes[SCRATCH], written = found.scratch, written | {SCRATCH, FAULT}
-            spans = {own: Span.of(at, sizes.get(own), own in written) for own, at in places.items()}
-            touched = ([spans[own] for own in slots_of([step])] for step in found.steps)
-            steps = tuple(map(self._hazards.marked, steps, touched))
+        spans = self._spans(task, found, buffers, places)
+        touched = ([spans[own] for own in slots_of([step])] for step in found.steps)
+        steps = tuple(map(self._hazards.marked, steps, touched))
         knobs = dict(part.config.knobs)
         return Kernel(part.engine_name, knobs, task.nodes, found.choice.notes, steps, task.reason)
+
+    def _spans(
+        self, task: Task, found: Launches, buffers: Mapping[int, int], places: Mapping[int, Address]
+    ) -> dict[int, Span]:
+        """All by the numbers in its launches."""
+        sizes = {own: self.fusion.work.temporaries.get(buffer) for own, buffer in buffers.items()}
+        sizes[SCRATCH] = found.scratch
+        written = {SCRATCH, FAULT, *(own for own in buffers if buffers[own] in task.writes)}
+        return {own: Span.of(at, sizes.get(own), own in written) for own, at in places.items()}

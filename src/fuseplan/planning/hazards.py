@@ -47,14 +47,14 @@ class Hazards:
             self._running = None
             return step
         spans = list(self._with_aliases(spans))
-        is_independent = self.allows(spans)
+        is_independent = self._allows(spans)
         if self._running is None or not is_independent:
             self._running = defaultdict(list)
         for span in spans:
             self._running[span.slot].append(span)
         return step._replace(is_independent=is_independent)
 
-    def allows(self, spans: Iterable[Span]) -> bool:
+    def _allows(self, spans: Iterable[Span]) -> bool:
         if (running := self._running) is None:
             return False
         return not any(new.conflicts_with(old) for new in spans for old in running[new.slot])

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fuseplan import symbolic
@@ -24,6 +24,18 @@ class Layout(NamedTuple):
 
     def scratch_start(self, task: int) -> int:
         return round_up(self.tops[task], ALIGNMENT)
+
+    def spread_scratch(self, sizes: Sequence[int], total: int) -> Iterator[int]:
+        """Where each task's scratch space starts. If the total has room, that is clear of all that
+        its neighbours use, so that they can run side by side."""
+        start = end = 0
+        for task, size in enumerate(sizes):
+            clear = round_up(max(self.tops[max(task - 1, 0) : task + 2]), ALIGNMENT)
+            if clear < end and start < clear + size:
+                clear = round_up(end, ALIGNMENT)
+            start = clear if clear + size <= total else self.scratch_start(task)
+            end = start + size
+            yield start
 
 
 class Extent(NamedTuple):
