@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from fuseplan.fusion.destinations import from_start
+from fuseplan.fusion.destinations import Destinations, from_start
 from fuseplan.fusion.groups import Value, made_by
 from fuseplan.fusion.terms import tidy, walk
 from fuseplan.graph.node import Kind, Node
@@ -50,7 +50,7 @@ class Assembler:
         inner = {x: self._apart.pop(x).values for x in {*node.inputs} if x in self._apart}
         operands = (x for x in node.inputs if 0 not in x.shape)
         values = [value for x in operands for value in inner.get(x) or [self._fuser.values[x]]]
-        if node in self._fuser.destinations.begun:
+        if node in self._fuser.begun:
             return self._assembled(node, Parts(node.attrs["axis"], values))
         if len(values) == 1:
             return made_by(node, values[0])
@@ -123,7 +123,7 @@ class Assembler:
         return [part(start, each.shape) for start, each in like.placed()]
 
     def _assembled(self, node: Node, parts: Parts) -> Value:
-        target = self._fuser.destinations.of(node, parts.values)
+        target = Destinations(self._fuser).of(node, parts.values)
         for start, value in parts.placed():
             place = tidy(from_start(target, parts.axis, start), value.shape)
             if not value.is_in_memory or value.term.value != place:
@@ -132,7 +132,7 @@ class Assembler:
 
     def _repeat(self, node: Node) -> Value:
         """Split each axis into (element, copy), and write the source with no step over copies."""
-        target = self._fuser.destinations.of(node, [self._fuser.values[node.inputs[0]]])
+        target = Destinations(self._fuser).of(node, [self._fuser.values[node.inputs[0]]])
         value = self._fuser.free(node.inputs[0])
         split = _interleaved(value.shape, node.attrs["scale"])
         term = self._schedule.terms.move(

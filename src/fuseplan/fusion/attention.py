@@ -10,6 +10,7 @@ from fuseplan.fusion import fp8, index_terms, truths
 from fuseplan.fusion.alternatives import Alternative
 from fuseplan.fusion.anchors import AttentionAnchor, Computed
 from fuseplan.fusion.decompositions import ProblemsOf, apart
+from fuseplan.fusion.destinations import Destinations
 from fuseplan.fusion.groups import Group, Provenance, Value, made_by, row_major
 from fuseplan.fusion.problems import Attention
 from fuseplan.fusion.prologues import Operand, Prologues, after_storing
@@ -44,7 +45,7 @@ class Attender:
         if node.attrs["result"] == "dv":
             return made_by(node, self._accumulator(node, group, 1))
         if main not in self._lses:
-            target = self._fuser.destinations.of(node, [self._accumulator(main, group, None)])
+            target = Destinations(self._fuser).of(node, [self._accumulator(main, group, None)])
             self._schedule.write(made_by(node, self._accumulator(node, group, LSE)), target)
             self._lses[main] = self._schedule.load(target, node.shape)
         return self._lses[main]

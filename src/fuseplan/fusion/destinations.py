@@ -22,16 +22,15 @@ MOST_VIEWS = 4
 
 class Destinations:
     def __init__(self, fuser: Fuser) -> None:
-        self._fuser = fuser
-        self.begun: dict[Node, Access] = {}  # concatenations that a part has been written to
+        self._fuser, self._begun = fuser, fuser.begun
 
     def of(
         self, node: Node, parts: Sequence[Value], fits: Callable[[Access], bool] = lambda _: True
     ) -> Access:
         """Where to build a node from these: in an output array, or else in a new buffer."""
         fuser = self._fuser
-        if node in self.begun:
-            return self.begun[node]
+        if node in self._begun:
+            return self._begun[node]
         for chain in _chains(node, fuser.users):
             targets = fuser.unwritten.get(chain[-1], [])
             target = targets and _seen_from_first(chain, targets[-1])
@@ -49,9 +48,9 @@ class Destinations:
             return None
         if self._fuser.schedule.is_constant(value):  # the other parts may not be
             return None
-        self.begun[whole], axis = self.of(whole, [value]), whole.attrs["axis"]
+        self._begun[whole], axis = self.of(whole, [value]), whole.attrs["axis"]
         start = sum(x.shape[axis] for x in whole.inputs[: whole.inputs.index(node)])
-        return from_start(self.begun[whole], axis, start)
+        return from_start(self._begun[whole], axis, start)
 
 
 def from_start(access: Access, axis: int, start: int) -> Access:

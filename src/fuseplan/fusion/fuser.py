@@ -91,7 +91,7 @@ class Fuser:
         self._aligned: dict[Node, Value] = {}
         self.roots, self.unwritten = list(targets), {x: [*to] for x, to in targets.items()}
         self.written: dict[Node, Access] = {}
-        self.destinations = Destinations(self)
+        self.begun: dict[Node, Access] = {}  # concatenations that a part has been written to
         self._late = late
         self.roots += [each.node for each in late]
         self.nodes = ancestors(self.roots)
@@ -302,8 +302,9 @@ class Fuser:
         def fits(access: Access) -> bool:
             return back(access) is not None
 
-        target = self.destinations.as_part(node, value)
-        target = target if target and fits(target) else self.destinations.of(node, [value], fits)
+        destinations = Destinations(self)
+        target = destinations.as_part(node, value)
+        target = target if target and fits(target) else destinations.of(node, [value], fits)
         through = back(target)
         assert through is not None
         self.schedule.write(made_by(node, value), through)

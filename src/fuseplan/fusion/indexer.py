@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from fuseplan.fusion import index_terms
 from fuseplan.fusion.anchors import UpdateAnchor
+from fuseplan.fusion.destinations import Destinations
 from fuseplan.fusion.groups import Value, made_by
 from fuseplan.fusion.problems import Access
 from fuseplan.fusion.terms import Term, sources
@@ -88,7 +89,7 @@ class Indexer:
         base = chain[0].inputs[0]
         old = self._fuser.values[base]
         operands = [[self._operand(node, x, base) for x in node.inputs[1:]] for node in chain]
-        target = self._fuser.destinations.of(last, [old, *(x for each in operands for x in each)])
+        target = Destinations(self._fuser).of(last, [old, *(x for each in operands for x in each)])
         self._schedule.updated.add(target.buffer)
         if base.op is not EMPTY:
             self._fill(target, made_by(last, old), is_input=base.op is INPUT)

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from enum import IntEnum
-from typing import NamedTuple
 
 from fuseplan.engines.cuda import costs
 from fuseplan.engines.cuda.reduce import reduction_step
@@ -26,21 +24,6 @@ SLOW_OPS |= {"gelu_backward": 19, "silu_backward": 13, "sigmoid_backward": 8, "t
 SLOW_OPS |= {"elu_backward": 5, "uniform": 30, "dropout_mask": 8, "gather": 4}
 TRANSPOSED_COST, STRIDED_COST = 8, 60  # the same for an operand whose columns lie apart
 UNALIGNED_COST = 5  # and for rows that are no whole vectors
-
-
-class Room(IntEnum):
-    """See fragment.cuh."""
-
-    NO_ROOM = 0
-    A_FRAGMENT = 1
-    A_TILE = 2
-
-
-class Words(NamedTuple):
-    """The 16-bit words that an epilogue holds for each element, besides one result."""
-
-    loaded: int
-    all: int
 
 
 def add_epilogue(
@@ -83,13 +66,13 @@ def add_fragments(launch: Launch, problem: Contraction, warp_n: int, most: int =
     launch.constants["EPILOGUE_WIDTH"] = width
 
 
-def words_held(body: Body) -> Words:
+def words_held(body: Body) -> int:
+    """The 16-bit words that an epilogue holds for each element, besides one result."""
     by_column = [x for x in body.inputs if x.strides[-1]]
     large = [x for x in by_column if x.buffer != POSITION and any(x.strides[:-1])]
     gathers = "gather" in body.features and any(x.buffer == POSITION for x in by_column)
     results = sum(bool(x.strides[-1]) for x in body.outputs)
-    loaded = sum(max(1, x.dtype.size // 2) for x in large)
-    return Words(loaded, loaded + 2 * max(0, results - 1) + 4 * gathers)
+    return sum(max(1, x.dtype.size // 2) for x in large) + 2 * max(0, results - 1) + 4 * gathers
 
 
 def widest_fragment(warp_n: int) -> int:

@@ -222,14 +222,18 @@ def _sweep_body(program: Program, sweep: Sweep, known: dict[int, Expr], sums: in
 def _state(program: Program, name: str, folds: Sequence[int]) -> str:
     """A structure with the running state of each of a sweep's reductions."""
     fields, code = [f"static constexpr int FOLDS = {len(folds)};"], Statements()
+    visits: list[str] = []
     for index in folds:
         start = programs.identity(program, index)
         names = [_field(index, part) for part in range(len(start))]
         pairs = list(zip(names, start, strict=True))
         fields += [f"{TYPES[first.dtype]} {field} = {literal(first)};" for field, first in pairs]
+        visits += [f"visit({field}, other.{field});" for field in names]
         mine = [variable(field, first.dtype) for field, first in pairs]
         theirs = [variable(f"other.{field}", first.dtype) for field, first in pairs]
         merged = [code.value(part) for part in programs.combine(program, index, mine, theirs)]
         code.lines += [f"{field} = {value};" for field, value in zip(names, merged, strict=True)]
     merge = _function(f"DEV void merge(const {name}& other)", code.lines).splitlines()
-    return "\n".join([f"struct {name} {{", *_indented(fields + merge), "};\n"])
+    signature = f"template <class Visit> DEV void zip(const {name}& other, Visit visit)"
+    methods = merge + _function(signature, visits).splitlines()
+    return "\n".join([f"struct {name} {{", *_indented(fields + methods), "};\n"])

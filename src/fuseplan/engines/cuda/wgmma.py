@@ -157,7 +157,7 @@ def _step(problem: Contraction, config: Config, target: Target, workspace: int, 
         PRODUCTS=products,
         ACCUMULATORS_APART=tile.n // products // 2,
         PROMOTED=tile.promoted,
-        ROOM=tile.room(words),
+        HAS_ROOM=tile.has_room(words),
     )
     a_share, b_share = tile.m // tile.cluster_n, tile.n // products // tile.cluster
     maps = [tensor_maps(problem._replace(b=b), form, a_share, b_share) for _, b in problem.pairs]

@@ -130,7 +130,7 @@ class Estimate:
         elements = tile.m * tile.n / tile.cluster_k / 128
         # With most registers taken by accumulators, it has few left to overlap its work.
         crowding = 1 + rates.crowding * (tile.accumulators > 128)
-        if splits == 1 and self.words.all and tile.room(self.words) is not epilogue.Room.A_TILE:
+        if splits == 1 and self.words and not tile.has_room(self.words):
             crowding *= SPILLING if tile.spills(self.words) else WAITING
         return float(elements * work * crowding + rates.tile)
 

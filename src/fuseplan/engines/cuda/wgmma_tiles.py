@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple, Self
 
 from fuseplan.engines.cuda import epilogue, fp8, hopper
-from fuseplan.engines.cuda.epilogue import Room, Words
 from fuseplan.engines.cuda.source import BLOCK_RESERVE
 from fuseplan.engines.cuda.wgmma_forms import Kind, WgmmaForm
 from fuseplan.fusion.problems import Contraction
@@ -107,28 +106,18 @@ class WgmmaTile(NamedTuple):
     def free_registers(self) -> int:
         return REGISTERS[self.consumers] - self.accumulators
 
-    def room(self, words: Words) -> Room:
-        """For an epilogue's operands to wait in registers, from before the main loop."""
-        held = (self.accumulators * words.all + self.promoted) / 2
-        if self.accumulators <= 64 or held + 40 <= self.free_registers:
-            return Room.A_TILE
-        return Room.A_FRAGMENT if self._can_look_ahead(words, 32) else Room.NO_ROOM
+    def has_room(self, words: int) -> bool:
+        """For an epilogue's operands to wait in registers, from before the main loop. See
+        `epilogue.words_held`."""
+        held = (self.accumulators * words + self.promoted) / 2
+        return self.accumulators <= 64 or held + 40 <= self.free_registers
 
-    def fragment_width(self, words: Words) -> int:
-        if self.room(words) is Room.A_FRAGMENT:
-            return 64 if self._can_look_ahead(words, 64) else 32
-        return 32 if words.all and self.free_registers < 64 else 64
+    def fragment_width(self, words: int) -> int:
+        return 32 if words and self.free_registers < 64 else 64
 
-    # These two are as the compiler's reports have it.
-
-    def _can_look_ahead(self, words: Words, width: int) -> bool:
-        slabs = 2 * self.accumulators // self.n
-        needed = 24 + width // 4 * (1 + (slabs + 1) * words.loaded) + self.promoted // 2
-        return words.loaded > 0 and needed + 12 * (words.all - words.loaded) <= self.free_registers
-
-    def spills(self, words: Words) -> bool:
-        """Shared memory leaves no L1 cache for what spills."""
-        return self.free_registers < 24 + 12 * words.all
+    def spills(self, words: int) -> bool:
+        """As the compiler's reports have it. Shared memory leaves no L1 cache for what spills."""
+        return self.free_registers < 24 + 12 * words
 
     def stage_bytes(self, form: WgmmaForm) -> int:
         return (self.m + (self.n if form.b_k_major else round_up(self.n, 64))) * hopper.ROW_BYTES

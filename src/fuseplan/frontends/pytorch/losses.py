@@ -47,11 +47,19 @@ def _nll_loss_backward(dy: Tensor, x: Tensor, *rest: Attribute) -> Tensor:
     return fp.where(coordinate(x.shape[axis], axis, x.ndim) == classes, gradient, 0)
 
 
+def _only_element(dy: Tensor) -> Tensor | None:
+    """Of each row, if this is a loss's gradient. Under autocast, that has been cast."""
+    if dy.call and dy.call.op == "cast":
+        element = _only_element(dy.call.args[0])
+        return None if element is None else fp.cast(element, dy.dtype)
+    is_of_loss = dy.call and dy.call.op == "nll_loss_backward"
+    return _at_targets(*dy.call.args)[1] if dy.call and is_of_loss else None
+
+
 def _log_softmax_backward(dy: Tensor, y: Tensor, axis: int, dtype: object) -> Tensor:
     """The sum of a loss's gradient is its one element, which spares a pass over the row."""
-    if dy.call and dy.call.op == "nll_loss_backward" and axis % y.ndim == min(y.ndim - 1, 1):
-        _, total = _at_targets(*dy.call.args)
-    else:
+    total = _only_element(dy) if y.ndim and axis % y.ndim == min(y.ndim - 1, 1) else None
+    if total is None:
         total = dy.sum(axis if dy.ndim else None, keepdims=True, dtype=dy.dtype.compute)
     return dy - fp.exp(y.astype(y.dtype.compute) if y.dtype.is_half else y) * total
 

@@ -272,7 +272,7 @@ struct WarpRows {
   DEV void finish(const Params& p, const WorkTile& tile, float scale, Accum& accum,
                   char* staging) const {
     const ResultRows rows{p, tile, top};
-    const auto fetched = prefetch_epilogue<COLUMNS, NO_ROOM>(p, rows, 0);
+    const auto fetched = prefetch_epilogue<COLUMNS, false>(p, rows, 0);
     UNROLL for (int half = 0; half < 2; ++half) {
       const float factor = BACKWARD ? scale : normalizer(p, tile, half);
       const bool exists = tile.own.has(row(p, tile, half).position) && (BACKWARD || factor != 0);

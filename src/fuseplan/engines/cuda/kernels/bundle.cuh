@@ -8,8 +8,9 @@ struct Bundle {
 extern "C" __global__ __launch_bounds__(THREADS)
 void kernel(const __grid_constant__ Bundle all, bool is_independent) {
   u32 part = 0, first = 0;
-  UNROLL for (int i = 0; i + 1 < PARTS; ++i) {
-    if (blockIdx.x >= u32(all.ends[i])) part = i + 1, first = all.ends[i];
+  UNROLL for (int count = PARTS; count > 1; count -= count / 2) {  // bisection
+    const u32 end = all.ends[part + count / 2 - 1];
+    if (blockIdx.x >= end) part += count / 2, first = end;
   }
   const GridDependency dependency(is_independent);
   run_block(all.parts[part], blockIdx.x - first);

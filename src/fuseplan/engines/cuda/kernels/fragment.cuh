@@ -19,14 +19,6 @@ DEV u32 movmatrix_trans(u32 word) {
 // `Rows` maps each of the 16 rows to its number in the epilogue's count, or to -1 past the edge.
 template <class Rows, int WIDTH> struct Fragment;
 
-// How much of an operand waits in registers, beside the accumulators. The rest is in the L2 cache.
-enum Room { NO_ROOM, A_FRAGMENT, A_TILE };
-
-// An operand's next fragment, which travels while the one before it is worked on.
-template <class Held, int COLUMNS> struct Upcoming {
-  mutable Held held;
-};
-
 // Cuts a warp's COLUMNS into fragments, as wide as they come.
 template <int COLUMNS, int START = 0, int WIDTH = EPILOGUE_WIDTH, class Rows, class Visit>
 DEV void each_fragment(const Params& p, Rows rows, Index column, char* staging, Visit visit) {
@@ -148,26 +140,9 @@ template <class Rows, int WIDTH> struct Fragment {
     return values;
   }
 
-  // A read has two halves, of which only the second waits for memory.
-  template <class X> DEV auto begin_read(const X& x) const {
-    if constexpr (is_staged<X>()) {
-      return read_vectors(x);
-    } else {
-      Values<X> values = {};
-      each_unit<has_rows<X>()>(x, [&](int first, const auto* address) {
-        read_run<UNIT<X>, has_pairs<X>()>(address, 1, UNIT<X>, &values[first]);
-      });
-      return values;
-    }
-  }
-
-  template <class X, class Held> DEV Values<X> end_read(const Held& held) const {
-    if constexpr (is_staged<X>()) return unstage<X>(held.items);
-    else return held;
-  }
-
-  // Starts on an operand for all of the warp's columns. A bias is dealt out to the lanes in pairs.
-  template <int COLUMNS, int ROOM, class X> DEV auto fetch(const X& x) const {
+  // Starts on an operand for all of the warp's columns. A bias is dealt out to the lanes in
+  // pairs. Any other waits in registers if there is room, and else in the L2 cache.
+  template <int COLUMNS, bool HAS_ROOM, class X> DEV auto fetch(const X& x) const {
     if constexpr (is_bias<X>()) {
       using Pair = Bits<typename X::Stored, 2>;
       Array<Pair, (COLUMNS + 63) / 64> pairs = {};
@@ -183,7 +158,7 @@ template <class Rows, int WIDTH> struct Fragment {
         }
       }
       return pairs;
-    } else if constexpr (is_staged<X>() && ROOM == A_TILE) {
+    } else if constexpr (is_staged<X>() && HAS_ROOM) {
       Array<Vector, COLUMNS / 16> all;
       each_fragment<COLUMNS>(p, rows, first_column, staging, [&](const auto& fragment) {
         const auto vectors = fragment.read_vectors(x);
@@ -199,24 +174,7 @@ template <class Rows, int WIDTH> struct Fragment {
           asm volatile("prefetch.global.L2 [%0];" :: "l"(address(x, row, shift)));
         }
       }
-      constexpr bool IS_WIDE = has_pairs<X>() && has_rows<X>() && sizeof(typename X::Stored) == 4;
-      if constexpr (ROOM != NO_ROOM && (is_staged<X>() || IS_WIDE)) {
-        return Upcoming<decltype(begin_read(x)), COLUMNS>{begin_read(x)};
-      } else {
-        return Empty{};
-      }
-    }
-  }
-
-  template <class X, class Held, int COLUMNS>
-  DEV Values<X> load(const X& x, const Upcoming<Held, COLUMNS>& upcoming) const {
-    if constexpr (WIDTH < EPILOGUE_WIDTH) {
-      return load(x, Empty{});
-    } else {
-      const Values<X> values = end_read<X>(upcoming.held);
-      const Fragment next{p, rows, first_column, start + WIDTH, staging};
-      if (next.start + WIDTH <= COLUMNS) upcoming.held = next.begin_read(x);
-      return values;
+      return Empty{};
     }
   }
 
@@ -232,6 +190,8 @@ template <class Rows, int WIDTH> struct Fragment {
       }
     } else if constexpr (!is_same<Fetched, Empty>) {
       values = unstage<X>(&fetched[start / 16]);
+    } else if constexpr (is_staged<X>()) {
+      values = unstage<X>(read_vectors(x).items);
     } else if constexpr (X::MODE == BROADCAST) {  // so what is made of a row's value is made once
       UNROLL for (int half = 0; half < 2; ++half) {
         const Index row = has_rows<X>() ? rows(lane() / 4 + 8 * half) : 0;
@@ -239,7 +199,9 @@ template <class Rows, int WIDTH> struct Fragment {
         UNROLL for (int i = 0; i < COUNT / 2; ++i) values[i / 2 * 4 + 2 * half + i % 2] = value;
       }
     } else {
-      values = end_read<X>(begin_read(x));
+      each_unit<has_rows<X>()>(x, [&](int first, const auto* address) {
+        read_run<UNIT<X>, has_pairs<X>()>(address, 1, UNIT<X>, &values[first]);
+      });
     }
     return values;
   }
@@ -310,10 +272,11 @@ template <class Rows, int WIDTH> struct Fragment {
   }
 };
 
-template <int COLUMNS, int ROOM, class Rows>
+// `HAS_ROOM` says that whole tiles of operands fit in registers beside the accumulators.
+template <int COLUMNS, bool HAS_ROOM, class Rows>
 DEV auto prefetch_epilogue(const Params& p, Rows rows, Index column) {
   const Fragment<Rows, EPILOGUE_WIDTH> first{p, rows, column, 0, nullptr};
-  return fetch_inputs(p, [&](const auto& x) { return first.template fetch<COLUMNS, ROOM>(x); });
+  return fetch_inputs(p, [&](const auto& x) { return first.template fetch<COLUMNS, HAS_ROOM>(x); });
 }
 
 struct Nothing {

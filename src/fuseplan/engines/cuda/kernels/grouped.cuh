@@ -108,7 +108,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
     const int first = warp * WARP_TILES * 16;
     if (first >= tile.down * ACROSS) return;
     const auto prefetch = [&](int t) {
-      return prefetch_epilogue<COLUMNS, A_TILE>(p, TileRows{p, tile, first + 16 * t}, block.column);
+      return prefetch_epilogue<COLUMNS, true>(p, TileRows{p, tile, first + 16 * t}, block.column);
     };
     decltype(prefetch(0)) fetched[WARP_TILES];
     UNROLL for (int t = 0; t < WARP_TILES; ++t) fetched[t] = prefetch(t);

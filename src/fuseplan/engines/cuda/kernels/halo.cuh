@@ -91,15 +91,15 @@ DEV void wgmma_patch(float (&accum)[SQUARES][TILE_N / 2], u32 patch, u32 filters
 
 DEV void consume(const Params& p, const Share& share, u32 stages, Pipeline<STAGES> pipeline,
                  u32 filters, Barrier filters_ready, char* staging) {
-  constexpr Room ROOM = SQUARES * TILE_N <= 128 ? A_TILE : NO_ROOM;
+  constexpr bool HAS_ROOM = SQUARES * TILE_N <= 128;
   float accum[SQUARES][TILE_N / 2];
   Summary<TILE_N> summary;
   ROLLED for (Index flat = share.first; flat < Index(p.tiles); flat += share.stride) {
     const HaloTile tile(p, flat);
     const auto rows = [&](int square) { return SquareRows(p, tile, square); };
-    decltype(prefetch_epilogue<TILE_N, ROOM>(p, rows(0), 0)) fetched[SQUARES];
+    decltype(prefetch_epilogue<TILE_N, HAS_ROOM>(p, rows(0), 0)) fetched[SQUARES];
     UNROLL for (int square = 0; square < SQUARES; ++square) {
-      fetched[square] = prefetch_epilogue<TILE_N, ROOM>(p, rows(square), share.n);
+      fetched[square] = prefetch_epilogue<TILE_N, HAS_ROOM>(p, rows(square), share.n);
     }
     filters_ready.wait(0);
     ROLLED for (int block = 0; block < CHANNEL_BLOCKS; ++block, pipeline.advance()) {

@@ -133,7 +133,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
   ROLLED for (int i = 0; i < WARP_M / 16; ++i) {
     const MatrixRows rows{tile.rows_before, tile.m + warp_m + 16 * i, Index(p.a.mn_size)};
     const Index column = tile.n + warp_n;
-    const auto fetched = prefetch_epilogue<WARP_N, A_TILE>(p, rows, column);
+    const auto fetched = prefetch_epilogue<WARP_N, true>(p, rows, column);
     run_epilogue<WARP_N>(p, rows, column, accum[0], fetched, shared + warp * STAGING_BYTES);
     UNROLL for (int below = 1; below < WARP_M / 16; ++below) {
       UNROLL for (int j = 0; j < WARP_N / 2; ++j) accum[below - 1][j] = accum[below][j];

@@ -124,8 +124,7 @@ DEV void consume(const Params& p, const char* stages, Pipeline<STAGES> pipeline,
     const Index top = tile.row + own_top;
     const MatrixRows rows{tile.split * Index(p.m), top, Index(p.m)};
     StageFactors upcoming(p, top, tile.first_k);
-    constexpr Room ROOM = TOKENS <= 32 ? A_TILE : NO_ROOM;
-    const auto fetched = prefetch_epilogue<TOKENS, ROOM>(p, rows, tile.token);
+    const auto fetched = prefetch_epilogue<TOKENS, TOKENS <= 32>(p, rows, tile.token);
     Sums totals = {};
     ROLLED for (int step = 0; step < int(p.steps); ++step, pipeline.advance()) {
       const char* stage = stages + pipeline.stage * STAGE_BYTES;

@@ -122,7 +122,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
     __syncthreads();
     UNROLL for (int row = 0; row < ROWS; ++row) {
       const MatrixRows rows = tile.row(p, threadIdx.x / 32 * ROWS + row);
-      const auto fetched = prefetch_epilogue<TILE_N, A_TILE>(p, rows, column);
+      const auto fetched = prefetch_epilogue<TILE_N, true>(p, rows, column);
       run_epilogue<TILE_N>(p, rows, column, accum[row], fetched, staging, summary);
     }
   }

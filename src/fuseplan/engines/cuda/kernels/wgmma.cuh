@@ -311,9 +311,9 @@ DEV void consume(const Params& p, int consumer, char* stages, Pipeline<STAGES> p
       return warp_rows(p, tile, tile.m + first_row + 64 * slab);
     };
     const Index column = tile.n + cluster_k_rank() * OWN_N;
-    decltype(prefetch_epilogue<OWN_N, ROOM>(p, rows(0), 0)) fetched[SLABS];
+    decltype(prefetch_epilogue<OWN_N, HAS_ROOM>(p, rows(0), 0)) fetched[SLABS];
     UNROLL for (int slab = 0; slab < SLABS; ++slab) {
-      fetched[slab] = prefetch_epilogue<OWN_N, ROOM>(p, rows(slab), column);
+      fetched[slab] = prefetch_epilogue<OWN_N, HAS_ROOM>(p, rows(slab), column);
     }
 
     if (PROMOTED || ENDS != WHOLE) clear(accum);  // or else the first wgmma overwrites it

@@ -7,18 +7,21 @@
 // that count comes with the call. With TRANSPOSE, an output folds the positions that cover it.
 
 // Unlike `?:`, this never becomes a branch that the compiler could move a shared load into.
-template <class T> DEV T choose(bool first, const T& a, const T& b) {
-  u32 words[2][(sizeof(T) + 3) / 4];
-  memcpy(words[0], &a, sizeof(T));
-  memcpy(words[1], &b, sizeof(T));
-  UNROLL for (int i = 0; i < (sizeof(T) + 3) / 4; ++i) {
-    asm("{ .reg .pred first; setp.ne.b32 first, %2, 0; selp.b32 %0, %0, %1, first; }"
-        : "+r"(words[0][i]) : "r"(words[1][i]), "r"(int(first)));
+#define CHOOSE(T, BITS, REGISTER)                                                      \
+  DEV T choose(bool first, T a, T b) {                                                 \
+    asm("{ .reg .pred p; setp.ne.b32 p, %2, 0; selp.b" #BITS " %0, %0, %1, p; }"       \
+        : "+" #REGISTER(a) : #REGISTER(b), "r"(int(first)));                           \
+    return a;                                                                          \
   }
-  T chosen;
-  memcpy(&chosen, words[0], sizeof(T));
-  return chosen;
-}
+CHOOSE(int, 32, r) CHOOSE(float, 32, f) CHOOSE(i64, 64, l) CHOOSE(double, 64, d)
+
+// The states of one point. A copy of a whole patch's would go through local memory, byte by byte.
+template <class State> struct PointStates {
+  int first;
+  State items[WIDTH];
+
+  DEV State& operator[](int owner) { return items[owner - first]; }
+};
 
 struct Point {
   Array<Index, AXES> at;     // past the edge, the last point's
@@ -122,15 +125,16 @@ struct Patch {
     return tap;
   }
 
-  template <int W, class Total, class Body>
-  DEV void fold(const Tap& tap, Total& total, Body& body) const {
+  template <int W, class State, class Body>
+  DEV void fold(const Tap& tap, States<State, COUNT>& total, Body& body) const {
     if constexpr (W == WINDOWS) {
       // A tap in the padding reads a real element and is then discarded: no load waits on a branch.
-      Total next = total;
+      const auto copy = [](auto& own, auto other) { own = other; };
+      const auto keep = [&](auto& own, auto other) { own = choose(tap.inside, other, own); };
+      PointStates<State> next{tap.first};
+      UNROLL for (int i = tap.first; i < tap.first + WIDTH; ++i) next[i].zip(total[i], copy);
       body(tap, next);
-      UNROLL for (int i = tap.first; i < tap.first + WIDTH; ++i) {
-        total[i] = choose(tap.inside, next[i], total[i]);
-      }
+      UNROLL for (int i = tap.first; i < tap.first + WIDTH; ++i) total[i].zip(next[i], keep);
     } else if constexpr (TURNS[W] > 0) {
       constexpr int LAST = TURNS[W];
       UNROLL for (int turn = 0; turn < LAST; ++turn) {
