@@ -5,6 +5,8 @@ from random_graphs import gradient
 from support import channels_last, check, exact, normal, sum_slack
 
 import fuseplan as fp
+from fuseplan.runtime import devices
+from fuseplan.runtime.cuda import compiler
 
 POOLS = {  # input, window, stride, padding, ceil_mode
     "3x3": ((2, 24, 17, 35), 3, 2, 1, False),
@@ -74,3 +76,16 @@ def test_avg_pool(device, case, dtype, layout, counts):
         sum_slack(2, dtype),
         kernels=1,
     )
+
+
+@pytest.mark.parametrize("dtype", ["int16", "int64"])
+def test_a_pool_with_indices_stays_in_registers(dtype):
+    pytest.importorskip("cuda.bindings")
+    graph = fp.Graph()
+    x = graph.input("x", (8, 64, 112, 112), "bfloat16", layout="channels_last")
+    y, indices = fp.max_pool(x, 3, 2, 1, return_indices=True)
+    graph.output("y", y)
+    graph.output("indices", fp.cast(indices, dtype))
+    (kernel,) = graph.build("sm_90").kernels
+    _, report = compiler.compile_with_report(kernel.source, devices.resolve("sm_90")[0])
+    assert " 0 bytes stack frame" in report

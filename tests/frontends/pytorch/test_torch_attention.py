@@ -121,6 +121,38 @@ def test_repeated_heads_are_not_copied(device):
     assert [len(plan.kernels) for plan in plans()] == [1]
 
 
+def repeat(x, times):
+    batch, heads, *matrix = x.shape
+    return x[:, :, None].expand(batch, heads, times, *matrix).reshape(batch, -1, *matrix)
+
+
+@pytest.mark.parametrize(("key_heads", "dynamic"), [(1, False), (2, False), (2, True)])
+def test_repeated_heads_are_not_copied_in_training(device, key_heads, dynamic):
+    def repeated(q, k, v):
+        k, v = repeat(k.double(), 6 // key_heads).to(q.dtype), repeat(v, 6 // key_heads)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    arrays = operands(device, heads=6, key_heads=key_heads)
+    expected = with_gradients(repeated, *(x.double() for x in arrays))
+    assert_close(with_gradients(compiled(repeated, dynamic), *arrays), expected)
+    (backward,) = plans()[1].fusion.work.tasks[-1].alternatives[-1].problems
+    assert backward.group == 6 // key_heads
+
+
+@pytest.mark.parametrize("kind", ["read again", "k alone", "other groups", "tiled"])
+def test_repeats_that_must_stay(device, kind):
+    def attend(q, k, v):
+        keys, values = repeat(k, 3), repeat(v, 3)
+        if kind in ("k alone", "other groups"):
+            values = values + 1 if kind == "k alone" else repeat(v[:, :1], 6)
+        if kind == "tiled":
+            keys, values = (x[:, None].expand(2, 3, 2, 70, 32).flatten(1, 2) for x in (k, v))
+        y = F.scaled_dot_product_attention(q, keys, values)
+        return y + keys if kind == "read again" else y
+
+    check(attend, *operands(device, heads=6, key_heads=2))
+
+
 def test_a_module_with_new_lengths(device):
     layer = nn.MultiheadAttention(64, 2, batch_first=True).to(device)
     ours = compiled(layer, dynamic=True)

@@ -214,6 +214,30 @@ def test_cross_entropy_saves_no_softmax(device, ignored):
     )
 
 
+def test_a_loss_under_autocast_sums_no_rows(device):
+    """On a GPU, autocast widens between the logarithms and the loss."""
+
+    def loss(logits, targets):
+        return F.nll_loss(F.log_softmax(logits, 1).float(), targets)
+
+    x = torch.randn(64, 5003, device=device).bfloat16().requires_grad_()
+    targets = torch.randint(5003, (64,), device=device)
+    both = (torch.autograd.grad(f(x, targets), x) for f in (compiled(loss), loss))
+    torch.testing.assert_close(*both, atol=1e-6, rtol=0.1)
+    assert {kernel.engine for kernel in plans()[1].kernels} == {f"{device}.map"}
+
+
+@pytest.mark.parametrize(("shape", "size"), [((2, 8, 40, 40), 2), ((1, 2, 190, 190), 4)])
+def test_a_pool_saves_narrow_indices(device, shape, size):
+    def pool(x):
+        return F.max_pool2d(x, 3, 2, 1)
+
+    x = torch.randn(shape, device=device, requires_grad=True)
+    (saved, ours), theirs = saved_bytes(compiled(pool), x), pool(x)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, x, theirs)) for y in (ours, theirs)))
+    assert saved == size * ours.numel()
+
+
 def test_dropout_follows_the_seed_and_saves_no_mask(device):
     x = torch.ones(100, 300, device=device, requires_grad=True)
     function = compiled(lambda x: F.dropout(F.dropout(x, 0.5), 0.5))

@@ -110,7 +110,7 @@ class WgmmaTile(NamedTuple):
         """For an epilogue's operands to wait in registers, from before the main loop. See
         `epilogue.words_held`."""
         held = (self.accumulators * words + self.promoted) / 2
-        return self.accumulators <= 64 or held + 40 <= self.free_registers
+        return held + (0 if self.accumulators <= 64 else 40) <= self.free_registers
 
     def fragment_width(self, words: int) -> int:
         return 32 if words and self.free_registers < 64 else 64
