@@ -87,6 +87,18 @@ def test_a_boolean_mask_is_a_mask_in_every_form(device):
         assert not left_to_pytorch()
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_mask_of_positions_is_not_saved(device, dynamic):
+    def attend(q, k, v):
+        i = torch.arange(q.shape[2], device=device)
+        return F.scaled_dot_product_attention(q, k, v, (i[:, None] - i).abs()[None, None] < 9)
+
+    arrays = operands(device)
+    expected = with_gradients(attend, *(x.double() for x in arrays))
+    assert_close(with_gradients(compiled(attend, dynamic), *arrays), expected)
+    assert all(x.dtype.is_float for x in plans()[1].signature.inputs)
+
+
 def test_a_bias_has_a_gradient(device):
     q, k, v = operands(device, keys=96)
     check(F.scaled_dot_product_attention, q, k, v, q.new_empty(4, 70, 96).normal_())
@@ -134,9 +146,10 @@ def test_repeated_heads_are_not_copied_in_training(device, key_heads, dynamic):
 
     arrays = operands(device, heads=6, key_heads=key_heads)
     expected = with_gradients(repeated, *(x.double() for x in arrays))
-    assert_close(with_gradients(compiled(repeated, dynamic), *arrays), expected)
-    (backward,) = plans()[1].fusion.work.tasks[-1].alternatives[-1].problems
-    assert backward.group == 6 // key_heads
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        assert_close(with_gradients(compiled(repeated, dynamic), *arrays), expected)
+    assert sum(x.shape[1:] == (key_heads, 70, 32) for x in saved) == 2
 
 
 @pytest.mark.parametrize("kind", ["read again", "k alone", "other groups", "tiled"])

@@ -11,7 +11,9 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils.checkpoint import CheckpointPolicy
 
 from fuseplan.frontends.pytorch import attention, grouped_heads, host_numbers, nodes
+from fuseplan.frontends.pytorch.examples import examples
 from fuseplan.frontends.pytorch.lowering import aten
+from fuseplan.frontends.pytorch.pointwise import POINTWISE
 from fuseplan.frontends.pytorch.randomness import KEEPS
 from fuseplan.graph.node import Attribute
 
@@ -31,7 +33,17 @@ def _mask_as_bias(node: Node) -> list[Node]:
         earlier = _mask_as_bias(node.args[0])
         return earlier and [*earlier, node]
     is_selected = nodes.op_of(node) is aten.where and all(map(nodes.is_source, node.args[1:]))
-    return [*node.args[1:], node] if is_selected else []
+    return [*_formula(node.args[0]), *node.args[1:], node] if is_selected else []
+
+
+def _formula(mask: Node) -> list[Node]:
+    """The nodes that make it, if they read no tensor. Backward can then see what it keeps."""
+    found = [mask]
+    for node in found:
+        if not (nodes.is_source(node) or nodes.is_view(node) or nodes.op_of(node) in POINTWISE):
+            return []
+        found += (x for x in node.all_input_nodes if examples(x) and x not in found)
+    return found
 
 
 def _from_logits(node: Node, differences: int = 2) -> list[Node]:
