@@ -71,6 +71,19 @@ def test_a_residual_that_is_a_result_is_not_summed_again():
     assert stores(layer, small(64, 64), half, half) == [1, 1]
 
 
+def test_what_two_branches_scale_is_stored_before_them(device):
+    def unrotated(library, x, w, cos, sin):
+        y = (x @ w).reshape(-1, 4, 16)
+        first = (y * sin).astype("float16")
+        return library.concatenate([first[..., 8:], -first[..., :8]], -1) + (y * cos).astype(
+            "float16"
+        )
+
+    arrays = small(64, 8, dtype="float16"), small(8, 64, dtype="float16"), *small(2, 64, 1, 16)
+    check_exactly(device, lambda *xs: unrotated(fp, *xs), arrays, unrotated(np, *arrays))
+    assert stores(lambda *xs: unrotated(fp, *xs), *arrays)[0] == 1
+
+
 def test_casts_of_weights_do_not_part_a_gate():
     def gate(x, *weights):
         a, b = (fp.cast(w, "float16") for w in weights)

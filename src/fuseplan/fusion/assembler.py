@@ -123,7 +123,7 @@ class Assembler:
         return [part(start, each.shape) for start, each in like.placed()]
 
     def _assembled(self, node: Node, parts: Parts) -> Value:
-        target = Destinations(self._fuser).of(node, parts.values)
+        target = Destinations(self._fuser).within_whole(node, parts.values)
         for start, value in parts.placed():
             place = tidy(from_start(target, parts.axis, start), value.shape)
             if not value.is_in_memory or value.term.value != place:

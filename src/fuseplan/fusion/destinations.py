@@ -41,20 +41,36 @@ class Destinations:
         is_fit = fits(row_major(node.shape).moved(dense_strides(node.shape, order)))
         return fuser.schedule.allocate(node.shape, node.dtype, order if is_fit else None, *parts)
 
-    def as_part(self, node: Node, value: Value) -> Access | None:
-        """Its place in the concatenation that alone uses it."""
-        whole, *others = self._fuser.users[node]
-        if others or whole is None or whole.op is not CONCATENATE or whole.inputs.count(node) > 1:
+    def within_whole(
+        self, node: Node, parts: Sequence[Value], fits: Callable[[Access], bool] = lambda _: True
+    ) -> Access:
+        """The same, or its place in a concatenation that alone uses it, through any views."""
+        users, chain = self._fuser.users, [node]
+        while node not in self._begun and (user := _only_user(chain[-1], users)):
+            if user.op is CONCATENATE:
+                place = self._place_in(user, chain[-1], parts)
+                target = place and _seen_from_first(chain, place)
+                return target if target and fits(target) else self.of(node, parts, fits)
+            if user.op not in (RESHAPE, TRANSPOSE):
+                break
+            chain.append(user)
+        return self.of(node, parts, fits)
+
+    def _place_in(self, whole: Node, part: Node, values: Sequence[Value]) -> Access | None:
+        # A buffer for constants could not take the other parts.
+        if whole.inputs.count(part) > 1 or self._fuser.schedule.is_constant(*values):
             return None
-        if self._fuser.schedule.is_constant(value):  # the other parts may not be
-            return None
-        self._begun[whole], axis = self.of(whole, [value]), whole.attrs["axis"]
-        start = sum(x.shape[axis] for x in whole.inputs[: whole.inputs.index(node)])
+        self._begun[whole], axis = self.within_whole(whole, values), whole.attrs["axis"]
+        start = sum(x.shape[axis] for x in whole.inputs[: whole.inputs.index(part)])
         return from_start(self._begun[whole], axis, start)
 
 
 def from_start(access: Access, axis: int, start: int) -> Access:
     return access.moved(access.strides, by=start * access.strides[axis])
+
+
+def _only_user(node: Node, users: Users) -> Node | None:
+    return users[node][0] if len(users[node]) == 1 else None
 
 
 def _chains(node: Node, users: Users) -> Iterator[list[Node]]:
@@ -83,7 +99,7 @@ def _seen_from_first(chain: Sequence[Node], access: Access) -> Access | None:
 def _order_for_reshape(node: Node, users: Users, order: Order | None) -> Order | None:
     """This order; or one with the same innermost axis that lets the node be reshaped."""
     axes, last = tuple(range(len(node.shape))), node
-    while len(users[last]) == 1 and (view := users[last][0]):
+    while view := _only_user(last, users):
         if view.op is RESHAPE:
             strides = dense_strides(node.shape, order)
             needs_copy = restride(last.shape, tuple(strides[a] for a in axes), view.shape) is None

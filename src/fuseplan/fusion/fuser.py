@@ -56,6 +56,7 @@ from fuseplan.symbolic import SymInt, dims_in
 MAX_FREE_TERMS = 128  # a longer formula is stored, not copied into each of its users
 TRIP_TERMS = 12  # computing this many costs about as much as a store and a load
 LEAST_SPREAD = 1 << 16  # elements; fewer are copied as fast as their operands are
+LIGHT_OPS = ("multiply", "cast", "retype")
 REWRITES = (
     with_attention,
     with_scaled_sums,
@@ -172,7 +173,20 @@ class Fuser:
         if value.group is None:
             return value
         calls = {user and user.call for user in self.users[node]}  # one is mostly one kernel
-        return self.schedule.free(value, self.orders[node], is_shared=len(calls) > 1)
+        return self.schedule.free(value, self.orders[node], len(calls) > 1, self._fork_before(node))
+
+    def _fork_before(self, node: Node) -> Term | None:
+        """The term of a value in its group that has other users, if only light work lies between.
+        Those may have to leave the group too, as a rotary embedding's gradient does."""
+        group = self.values[node].group
+        while node.op.name in LIGHT_OPS:
+            bound = [x for x in node.inputs if self.values[x].group is group]
+            if len(bound) != 1:
+                break
+            (node,) = bound
+            if len(self.users[node]) > 1:
+                return self.values[node].term
+        return None
 
     def formula(self, node: Node) -> Value:
         """A free value that stores little: pointwise work on a reduction's rows is done again."""
@@ -292,19 +306,13 @@ class Fuser:
 
     def _reload_reshaped(self, node: Node, value: Value) -> Value | None:
         """From where the value is stored anyway, unless the node has to be stored too."""
-        stored = None if node in self.unwritten else self.schedule.stored_already(value)
-        moved = stored and self._seen_through(stored, RESHAPE, node.shape, node.attrs)
-        return moved and made_by(node, moved)
+        copies = () if node in self.unwritten else self.schedule.copies(value)
+        moved = (self._seen_through(x, RESHAPE, node.shape, node.attrs) for x in copies)
+        return next((made_by(node, x) for x in moved if x), None)
 
     def _copy_reshaped(self, node: Node, value: Value) -> Value:
         back = _mover(RESHAPE, node.shape, value.shape, {"shape": value.shape})
-
-        def fits(access: Access) -> bool:
-            return back(access) is not None
-
-        destinations = Destinations(self)
-        target = destinations.as_part(node, value)
-        target = target if target and fits(target) else destinations.of(node, [value], fits)
+        target = Destinations(self).within_whole(node, [value], lambda x: back(x) is not None)
         through = back(target)
         assert through is not None
         self.schedule.write(made_by(node, value), through)

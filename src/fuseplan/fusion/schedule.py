@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 
 from fuseplan.dtypes import INT64, DType, NumPyArray
 from fuseplan.fusion.anchors import Anchor, UpdateAnchor, can_share
@@ -132,7 +133,7 @@ class Schedule:
             group = self.place(
                 value.term, value.after, value.shape, None, is_constant, target.buffer in self.state
             )
-        elif len(value.group.stores) > MAX_TERMS // 2 and (copy := self.stored_already(value)):
+        elif len(value.group.stores) > MAX_TERMS // 2 and (copy := self._stored_already(value)):
             return self.write(copy, target)
         elif value.group.is_constant == is_constant and (moved := value.to_group(access)):
             group, access = value.group, moved
@@ -180,7 +181,7 @@ class Schedule:
         if value.is_in_memory:
             return value
         if value.group:
-            if found := self.stored_already(value):
+            if found := self._stored_already(value):
                 return found
             wanted = Access(POSITION, value.term.dtype, 0, dense_strides(value.shape, order))
             if value.to_group(wanted) is None:
@@ -189,30 +190,43 @@ class Schedule:
         self.write(value, target)
         return self.load(target, value.shape)
 
-    def stored_already(self, value: Value) -> Value | None:
+    def copies(self, value: Value) -> Iterator[Value]:
+        """Loads of a bound value from where its group stores it already."""
         for term, access in value.group.stores if value.group else ():
-            is_lasting = access.buffer not in self.updated
             is_same = _as_stored(term) is _as_stored(value.term)
-            if is_same and is_lasting and (moved := value.from_group(access)):
-                return self.load(moved, value.shape)
-        return None
+            if (
+                is_same
+                and access.buffer not in self.updated
+                and (moved := value.from_group(access))
+            ):
+                yield self.load(moved, value.shape)
 
-    def _cheapest_cut(self, value: Value) -> Term:
-        """The last of the narrowest; or a later one that is stored, and spares its reader more."""
+    def _stored_already(self, value: Value) -> Value | None:
+        return next(self.copies(value), None)
+
+    def _cheapest_cut(self, value: Value, fork: Term | None) -> Term:
+        """The last of the narrowest, from the fork back if that is as good; or a later one that is
+        stored, and spares its reader more."""
         found = cuts(value.term)
         narrowest = min(found, key=lambda term: term.dtype.bits)
+        if fork and fork in found:
+            early = min(found[found.index(fork) :], key=lambda term: term.dtype.bits)
+            if early.dtype.bits == narrowest.dtype.bits and not _read_beside(value, early):
+                return early
         wanted = narrowest.dtype.size + sum(_read_beside(value, narrowest))
         for term in found[: found.index(narrowest)]:
             is_cheaper = term.dtype.size + sum(_read_beside(value, term)) < wanted
-            if is_cheaper and self.stored_already(value._replace(term=term)):
+            if is_cheaper and self._stored_already(value._replace(term=term)):
                 return term
         return narrowest
 
-    def free(self, value: Value, order: Order | None, is_shared: bool = False) -> Value:
+    def free(
+        self, value: Value, order: Order | None, is_shared: bool = False, fork: Term | None = None
+    ) -> Value:
         """The value in a form that any later group can compute."""
         if value.group is None:
             return value
-        cut = self._cheapest_cut(value)
+        cut = self._cheapest_cut(value, fork)
         # If several users would each read a wide operand too, such as a residual, nothing is saved.
         beside, size = _read_beside(value, cut) if is_shared else [], value.term.dtype.size
         if cut is value.term or max(beside, default=0) >= size or sum(beside) >= 2 * size:
