@@ -202,3 +202,26 @@ def test_tuning_needs_no_more_than_a_driver_for_cuda_12_0(gpu, monkeypatch):
     assert g.build("cuda", tune=True, engines=["cuda"]).kernels and fp.stats().tunings > before
     with pytest.raises(fp.DeviceError, match="545 or later"), graphs.capturing(0, 0, False):
         pass
+
+
+def test_kernels_do_not_depend_on_what_else_has_used_nvrtc(tmp_path):
+    """cuDNN gives this option, which stays set."""
+    pytest.importorskip("cuda.bindings")
+    program = """
+        import fuseplan as fp
+        from cuda.bindings import nvrtc
+        from fuseplan.runtime import devices
+        from fuseplan.runtime.cuda import compiler
+
+        g = fp.Graph()
+        x = g.input("x", (8, 64, 56, 56), "float16", layout="channels_last")
+        g.output("y", fp.max_pool(x, 3, 2, return_indices=True)[1])
+        (kernel,) = g.build("sm_90").kernels
+        target = devices.resolve("sm_90")[0]
+        before = compiler.compile_source(kernel.source, target)
+        _, program = nvrtc.nvrtcCreateProgram(b"__global__ void f() {}", b"f.cu", 0, [], [])
+        options = [b"-Xnvvm", b"-Xopt", b"-Xnvvm", b"-alias-set-saturation-threshold=0"]
+        nvrtc.nvrtcCompileProgram(program, len(options), options)
+        print(compiler.compile_source(kernel.source, target) == before)
+    """
+    assert python(program, FUSEPLAN_CACHE_DIR=str(tmp_path)).strip() == "True"

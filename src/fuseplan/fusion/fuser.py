@@ -406,6 +406,7 @@ class Fuser:
         is_ours = node not in self._aligned and not value.group and (is_shared or not is_stored)
         if is_ours and (padded := self.schedule.padded(value, self.orders[node])):
             self._aligned[node] = padded
+            self.values[node] = value if is_stored else padded
         return self._aligned.get(node) or self.stored(node)
 
     def _operand(self, node: Node, x: Node, is_constant: bool) -> Operand:

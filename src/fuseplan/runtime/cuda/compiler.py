@@ -7,6 +7,7 @@ from typing import Any
 
 from fuseplan import extras, settings
 from fuseplan.errors import DeviceError
+from fuseplan.runtime.cuda import nvrtc
 from fuseplan.runtime.steps import Target
 
 FIRST_NVRTC = {"sm_103": "12.9", "sm_110": "13.0", "sm_121": "12.9"}  # where 12.8 is not enough
@@ -14,18 +15,18 @@ OLDEST_CUB = 200800
 
 
 @functools.cache
-def _nvrtc() -> Any:
+def _bindings() -> Any:
     try:
-        from cuda.bindings import nvrtc
+        from cuda.bindings import nvrtc as bindings
 
-        nvrtc.nvrtcVersion()
+        bindings.nvrtcVersion()
     except Exception as error:  # the loader's exceptions vary with its version
         raise DeviceError(f"NVRTC, the GPU compiler, is missing. {extras.remedy()}") from error
-    return nvrtc
+    return bindings
 
 
 def version() -> tuple[int, int]:
-    _, major, minor = _nvrtc().nvrtcVersion()
+    _, major, minor = _bindings().nvrtcVersion()
     return major, minor
 
 
@@ -55,7 +56,7 @@ def _options(target: Target) -> list[str]:
 
 
 def _check_target(target: Target) -> None:
-    if target.capability not in _nvrtc().nvrtcGetSupportedArchs()[1]:
+    if target.capability not in _bindings().nvrtcGetSupportedArchs()[1]:
         major, minor = version()
         needed = FIRST_NVRTC.get(target.arch, "a later one")
         package = "nvidia-cuda-nvrtc-cu12" if major == 12 else "nvidia-cuda-nvrtc"
@@ -67,7 +68,7 @@ def _check_target(target: Target) -> None:
 
 
 def identity(target: Target) -> str:
-    return f"NVRTC {version()} {_options(target)}"
+    return f"private NVRTC {version()} {_options(target)}"
 
 
 def compile_source(source: str, target: Target) -> bytes:
@@ -78,22 +79,11 @@ def compile_source(source: str, target: Target) -> bytes:
 
 def compile_with_report(source: str, target: Target) -> tuple[bytes, str]:
     """The binary, and the compiler's report on registers and spills."""
-    nvrtc = _nvrtc()
     _check_target(target)
     words = _options(target)
     if "#include <cub/" in source:  # it needs the runtime's types, which --minimal leaves out
         words = [word for word in words if word != "--minimal"] + [f"-I{f}" for f in cccl()[0]]
-    options = [word.encode() for word in words]
-    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
-    try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
-        nvrtc.nvrtcGetProgramLog(program, log)
-        report = log.rstrip(b"\0").decode(errors="replace").strip()
-        if status:
-            raise DeviceError(f"NVRTC {version()} failed for {target.arch}:\n{report[:4000]}")
-        code = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, code)
-        return bytes(code), report
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
+    code, report = nvrtc.compiled(source, words, version())
+    if not code:
+        raise DeviceError(f"NVRTC {version()} failed for {target.arch}:\n{report[:4000]}")
+    return code, report

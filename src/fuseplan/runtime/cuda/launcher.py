@@ -69,7 +69,8 @@ def _record(step: Step, code: bytes, slots: Slots, ordinal: int) -> Record:
     config = record.add(geometry, width=4)  # a CUlaunchConfig
     record.add([STREAM, attribute, int(driver.describe(ordinal).capability >= 90)])
     launch = driver.entry_point("cuLaunchKernelEx")
-    pointers = record.add([parameters, record.add([int(step.is_independent)])])
+    independent_blocks = record.add([step.blocks - 1 if step.is_independent else 0], width=4)
+    pointers = record.add([parameters, independent_blocks])
     record.call(launch, config, _function(ordinal, code, step.entry), pointers, 0)
     return record
 

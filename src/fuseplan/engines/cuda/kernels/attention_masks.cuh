@@ -2,8 +2,8 @@
 // step of one tile, and a thread the same scores as it will there.
 
 extern "C" __global__ __launch_bounds__(2 * OWN)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
-  const GridDependency dependency(is_independent);
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
+  grid_dependency_sync(independent_blocks);
   const auto [sequence, mask_head, slot, number] = unflatten(blockIdx.x, p.mask_sizes).items;
   const WorkTile tile(p, sequence, mask_head, slot, 0);
   if (!Steps::range(p, tile).has(number)) return;

@@ -74,11 +74,11 @@ DEV void add(Accum (&accum)[WARP_TILES], int which, const Scores (&s)[WARP_TILES
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   extern __shared__ __align__(128) char shared[];
   const Matrix<OWN, SIZE> own_first{shared + STAGES * Stage::BYTES};
   const Matrix<OWN, VALUE_SIZE> own_second{own_first.start + own_first.BYTES};
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   const WorkTile tile = WorkTile::numbered(p, blockIdx.x);
   if (tile.row(p, 0).position >= tile.last) return;
 

@@ -310,7 +310,7 @@ struct Consumer {
 };
 
 extern "C" __global__ __launch_bounds__(128 * CONSUMERS + 128, 1)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   Pipelines pipes;
   if (threadIdx.x == 0) {
     pipes.own.init(CONSUMERS);
@@ -318,7 +318,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
     UNROLL for (int i = 0; i < 2 + OWN_OPERANDS; ++i) prefetch_tensormap(p.maps[i]);
   }
   publish_barriers();
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
 
   const int role = warpgroup();
   if (role == CONSUMERS) {

@@ -43,9 +43,9 @@ template <bool IS_FULL> DEV Value fold_tile(const Vector* first, int count) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   __shared__ Collective::TempStorage storage[THREADS / LANES];
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   const Index segment = Index(blockIdx.x) * (THREADS / LANES) + threadIdx.x / LANES;
   if (segment >= Index(p.segments)) return;
 

@@ -17,7 +17,7 @@ DEV void load_weights(const Params& p, const Block& block, float* weights) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   extern __shared__ __align__(128) char shared[];
   float* weights = reinterpret_cast<float*>(shared + 2 * InputStage::BYTES);
   const Block block(p);
@@ -50,6 +50,6 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
       else evaluate(p, Rectangle<RUN, WIDTH>{at, count, WIDTH}, accum);
     }
   };
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   each_tile<InputStage>(p, block, shared, [&] { load_weights(p, block, weights); }, convolve);
 }

@@ -25,14 +25,14 @@ DEV void add_run(const GradientStage& stage, int y, int x, int count, int row, i
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   extern __shared__ __align__(128) char shared[];
   const Block block(p);
   const int column = threadIdx.x % LANES * WIDTH;
   const int row = threadIdx.x / LANES % FILTER_ROWS, share = threadIdx.x / LANES / FILTER_ROWS;
 
   Sums total = {};
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   each_tile<GradientStage>(p, block, shared, [] {}, [&](const Tile& tile, const auto& stage) {
     Sums sums = {};  // a tile's own keep a long sum accurate
     ROLLED for (u32 run = share; run < RUNS; run += SHARES) {

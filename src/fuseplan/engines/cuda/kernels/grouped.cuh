@@ -96,7 +96,7 @@ DEV void keep_parts_apart(const InputPatch& patch, const void* weights, int firs
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   extern __shared__ __align__(128) char shared[];
   const int warp = threadIdx.x / 32;
   const auto weights = reinterpret_cast<Bits<Stored, 8>*>(shared);
@@ -120,6 +120,6 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
       run_epilogue<COLUMNS>(p, rows, block.column, accum[t], fetched[t], staging);
     }
   };
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   each_tile<InputStage>(p, block, stages, [&] { load_weights(p, block, weights); }, convolve);
 }

@@ -4,7 +4,7 @@
 constexpr int BUNDLE_WARPS = THREADS / 32 / BUNDLES;
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   extern __shared__ __align__(128) char shared[];
   const Block block(p);
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -19,7 +19,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
   const auto clear = [&] { reinterpret_cast<u32*>(zeros)[lane % 4] = 0; };
 
   float accum[WARP_TILES][BUNDLE_COLUMNS / 2] = {};
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   each_tile<GradientStage>(p, block, shared, clear, [&](const Tile& tile, const auto& stage) {
     _Pragma("unroll 2") for (int first = 0; first < tile.down * ACROSS; first += 16) {
       const u32 position = first + lane / 16 * 8 + lane % 8;

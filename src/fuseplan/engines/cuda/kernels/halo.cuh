@@ -117,7 +117,7 @@ DEV void consume(const Params& p, const Share& share, u32 stages, Pipeline<STAGE
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, 1)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   char* const memory = aligned_shared_memory();
   char* const staging = memory + FILTER_BYTES + CONSUMERS * STAGES * STAGE_BYTES;
   const u32 filters = shared_address(memory);
@@ -136,7 +136,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
     filters_ready.init(1);
   }
   publish_barriers();
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
 
   const int role = warpgroup();
   if (role == CONSUMERS) {

@@ -162,25 +162,19 @@ DEV void ldmatrix(u32 address, u32* words, bool transposed = false) {
   }
 }
 
-// Programmatic dependent launch: from Hopper on, a kernel starts while the one before it runs.
-// Every thread makes one of these before it touches global memory. That waits for the earlier
-// kernels, and lets the next one get ready. An independent kernel works beside them instead, but
-// must not end before they do, since a later one waits for this one alone.
-struct GridDependency {
-  const bool is_independent;
-
+DEV void grid_dependency_wait() {
 #if __CUDA_ARCH__ >= 900
-  DEV GridDependency(bool is_independent) : is_independent(is_independent) {
-    if (!is_independent) wait();
-    asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
-  }
-
-  DEV ~GridDependency() {
-    if (is_independent && blockIdx.x == gridDim.x - 1 && threadIdx.x == 0) wait();
-  }
-
-  static DEV void wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-#else
-  DEV GridDependency(bool) : is_independent(false) {}
+  asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
-};
+}
+
+// Programmatic dependent launch: from Hopper on, a kernel starts while the one before it runs.
+// Every thread calls this before it touches global memory. It also lets the next kernel get ready.
+// In an independent step only the last block waits, since a later step waits for this one alone.
+// A wait at the end would join all paths there, which costs registers and uniform instructions.
+DEV void grid_dependency_sync(u32 independent_blocks) {
+  if (blockIdx.x >= independent_blocks) grid_dependency_wait();
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}

@@ -83,7 +83,7 @@ DEV void copy_tile(const Loader& loader, Shared tile, Index begin, Index end) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   extern __shared__ __align__(128) char shared[];
   const BlockTile tile(p);
   const LoaderA a_loader(p.a, tile.batch, tile.m);
@@ -95,7 +95,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
   Accum accum[WARP_M / 16][WARP_N / 2] = {};
   BlockedAccumulator<Accum, WARP_M / 16, WARP_N / 2> blocks;
 
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   // Step s is copied STAGES - 1 turns before it is multiplied.
   ROLLED for (int step = 1 - STAGES; step < steps; ++step) {
     cp_async_wait<STAGES - 2>();

@@ -139,7 +139,7 @@ DEV void finish(const Params& p, const Sums& totals, Index token, Index column, 
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   extern __shared__ __align__(128) char shared[];
   Index across = blockIdx.x;
   const Index token = p.token_tiles.divmod(across) * TOKENS, column = across * COLUMNS;
@@ -147,7 +147,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
   const Copier<TOKENS, 2 * STAGE_K, X_PITCH> x(p.x, p.x_pitch, token, p.m, 2 * p.k);
   // The weights can travel while the kernel before this one ends.
   ROLLED for (int i = 0; i < STAGES && blockIdx.x < p.early_blocks; ++i) w.prefetch(i);
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
 
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int own_top = warp % WARPS_N * 32, own_k = warp / WARPS_N * CHUNK;

@@ -142,7 +142,7 @@ DEV void consume(const Params& p, const char* stages, Pipeline<STAGES> pipeline,
 }
 
 extern "C" __global__ __launch_bounds__(128 * CONSUMERS + 32, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   char* const stages = aligned_shared_memory();
   char* const staging = stages + STAGES * STAGE_BYTES;
   const Pipeline<STAGES> pipeline{shared_address(staging + 4 * CONSUMERS * STAGING_BYTES)};
@@ -156,7 +156,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
     }
   }
   publish_barriers();
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   if (warpgroup() < CONSUMERS) {
     consume(p, stages, pipeline, staging + threadIdx.x / 32 * STAGING_BYTES);
   } else if (threadIdx.x % 128 == 0) {

@@ -235,7 +235,7 @@ template <class P> DEV void store_sums(const P& p, const ColumnSums& sums, int l
 }
 
 extern "C" __global__ CLUSTER_DIMS LAUNCH_BOUNDS
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   if constexpr (CLUSTER > 1) {  // a block must have started before another writes to it
     cluster_arrive();
     cluster_wait();
@@ -244,7 +244,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
   const int place = ALONG_ROWS ? threadIdx.x / LANES : threadIdx.x % ROW_THREADS;
   Index first = Index(blockIdx.x / CLUSTER) * ROW_THREADS;
   if (lane == 0 && blockIdx.x < p.early_blocks) prefetch_rows(p, first + place PREFETCHED);
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   ColumnSums sums = {};
   if constexpr (SUMS == 0) {
     evaluate_row(p, first + place, blockIdx.x % CLUSTER * LANES + lane, sums);

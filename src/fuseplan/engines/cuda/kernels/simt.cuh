@@ -67,7 +67,7 @@ DEV double multiply_add(double a, double b, double c) { return fma(a, b, c); }
 template <class T> DEV T multiply_add(T a, T b, T c) { return T(u64(a) * u64(b) + u64(c)); }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   const BlockTile tile(p);
   Feed<LoaderA, TILE_M, A_K_MAJOR, A_WIDTH> a{LoaderA(p.a, tile.batch, tile.m)};
   Feed<LoaderB, TILE_N, B_K_MAJOR, B_WIDTH> b{LoaderB(p.b, tile.batch, tile.n)};
@@ -80,7 +80,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
   Value accum[THREAD_M][THREAD_N] = {};
   BlockedAccumulator<Value, THREAD_M, THREAD_N> blocks;
 
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   a.fetch(tile.k_begin, tile.k_end);
   b.fetch(tile.k_begin, tile.k_end);
   int side = 0;

@@ -93,7 +93,7 @@ DEV void mma_step(float (&accum)[ROWS][TILE_N / 2], const u32* patch, const Pixe
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   extern __shared__ __align__(128) char shared[];
   char* const staging = shared + threadIdx.x / 32 * STAGING_BYTES;
   Pixel* const filters = reinterpret_cast<Pixel*>(shared + THREADS / 32 * STAGING_BYTES);
@@ -101,7 +101,7 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
   Index first = blockIdx.x;
   const Index column = p.n_tiles.divmod(first) * TILE_N;
 
-  const GridDependency dependency(is_independent);
+  grid_dependency_sync(independent_blocks);
   Share pixels = StemTile(p, first).fetch(p);
   load_filters(p, column, filters);
   Summary<TILE_N> summary;

@@ -336,7 +336,7 @@ DEV void consume(const Params& p, int consumer, char* stages, Pipeline<STAGES> p
 }
 
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) CLUSTER_DIMS
-void kernel(const __grid_constant__ Params p, bool is_independent) {
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
   char* const stages = aligned_shared_memory();
   char* const staging = stages + STAGES * STAGE_BYTES;
   const u32 barriers = shared_address(staging + 4 * CONSUMERS * STAGING_BYTES);
@@ -349,12 +349,15 @@ void kernel(const __grid_constant__ Params p, bool is_independent) {
     if (ENDS == WHOLE) prefetch_operands(p);
   }
   publish_barriers<CLUSTER>();
-  const GridDependency dependency(is_independent);
+  // All blocks take equally long, so the last one's wait is left to its producer's end.
+  grid_dependency_sync(independent_blocks ? gridDim.x : 0);
 
   const int role = warpgroup();
   if (role == CONSUMERS) {
     become_producer();
-    if (PICKS || threadIdx.x % 128 == 0) produce(p, shared_address(stages), pipeline);
+    if (!PICKS && threadIdx.x % 128 > 0) return;
+    produce(p, shared_address(stages), pipeline);
+    if (blockIdx.x == independent_blocks) grid_dependency_wait();
   } else {
     become_consumer();
     consume(p, role, stages, pipeline, staging + threadIdx.x / 32 * STAGING_BYTES);

@@ -163,8 +163,8 @@ struct Patch {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS)
-void kernel(const __grid_constant__ Params p, bool is_independent) {
-  const GridDependency dependency(is_independent);
+void kernel(const __grid_constant__ Params p, u32 independent_blocks) {
+  grid_dependency_sync(independent_blocks);
   const Index thread = Index(blockIdx.x) * THREADS + threadIdx.x;
   if (thread < Index(p.threads)) evaluate(p, Patch{p, unflatten(thread, p.patches)});
 }
