@@ -36,6 +36,14 @@ def test_a_partial_rotation_takes_a_kernel_for_each_width(device):
     check_exactly(device, lambda *xs: rotated(fp, *xs), arrays, rotated(np, *arrays), kernels=2)
 
 
+@pytest.mark.parametrize("cut", [3, 4])
+def test_work_on_a_concatenation_may_overwrite_its_other_operand(cut):
+    a, x = small(5, 8), small(5, 8) * 3
+    expected = np.roll(a, -cut, 1) + x
+    fp.fuse(lambda a, x: fp.concatenate([a[:, cut:], a[:, :cut]], 1) + x)(a, x, out=x)
+    np.testing.assert_array_equal(x, expected)
+
+
 def test_a_concatenation_lies_as_its_views_need(device):
     def joined(library, a, b, w):
         rows = library.concatenate([a + 1, b * 2], -1).transpose(0, 2, 1, 3).reshape(10, 48)

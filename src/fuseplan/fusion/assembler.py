@@ -82,15 +82,19 @@ class Assembler:
             return user if user.attrs["axis"] == axis else None
         return user if user.op.kind is Kind.POINTWISE and user.shape == node.shape else None
 
-    def _ends_stored(self, node: Node, axis: int) -> bool:
+    def _ends_stored(self, node: Node, parts: Parts) -> bool:
         """And no wider, for a contraction can widen its operand by itself."""
-        size = node.dtype.size
-        while following := self._next(node, axis):
+        chain = [node]
+        while following := self._next(chain[-1], parts.axis):
             if following.op is CONCATENATE:
                 return True
-            node = following
-        is_fused = any(user and user.op.kind in FUSING for user in self._fuser.users[node])
-        return not is_fused and node.dtype.size <= size
+            chain.append(following)
+        # Uneven parts take a kernel each. The result could then not overwrite another operand.
+        is_even = all(x.shape == parts.values[0].shape for x in parts.values)
+        if not is_even and any(len(each.inputs) > 1 for each in chain[1:]):
+            return False
+        is_fused = any(user and user.op.kind in FUSING for user in self._fuser.users[chain[-1]])
+        return not is_fused and chain[-1].dtype.size <= node.dtype.size
 
     def _stays_apart(self, node: Node, parts: Parts) -> bool:
         following, values = self._next(node, parts.axis), parts.values
@@ -100,7 +104,7 @@ class Assembler:
             return True
         if any(x.group for x in values) or len(walk(x.term for x in values)) > MOST_PART_TERMS:
             return False
-        return node.op is not CONCATENATE or self._ends_stored(node, parts.axis)
+        return node.op is not CONCATENATE or self._ends_stored(node, parts)
 
     def _continued(self, node: Node, parts: Parts) -> Value | None:
         if not self._stays_apart(node, parts):

@@ -25,7 +25,7 @@ def _library(version: tuple[int, int]) -> ctypes.CDLL:
 
     path = Path(load_nvidia_dynamic_lib("nvrtc").abs_path).resolve()
     for builtins in path.parent.glob("libnvrtc-builtins.so.{}.{}".format(*version)):
-        ctypes.CDLL(builtins)  # the copy could not find it
+        ctypes.CDLL(str(builtins))  # the copy could not find it
     # Many builds of Python lack os.memfd_create. The file stays open, for its number names it.
     copy = f"/proc/self/fd/{ctypes.CDLL(None).memfd_create(b'nvrtc', MFD_CLOEXEC)}"
     try:
