@@ -218,3 +218,15 @@ def test_inference_batch_norm_joins_the_convolution(device):
         slack=2e-5,
         kernels=1,
     )
+
+
+@pytest.mark.parametrize("length", [8, 15, 16, 64, 65])
+def test_short_rows_on_the_cpu(length):
+    x = normal((1003, length))
+
+    def ours(x):
+        return fp.softmax(x, 1), fp.argmax(x, 1), fp.sum(x, 1)
+
+    wide = exact(x)
+    check("cpu", ours, (x,), (wide.softmax(1), wide.argmax(1), wide.sum(1)), slack=1e-5)
+    check("cpu", lambda x: fp.softmax(x, 1), (x,), wide.softmax(1), slack=1e-6)

@@ -12,7 +12,9 @@ from fuseplan.fusion.rewrite import as_reduction, in_two_stages, split_reduction
 from fuseplan.layout import ceil_div, round_up
 from fuseplan.runtime.steps import CPU_SCRATCH, Step, Target
 
-SHORTEST_ROW = 8  # below this, vectors along a row are mostly empty
+SHORTEST_RUN = 8  # below this, vectors along it are mostly empty
+# Below these, a row takes longer to fold across a vector's lanes than to gather into one lane.
+SHORTEST_ROW, SHORTEST_SEARCHED = 16, 65
 LONGEST_RUN = 64  # of a row that is folded in strands; no panel is narrower
 WIDEST_PANEL = 4096
 # In elements. Never a function of the thread count, so that results are not either.
@@ -56,8 +58,12 @@ class Reduce(Engine):
 
 
 def _along_rows(problem: Reduction) -> bool:
-    is_short = problem.reduced[-1] < SHORTEST_ROW <= problem.kept[-1]
-    return problem.along_rows and not is_short
+    if not problem.along_rows or problem.reduced[-1] < SHORTEST_RUN <= problem.kept[-1]:
+        return False
+    steps = problem.body.program.instructions
+    finds_position = any(step.op == "reduce" and len(step.args) > 1 for step in steps)
+    is_short = problem.length < (SHORTEST_SEARCHED if finds_position else SHORTEST_ROW)
+    return not (is_short and problem.kept[-1] >= SHORTEST_ROW)
 
 
 def _in_strands(problem: Reduction) -> Reduction | None:
